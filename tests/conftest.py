@@ -1,0 +1,46 @@
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(autouse=True)
+def private_count_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("WDS_TFREC_CACHE", str(tmp_path_factory.mktemp("counts")))
+
+
+@pytest.fixture(scope="session")
+def data():
+    return ROOT / "tests" / "data"
+
+
+@pytest.fixture(scope="session")
+def public():
+    """Shards that other projects wrote. They are read in place and never copied here."""
+    folder = ROOT.parent / "shared" / "samples" / "public"
+    if not folder.is_dir():
+        pytest.skip("the public samples are absent")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tensorflow():
+    """Runs Python source where TensorFlow and TFDS are installed, and returns what it prints."""
+    python = os.environ.get("WDS_TFREC_TENSORFLOW_PYTHON")
+    if not python:
+        skip_outside_ci("scripts/test installs TensorFlow and sets WDS_TFREC_TENSORFLOW_PYTHON")
+
+    def run(source, *arguments):
+        command = [python, "-c", source, *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    return run
+
+
+def skip_outside_ci(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)

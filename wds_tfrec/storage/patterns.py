@@ -1,0 +1,141 @@
+"""Patterns to shard lists."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+import stat
+from collections.abc import Callable, Iterable, Iterator
+
+from braceexpand import UnbalancedBracesError, braceexpand
+
+from .urls import is_http, local_path, path_as_url, scheme, shown, split_query
+
+MAX_SHARDS = 5_000_000
+MAX_BRACE_DEPTH = 32
+
+Urls = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+RemoteGlob = Callable[[str], list[str]]
+
+_SEPARATOR = re.compile(r"::(?![0-9A-Fa-f:.]*\])")  # not inside an IPv6 address
+_BRACE_TOKEN = re.compile(
+    r"\{(?:(-?\d+)\.\.(-?\d+)|([A-Za-z])\.\.([A-Za-z]))(?:\.\.-?(\d+))?\}|[{},]"
+)
+_SHARDED_NAME = re.compile(r"(.+)@(\d+)(\.[A-Za-z][^/]*)?")
+_WILDCARD = re.compile(r"[*?[]")
+
+
+def expand(urls: Urls, remote_glob: RemoteGlob) -> list[str]:
+    shards: list[str] = []
+    single = isinstance(urls, (str, bytes)) or not isinstance(urls, Iterable)
+    for item in [urls] if single else urls:  # type: ignore[union-attr]
+        pattern = _as_text(item)
+        if _is_local_file(pattern):
+            shards.append(pattern)
+            continue
+        parts = _SEPARATOR.split(pattern)
+        _check_count(len(shards) + sum(map(_count_names, parts)), pattern)
+        for part in parts:
+            for name in _expand_braces(part):
+                shards += _expand_name(name, part, len(shards), remote_glob)
+    if not shards:
+        raise FileNotFoundError("The list of shards is empty. If a glob made it, check its folder.")
+    return shards
+
+
+def _as_text(item: object) -> str:
+    if isinstance(item, os.PathLike):
+        path = os.fsdecode(item)
+        return path_as_url(path) if scheme(path) else path
+    if not isinstance(item, str):
+        raise TypeError(
+            f"Shards are given as a str, a Path or a list of those, not as {type(item).__name__}."
+        )
+    return item
+
+
+def _is_local_file(url: str) -> bool:
+    path = local_path(url)
+    try:
+        return path is not None and not stat.S_ISDIR(os.stat(path).st_mode)
+    except PermissionError:
+        raise
+    except OSError:
+        return False
+
+
+def _check_count(count: int, pattern: str) -> None:
+    if count > MAX_SHARDS:
+        raise ValueError(
+            f"{shown(pattern)} names more than {MAX_SHARDS:,} shards, which is the limit. "
+            "Check its numbers."
+        )
+
+
+def _count_names(pattern: str) -> int:
+    """How many names the braces make. braceexpand builds every range before its first name."""
+    outer: list[tuple[int, int]] = []
+    earlier, current = 0, 1  # names from the finished alternatives of a group, and from this one
+    for token in _BRACE_TOKEN.finditer(pattern):
+        if token[0] == "{":
+            outer.append((earlier, current))
+            earlier, current = 0, 1
+            if len(outer) > MAX_BRACE_DEPTH:
+                raise ValueError(f"{shown(pattern)} nests braces more than {MAX_BRACE_DEPTH} deep.")
+        elif token[0] == "," and outer:
+            earlier, current = earlier + current, 1
+        elif token[0] == "}" and outer:
+            group = earlier + current
+            earlier, current = outer.pop()
+            current *= group
+        elif len(token[0]) > 1:
+            span = int(token[2]) - int(token[1]) if token[1] else ord(token[4]) - ord(token[3])
+            current *= abs(span) // (int(token[5] or 1) or 1) + 1
+        _check_count(current, pattern)
+    return current
+
+
+def _expand_braces(pattern: str) -> Iterator[str]:
+    if "{" not in pattern or _is_local_file(pattern):
+        return iter([pattern])
+    try:
+        # Backslashes are left alone, for the shell of a pipe: command.
+        return braceexpand(pattern, escape=False)
+    except UnbalancedBracesError:
+        raise ValueError(f"The braces in {shown(pattern)} are not balanced.") from None
+
+
+def _expand_name(name: str, pattern: str, found: int, remote_glob: RemoteGlob) -> list[str]:
+    if name.startswith("pipe:") or _is_local_file(name):
+        return [name]
+    path = local_path(name)
+    address, query = split_query(name) if path is None else (name, "")
+    if address.endswith("/") if path is None else os.path.isdir(path):
+        wildcard = address.rstrip("/") + "/*.tfrecord*"
+        raise IsADirectoryError(
+            f"{shown(name)} is a folder. Name the shards in it, as in '{shown(wildcard)}'."
+        )
+    if (sharded := _SHARDED_NAME.fullmatch(address)) and (count := int(sharded[2])):
+        _check_count(found + count, pattern)
+        names = (f"{sharded[1]}-{i:05}-of-{count:05}{sharded[3] or ''}" for i in range(count))
+        return [url for n in names for url in _expand_name(n + query, pattern, found, remote_glob)]
+    if path is not None:
+        matches = _local_glob(path)
+    elif _WILDCARD.search(address.split("/", 3)[-1] if is_http(name) else address):
+        matches = remote_glob(name)
+    else:
+        return [name]
+    if not matches:
+        origin = "" if name == pattern else f" (from the pattern {shown(pattern)})"
+        raise FileNotFoundError(f"No file matches '{shown(name)}'{origin}.")
+    return sorted(matches)
+
+
+def _local_glob(path: str) -> list[str]:
+    # A folder that exists is meant literally, even if it is called "run[1]".
+    folder = os.path.dirname(path)
+    while folder and not os.path.isdir(folder):
+        folder = os.path.dirname(folder)
+    matches = glob.glob(glob.escape(folder) + path[len(folder) :], recursive=True)
+    return [path_as_url(match) for match in matches if not os.path.isdir(match)]

@@ -1,0 +1,112 @@
+"""What a URL means, without reading it."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import re
+from urllib.parse import quote, unquote
+
+from ..errors import printable
+
+_SCHEME = re.compile(r"(pipe|file):|([A-Za-z][A-Za-z0-9+.-]+)://")
+_FILE_PREFIX = re.compile(r"file:(//(localhost(?=/))?)?")
+_USER_INFO = re.compile(r"(?<=://)[^/]*@")
+# A pasted password may hold a bare slash. What follows the colon is then not a port.
+_PASSWORD = re.compile(r"(?<=://)[^/:@\s\[]*:(?!\d+[/?])\S*@")
+_VALUE = r"""("[^"]*"|'[^']*'|[^\s'"]+)"""
+_SECRETS_IN_TEXT = [
+    (re.compile(pattern, re.IGNORECASE), replacement)
+    for pattern, replacement in [
+        (r"""(?<=://)[^/\s'"]*@""", ""),
+        (r"""((?:://|(?<!\S)/)[^\s'"?]*)\\?\?(?=[^\s'"]*=)[^\s'"]*""", r"\1"),
+        (r"""\b((?:authorization|cookie|[\w-]*(?:token|key|secret)): *)[^'"\n]+""", r"\1***"),
+        (rf"((?<!\S)(?:-u *|--(?:proxy-)?user[ =]))(?=['\"]?[^\s:]+:(?!//)){_VALUE}", r"\1***"),
+        (rf"((?<!\S)--[\w-]*(?:password|token|secret|bearer|key)[ =]){_VALUE}", r"\1***"),
+        (rf"(\b\w*(?:password|passwd|token|secret|_key)\w*=){_VALUE}", r"\1***"),
+    ]
+]
+
+
+def scheme(url: str) -> str:
+    """Such as "gs", "pipe" or "file"; empty for a plain path."""
+    match = _SCHEME.match(url)
+    return (match[1] or match[2].lower()) if match else ""
+
+
+def is_http(url: str) -> bool:
+    return scheme(url) in ("http", "https")
+
+
+def local_path(url: str) -> str | None:
+    """The path to give to the operating system, or None for a remote or `pipe:` URL."""
+    if url.startswith("file:"):
+        path = os.path.expanduser(_FILE_PREFIX.sub("", url, count=1))
+        # Path.as_uri() writes percent escapes, and people who type "file:" + path don't.
+        return path if "%" not in path or os.path.lexists(path) else unquote(path)
+    return None if scheme(url) else os.path.expanduser(url)
+
+
+def path_as_url(path: str) -> str:
+    """Keeps a file named, say, "pipe:rm x" or "~root" from meaning anything else."""
+    return f"./{path}" if scheme(path) or path.startswith("~") else path
+
+
+def split_query(url: str) -> tuple[str, str]:
+    """A remote URL in two parts, the second empty or starting with "?"."""
+    # In a bucket, "?" is also a wildcard and a legal character of a name.
+    match = re.search(r"\?.*" if is_http(url) else r"\?[\w-]+=.*", url)
+    return (url[: match.start()], match[0]) if match else (url, "")
+
+
+def redact(url: str) -> str:
+    """The URL without user, password and query string: fit for messages, keys and saved state."""
+    kind = scheme(url)
+    if kind in ("", "file"):
+        return url
+    if kind == "pipe":
+        return redact_text(url)
+    address = _PASSWORD.sub("", split_query(url)[0], count=1)
+    # In other schemes a lone name before "@" is no secret, and may be an Azure container.
+    return _USER_INFO.sub("", address, count=1) if is_http(url) else address
+
+
+def redact_text(text: str) -> str:
+    """Removes the usual forms of secret from a command or from another program's message."""
+    text = _PASSWORD.sub("", text)
+    for pattern, replacement in _SECRETS_IN_TEXT:
+        text = pattern.sub(replacement, text)
+    return text
+
+
+def shown(url: str) -> str:
+    return printable(redact(url))
+
+
+def parent(url: str) -> str:
+    """The folder that holds `url`. A query string stays, since a token may cover the folder."""
+    if url.startswith("pipe:"):
+        return "pipe:"
+    if (path := local_path(url)) is not None:
+        return path_as_url(os.path.dirname(path)) or "."
+    address, query = split_query(url)
+    protocol, _, path = address.partition("://")
+    return f"{protocol}://{posixpath.dirname(path) or path}{query}"
+
+
+def resolve(folder_url: str, name: str) -> str:
+    """The URL of a name that was found in data. It is never a command, a pattern or a chain."""
+    if scheme(name) not in ("", "pipe") or os.path.isabs(name):
+        return name
+    if folder_url.startswith("pipe:"):
+        raise ValueError(
+            f"{shown(name)} is a relative name, and a pipe: command has no folder to look in. "
+            "Give the path or URL of the file that lists it."
+        )
+    if (folder := local_path(folder_url)) is not None:
+        return path_as_url(name if folder == "." else os.path.join(folder, name))
+    address, query = split_query(folder_url)
+    protocol, _, folder = address.partition("://")
+    # Buckets take ".." literally.
+    path = posixpath.normpath(f"{folder}/{quote(name) if is_http(folder_url) else name}")
+    return f"{protocol}://{path}{query}"

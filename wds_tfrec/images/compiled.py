@@ -1,0 +1,28 @@
+"""The compiled JPEG decoder, where there is one."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from types import ModuleType
+
+
+def _load() -> ModuleType | None:
+    if os.environ.get("WDS_TFREC_NO_NATIVE") == "1":
+        return None
+    try:
+        return importlib.import_module("._jpeg", __package__)
+    except ImportError:
+        return None
+
+
+jpeg = _load()
+
+
+def active_paths() -> dict[str, str]:
+    """What decodes and resizes pictures in this installation."""
+    import PIL
+
+    # pillow-simd marks its releases with ".postN".
+    pillow = f"{'pillow-simd' if '.post' in PIL.__version__ else 'Pillow'} {PIL.__version__}"
+    return {"jpeg": jpeg.describe() if jpeg else pillow, "other images": pillow}

@@ -1,0 +1,223 @@
+/* Antialiased bilinear resizing, with the filter of Pillow and torchvision, and colour conversion.
+ * The vector and the portable code give the same bytes. */
+#include "picture.h"
+
+#include <math.h>
+
+#define WEIGHT_BITS 14
+#define FRACTION_BITS 6 /* kept between the passes */
+#define LANES 16        /* rows of results are padded to a multiple of this */
+
+/* Result i is the weighted sum of 2 * pairs samples from starts[i], counted from the span's first.
+ * Weights lie as [pair][result][2], which is what a vector multiply-add takes. */
+typedef struct {
+    int pairs, count;
+    int *starts;
+    int16_t *weights;
+} Filter;
+
+INLINE int16_t *pair_weights(const Filter *filter, int pair, int result) {
+    return filter->weights + 2 * ((size_t)pair * filter->count + result);
+}
+
+INLINE Filter make_filter(j_decompress_ptr jpeg, Span span, int size, bool flip) {
+    double step = (span.to - span.from) / size, radius = step > 1 ? step : 1;
+    int samples = span.end - span.first, taps = ceil(2 * radius);
+    if (taps > samples) taps = samples;
+    Filter filter = {.pairs = (taps + 1) / 2, .count = (size + LANES - 1) / LANES * LANES};
+    int count = filter.count;
+    filter.starts = allocate(jpeg, count * sizeof(int));
+    filter.weights = allocate(jpeg, (size_t)filter.pairs * count * 2 * sizeof(int16_t));
+    float *restrict centres = allocate(jpeg, 3 * count * sizeof(float));
+    float *restrict totals = memset(centres + count, 0, 2 * count * sizeof(float));
+    float *restrict sums = totals + count;
+
+    for (int i = 0; i < count; i++) {
+        int place = i < size ? i : size - 1;
+        double centre = span.from - span.first + ((flip ? size - 1 - place : place) + 0.5) * step;
+        int start = centre - radius + 0.5;
+        start = start < 0 ? 0 : start > samples - taps ? samples - taps : start;
+        filter.starts[i] = start;
+        centres[i] = centre - start - 0.5;
+    }
+    /* Rounding running sums, not single weights, makes every set of weights add up exactly. */
+    for (int pass = 0; pass < 2; pass++) {
+        for (int tap = 0; tap < 2 * filter.pairs; tap++) {
+            int16_t *weights = pair_weights(&filter, tap / 2, 0) + tap % 2;
+            float reach = tap < taps ? radius : 0;
+            for (int i = 0; i < count; i++) {
+                float height = reach - fabsf(tap - centres[i]);
+                height = (height + fabsf(height)) / 2;
+                if (pass == 0) {
+                    totals[i] += height;
+                    continue;
+                }
+                float unit = (1 << WEIGHT_BITS) / totals[i];
+                int before = sums[i] * unit + 0.5f;
+                sums[i] += height;
+                weights[2 * i] = (int)(sums[i] * unit + 0.5f) - before;
+            }
+        }
+    }
+    return filter;
+}
+
+static void across_portable(const Filter *filter, const uint8_t *samples, size_t stride, int rows,
+                            int16_t *out) {
+    for (int y = 0; y < rows; y++, samples += stride) {
+        for (int i = 0; i < filter->count; i++) {
+            const uint8_t *in = samples + filter->starts[i];
+            int sum = 0;
+            for (int pair = 0; pair < filter->pairs; pair++, in += 2) {
+                const int16_t *weights = pair_weights(filter, pair, i);
+                sum += in[0] * weights[0] + in[1] * weights[1];
+            }
+            *out++ = sum >> (WEIGHT_BITS - FRACTION_BITS);
+        }
+    }
+}
+
+static void down_portable(const Filter *filter, int y, const int16_t *rows, int width,
+                          int16_t *restrict out) {
+    for (int x = 0; x < width; x += LANES) {
+        const int16_t *in = rows + (size_t)filter->starts[y] * width + x;
+        int sums[LANES] = {0};
+        for (int pair = 0; pair < filter->pairs; pair++, in += 2 * width) {
+            const int16_t *weights = pair_weights(filter, pair, y);
+            for (int i = 0; i < LANES; i++) sums[i] += in[i] * weights[0] + in[width + i] * weights[1];
+        }
+        for (int i = 0; i < LANES; i++) out[x + i] = sums[i] >> WEIGHT_BITS;
+    }
+}
+
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#define LOAD(address) _mm256_loadu_si256((const __m256i *)(address))
+
+/* Each half of a register makes four results, shuffling their samples out of one 16-byte load. */
+VECTOR INLINE void eight_across(const Filter *filter, int pairs, int i, const uint8_t *samples,
+                                size_t stride, int rows, int16_t *out, const int *bases) {
+    const Filter f = *filter;
+    __m256i offsets = _mm256_sub_epi32(
+        LOAD(f.starts + i), _mm256_setr_m128i(_mm_set1_epi32(bases[0]), _mm_set1_epi32(bases[1])));
+    __m256i shuffle = _mm256_add_epi32(_mm256_mullo_epi32(offsets, _mm256_set1_epi32(0x00010001)),
+                                       _mm256_set1_epi32((int)0x80018000));
+    const uint8_t *low = samples + bases[0], *high = samples + bases[1];
+    for (int y = 0; y < rows; y++) {
+        __m256i sums = _mm256_setzero_si256();
+        for (int pair = 0; pair < pairs; pair++) {
+            size_t at = y * stride + 2 * pair;
+            __m256i bytes = _mm256_loadu2_m128i((const __m128i *)(high + at), (const __m128i *)(low + at));
+            sums = _mm256_add_epi32(sums, _mm256_madd_epi16(_mm256_shuffle_epi8(bytes, shuffle),
+                                                            LOAD(pair_weights(&f, pair, i))));
+        }
+        sums = _mm256_srai_epi32(sums, WEIGHT_BITS - FRACTION_BITS);
+        _mm_storeu_si128((__m128i *)(out + (size_t)y * f.count + i),
+                         _mm_packs_epi32(_mm256_castsi256_si128(sums), _mm256_extracti128_si256(sums, 1)));
+    }
+}
+
+VECTOR static void across_vector(const Filter *filter, const uint8_t *samples, size_t stride,
+                                 int rows, int16_t *out) {
+    /* Up to a step of 4, four results start within 13 samples of each other. */
+    if (filter->pairs > 4) return across_portable(filter, samples, stride, rows, out);
+    for (int i = 0; i < filter->count; i += 8) {
+        const int *starts = filter->starts + i;
+        int bases[2] = {starts[starts[0] < starts[3] ? 0 : 3], starts[starts[4] < starts[7] ? 4 : 7]};
+        if (filter->pairs == 1)
+            eight_across(filter, 1, i, samples, stride, rows, out, bases);
+        else if (filter->pairs == 2)
+            eight_across(filter, 2, i, samples, stride, rows, out, bases);
+        else
+            eight_across(filter, filter->pairs, i, samples, stride, rows, out, bases);
+    }
+}
+
+VECTOR static void down_vector(const Filter *filter, int y, const int16_t *rows, int width,
+                               int16_t *out) {
+    const Filter f = *filter;
+    rows += (size_t)f.starts[y] * width;
+    for (int x = 0; x < width; x += LANES) {
+        const int16_t *in = rows + x;
+        __m256i low = _mm256_setzero_si256(), high = low;
+        for (int pair = 0; pair < f.pairs; pair++, in += 2 * width) {
+            int32_t both;
+            memcpy(&both, pair_weights(&f, pair, y), sizeof both);
+            __m256i weights = _mm256_set1_epi32(both), upper = LOAD(in), lower = LOAD(in + width);
+            low = _mm256_add_epi32(low, _mm256_madd_epi16(_mm256_unpacklo_epi16(upper, lower), weights));
+            high = _mm256_add_epi32(high, _mm256_madd_epi16(_mm256_unpackhi_epi16(upper, lower), weights));
+        }
+        _mm256_storeu_si256((__m256i *)(out + x),
+                            _mm256_packs_epi32(_mm256_srai_epi32(low, WEIGHT_BITS),
+                                               _mm256_srai_epi32(high, WEIGHT_BITS)));
+    }
+}
+#else
+#define across_vector across_portable
+#define down_vector down_portable
+#endif
+
+/* These stay within 16 bits, so that compilers put many pixels in a register. */
+INLINE uint8_t to_byte(int16_t value) {
+    int16_t level = (int16_t)(value + (1 << (FRACTION_BITS - 1))) >> FRACTION_BITS;
+    level = level < 0 ? 0 : level;
+    return level > 255 ? 255 : level;
+}
+
+#define TIMES(value, fraction) ((int16_t)((value) * (int16_t)((fraction) * 65536) >> 16))
+
+/* The equations of JFIF. */
+INLINE void to_rgb(const int16_t *ys, const int16_t *cbs, const int16_t *crs, int width,
+                   uint8_t *restrict red, uint8_t *restrict green, uint8_t *restrict blue) {
+    for (int x = 0; x < width; x++) {
+        int16_t cb = cbs[x] - (128 << FRACTION_BITS), cr = crs[x] - (128 << FRACTION_BITS);
+        red[x] = to_byte(ys[x] + cr + TIMES(cr, 0.402));
+        green[x] = to_byte(ys[x] - TIMES(cb, 0.344136) - cr + TIMES(cr, 0.285864));
+        blue[x] = to_byte(ys[x] + 2 * cb - TIMES(cb, 0.228));
+    }
+}
+
+INLINE void resize(j_decompress_ptr jpeg, const Plane *planes, int count, const Job *job, bool vector) {
+    Filter across, down[3];
+    int16_t *narrowed[3], *lines[3];
+    int c = 0;
+    do {
+        const Plane *plane = &planes[c];
+        across = make_filter(jpeg, plane->x, job->width, job->flip);
+        down[c] = make_filter(jpeg, plane->y, job->height, false);
+        size_t rows = plane->y.end - plane->y.first;
+        /* One more row, which an odd number of taps reads with no weight, also holds each result. */
+        narrowed[c] = allocate(jpeg, (rows + 2) * across.count * sizeof(int16_t));
+        memset(narrowed[c] + rows * across.count, 0, across.count * sizeof(int16_t));
+        lines[c] = narrowed[c] + (rows + 1) * across.count;
+        for (size_t y = 0; y < rows; y += 32)
+            (vector ? across_vector : across_portable)(
+                &across, plane_row(plane, plane->y.first + y) + plane->x.first, plane->stride,
+                rows - y < 32 ? rows - y : 32, narrowed[c] + y * across.count);
+    } while (++c < count);
+
+    int width = job->width;
+    size_t area = (size_t)job->height * width;
+    for (int y = 0; y < job->height; y++) {
+        uint8_t *out = job->out + (size_t)y * width;
+        for (c = 0; c < count; c++)
+            (vector ? down_vector : down_portable)(&down[c], y, narrowed[c], across.count, lines[c]);
+        if (count == 3)
+            to_rgb(lines[0], lines[1], lines[2], width, out, out + area, out + 2 * area);
+        else
+            for (c = 0; c < job->channels; c++, out += area)
+                for (int x = 0; x < width; x++) out[x] = to_byte(lines[0][x]);
+    }
+}
+
+VECTOR static void resize_vector(j_decompress_ptr jpeg, const Plane *planes, int count, const Job *job) {
+    resize(jpeg, planes, count, job, true);
+}
+
+void resize_planes(j_decompress_ptr jpeg, const Plane *planes, int count, const Job *job) {
+    if (job->vector)
+        resize_vector(jpeg, planes, count, job);
+    else
+        resize(jpeg, planes, count, job, false);
+}

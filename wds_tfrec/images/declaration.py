@@ -53,7 +53,7 @@ class Image:
 
     def __post_init__(self) -> None:
         if self.size is not None and not all(
-            isinstance(side, Integral) and not isinstance(side, bool) and 0 < side <= _MAX_SIDE
+            isinstance(side, Integral) and not isinstance(side, bool) and 0 < int(side) <= _MAX_SIDE
             for side in self._sides()
         ):
             raise ValueError(
@@ -98,13 +98,13 @@ class Image:
             for row, (data, seed) in enumerate(zip(datas, row_seeds, strict=True)):
                 if decoder and (stored := decoder.measure(data)):
                     check_pixels(*stored)
-                    box, flipped = self._draw(*stored, seed)
+                    box, flipped = self._draw(stored, seed)
                     jobs.append((data, pictures[row], box, flipped))
                     job_rows.append(row)
                 else:
                     image = open_image(data, self._pillow_mode())
                     stored = image.size
-                    box, flipped = self._draw(*stored, seed)
+                    box, flipped = self._draw(stored, seed)
                     pictures[row] = self._cut_with_pillow(image, box, flipped)
                 cuts.append((*box, stored[1], stored[0], flipped))
             if decoder and (failure := decoder.decode(jobs)):
@@ -133,7 +133,8 @@ class Image:
     def _pillow_mode(self) -> str | None:
         return None if self.mode in ("mask", "mask16") else self.mode.removeprefix("mask")
 
-    def _draw(self, width: int, height: int, seed: int) -> tuple[Box, bool]:
+    def _draw(self, stored: tuple[int, int], seed: int) -> tuple[Box, bool]:
+        width, height = stored
         draws = uniform_draws(seed)
         # The flip is drawn first and always, so that it and the box don't depend on each other.
         flipped = next(draws) < 0.5 and bool(self.flip)

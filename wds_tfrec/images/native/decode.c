@@ -32,7 +32,7 @@ static void on_error(j_common_ptr jpeg) {
 static void on_message(j_common_ptr jpeg, int level) {
     int code = jpeg->err->msg_code;
     if (level < 0 && code != JWRN_EXTRANEOUS_DATA && code != JWRN_JFIF_MAJOR &&
-        code != JWRN_ADOBE_XFORM)
+        code != JWRN_ADOBE_XFORM && code != JWRN_NOT_SEQUENTIAL)
         on_error(jpeg);
 }
 
@@ -79,7 +79,9 @@ static Span scale_span(int from, int to, int samples, int pixels) {
 /* A strip is what libjpeg calls an iMCU row: this many rows of the picture, at full scale. */
 static int strip_height(j_decompress_ptr jpeg) { return jpeg->max_v_samp_factor * DCTSIZE; }
 
-static Plane make_plane(j_decompress_ptr jpeg, const jpeg_component_info *component, const Job *job) {
+static Plane make_plane(j_decompress_ptr jpeg, const jpeg_component_info *component,
+                        const Job *job) {
+    if (!component->quant_table) refuse(jpeg, "the JPEG ends before all of its colours");
     int side = BLOCK_SIDE(component), rows = component->v_samp_factor * side;
     int first_strip = job->top / strip_height(jpeg);
     int strips = (job->bottom - 1) / strip_height(jpeg) - first_strip + 1;

@@ -6,7 +6,9 @@
 
 #define WEIGHT_BITS 14
 #define FRACTION_BITS 6 /* kept between the passes */
-#define LANES 16        /* rows of results are padded to a multiple of this */
+#define LANES 16
+#define PADDED(size) (((size) + LANES - 1) / LANES * LANES)
+#define BAND 32 /* rows narrowed together, few enough to stay in the first-level cache */
 
 /* Result i is the weighted sum of 2 * pairs samples from starts[i], counted from the span's first.
  * Weights lie as [pair][result][2], which is what a vector multiply-add takes. */
@@ -24,7 +26,7 @@ INLINE Filter make_filter(j_decompress_ptr jpeg, Span span, int size, bool flip)
     double step = (span.to - span.from) / size, radius = step > 1 ? step : 1;
     int samples = span.end - span.first, taps = ceil(2 * radius);
     if (taps > samples) taps = samples;
-    Filter filter = {.pairs = (taps + 1) / 2, .count = (size + LANES - 1) / LANES * LANES};
+    Filter filter = {.pairs = (taps + 1) / 2, .count = PADDED(size)};
     int count = filter.count;
     filter.starts = allocate(jpeg, count * sizeof(int));
     filter.weights = allocate(jpeg, (size_t)filter.pairs * count * 2 * sizeof(int16_t));
@@ -84,7 +86,8 @@ static void down_portable(const Filter *filter, int y, const int16_t *rows, int 
         int sums[LANES] = {0};
         for (int pair = 0; pair < filter->pairs; pair++, in += 2 * width) {
             const int16_t *weights = pair_weights(filter, pair, y);
-            for (int i = 0; i < LANES; i++) sums[i] += in[i] * weights[0] + in[width + i] * weights[1];
+            for (int i = 0; i < LANES; i++)
+                sums[i] += in[i] * weights[0] + in[width + i] * weights[1];
         }
         for (int i = 0; i < LANES; i++) out[x + i] = sums[i] >> WEIGHT_BITS;
     }
@@ -94,49 +97,59 @@ static void down_portable(const Filter *filter, int y, const int16_t *rows, int 
 #include <immintrin.h>
 
 #define LOAD(address) _mm256_loadu_si256((const __m256i *)(address))
+#define LOAD_HALF(address) _mm_loadu_si128((const __m128i *)(address))
 
-/* Each half of a register makes four results, shuffling their samples out of one 16-byte load. */
-VECTOR INLINE void eight_across(const Filter *filter, int pairs, int i, const uint8_t *samples,
-                                size_t stride, int rows, int16_t *out, const int *bases) {
-    const Filter f = *filter;
-    __m256i offsets = _mm256_sub_epi32(
-        LOAD(f.starts + i), _mm256_setr_m128i(_mm_set1_epi32(bases[0]), _mm_set1_epi32(bases[1])));
+VECTOR INLINE __m256i join(__m128i low, __m128i high) {
+    return _mm256_inserti128_si256(_mm256_castsi128_si256(low), high, 1);
+}
+
+/* Results i to i + 7. Each half of a register shuffles the samples for four out of one load. */
+VECTOR INLINE void eight_across(Filter filter, int pairs, int i, const uint8_t *samples,
+                                size_t stride, int rows, int16_t *out) {
+    const int *starts = filter.starts + i; /* descending if flipped */
+    int low = starts[starts[0] < starts[3] ? 0 : 3], high = starts[starts[4] < starts[7] ? 4 : 7];
+    __m256i offsets =
+        _mm256_sub_epi32(LOAD(starts), join(_mm_set1_epi32(low), _mm_set1_epi32(high)));
+    /* Per result: the byte at its offset, a zero, the next byte, a zero. */
     __m256i shuffle = _mm256_add_epi32(_mm256_mullo_epi32(offsets, _mm256_set1_epi32(0x00010001)),
                                        _mm256_set1_epi32((int)0x80018000));
-    const uint8_t *low = samples + bases[0], *high = samples + bases[1];
     for (int y = 0; y < rows; y++) {
         __m256i sums = _mm256_setzero_si256();
         for (int pair = 0; pair < pairs; pair++) {
-            size_t at = y * stride + 2 * pair;
-            __m256i bytes = _mm256_loadu2_m128i((const __m128i *)(high + at), (const __m128i *)(low + at));
-            sums = _mm256_add_epi32(sums, _mm256_madd_epi16(_mm256_shuffle_epi8(bytes, shuffle),
-                                                            LOAD(pair_weights(&f, pair, i))));
+            const uint8_t *in = samples + y * stride + 2 * pair;
+            __m256i taps =
+                _mm256_shuffle_epi8(join(LOAD_HALF(in + low), LOAD_HALF(in + high)), shuffle);
+            sums = _mm256_add_epi32(sums,
+                                    _mm256_madd_epi16(taps, LOAD(pair_weights(&filter, pair, i))));
         }
         sums = _mm256_srai_epi32(sums, WEIGHT_BITS - FRACTION_BITS);
-        _mm_storeu_si128((__m128i *)(out + (size_t)y * f.count + i),
-                         _mm_packs_epi32(_mm256_castsi256_si128(sums), _mm256_extracti128_si256(sums, 1)));
+        __m128i results =
+            _mm_packs_epi32(_mm256_castsi256_si128(sums), _mm256_extracti128_si256(sums, 1));
+        _mm_storeu_si128((__m128i *)(out + (size_t)y * filter.count + i), results);
     }
 }
 
 VECTOR static void across_vector(const Filter *filter, const uint8_t *samples, size_t stride,
                                  int rows, int16_t *out) {
-    /* Up to a step of 4, four results start within 13 samples of each other. */
-    if (filter->pairs > 4) return across_portable(filter, samples, stride, rows, out);
+    /* Only up to a step of 4 are four results sure to start within one load. */
+    if (filter->pairs > 4) {
+        across_portable(filter, samples, stride, rows, out);
+        return;
+    }
     for (int i = 0; i < filter->count; i += 8) {
-        const int *starts = filter->starts + i;
-        int bases[2] = {starts[starts[0] < starts[3] ? 0 : 3], starts[starts[4] < starts[7] ? 4 : 7]};
+        /* The usual counts as constants, so that their loops are unrolled. */
         if (filter->pairs == 1)
-            eight_across(filter, 1, i, samples, stride, rows, out, bases);
+            eight_across(*filter, 1, i, samples, stride, rows, out);
         else if (filter->pairs == 2)
-            eight_across(filter, 2, i, samples, stride, rows, out, bases);
+            eight_across(*filter, 2, i, samples, stride, rows, out);
         else
-            eight_across(filter, filter->pairs, i, samples, stride, rows, out, bases);
+            eight_across(*filter, filter->pairs, i, samples, stride, rows, out);
     }
 }
 
 VECTOR static void down_vector(const Filter *filter, int y, const int16_t *rows, int width,
                                int16_t *out) {
-    const Filter f = *filter;
+    const Filter f = *filter; /* a copy, which the stores below can't be taken to change */
     rows += (size_t)f.starts[y] * width;
     for (int x = 0; x < width; x += LANES) {
         const int16_t *in = rows + x;
@@ -145,8 +158,10 @@ VECTOR static void down_vector(const Filter *filter, int y, const int16_t *rows,
             int32_t both;
             memcpy(&both, pair_weights(&f, pair, y), sizeof both);
             __m256i weights = _mm256_set1_epi32(both), upper = LOAD(in), lower = LOAD(in + width);
-            low = _mm256_add_epi32(low, _mm256_madd_epi16(_mm256_unpacklo_epi16(upper, lower), weights));
-            high = _mm256_add_epi32(high, _mm256_madd_epi16(_mm256_unpackhi_epi16(upper, lower), weights));
+            low = _mm256_add_epi32(low,
+                                   _mm256_madd_epi16(_mm256_unpacklo_epi16(upper, lower), weights));
+            high = _mm256_add_epi32(
+                high, _mm256_madd_epi16(_mm256_unpackhi_epi16(upper, lower), weights));
         }
         _mm256_storeu_si256((__m256i *)(out + x),
                             _mm256_packs_epi32(_mm256_srai_epi32(low, WEIGHT_BITS),
@@ -178,40 +193,42 @@ INLINE void to_rgb(const int16_t *ys, const int16_t *cbs, const int16_t *crs, in
     }
 }
 
-INLINE void resize(j_decompress_ptr jpeg, const Plane *planes, int count, const Job *job, bool vector) {
-    Filter across, down[3];
-    int16_t *narrowed[3], *lines[3];
-    int c = 0;
-    do {
+INLINE void resize(j_decompress_ptr jpeg, const Plane *planes, int count, const Job *job,
+                   bool vector) {
+    Filter down[3];
+    int16_t *narrowed[3], *lines[3] = {0};
+    int padded = PADDED(job->width);
+    for (int c = 0; c < count; c++) {
         const Plane *plane = &planes[c];
-        across = make_filter(jpeg, plane->x, job->width, job->flip);
+        Filter across = make_filter(jpeg, plane->x, job->width, job->flip);
         down[c] = make_filter(jpeg, plane->y, job->height, false);
         size_t rows = plane->y.end - plane->y.first;
-        /* One more row, which an odd number of taps reads with no weight, also holds each result. */
-        narrowed[c] = allocate(jpeg, (rows + 2) * across.count * sizeof(int16_t));
-        memset(narrowed[c] + rows * across.count, 0, across.count * sizeof(int16_t));
-        lines[c] = narrowed[c] + (rows + 1) * across.count;
-        for (size_t y = 0; y < rows; y += 32)
+        /* Two more rows: one that an odd number of taps reads with no weight, one for results. */
+        narrowed[c] = allocate(jpeg, (rows + 2) * padded * sizeof(int16_t));
+        memset(narrowed[c] + rows * padded, 0, padded * sizeof(int16_t));
+        lines[c] = narrowed[c] + (rows + 1) * padded;
+        for (size_t y = 0; y < rows; y += BAND)
             (vector ? across_vector : across_portable)(
                 &across, plane_row(plane, plane->y.first + y) + plane->x.first, plane->stride,
-                rows - y < 32 ? rows - y : 32, narrowed[c] + y * across.count);
-    } while (++c < count);
+                rows - y < BAND ? rows - y : BAND, narrowed[c] + y * padded);
+    }
 
     int width = job->width;
     size_t area = (size_t)job->height * width;
     for (int y = 0; y < job->height; y++) {
         uint8_t *out = job->out + (size_t)y * width;
-        for (c = 0; c < count; c++)
-            (vector ? down_vector : down_portable)(&down[c], y, narrowed[c], across.count, lines[c]);
+        for (int c = 0; c < count; c++)
+            (vector ? down_vector : down_portable)(&down[c], y, narrowed[c], padded, lines[c]);
         if (count == 3)
             to_rgb(lines[0], lines[1], lines[2], width, out, out + area, out + 2 * area);
         else
-            for (c = 0; c < job->channels; c++, out += area)
+            for (int c = 0; c < job->channels; c++, out += area)
                 for (int x = 0; x < width; x++) out[x] = to_byte(lines[0][x]);
     }
 }
 
-VECTOR static void resize_vector(j_decompress_ptr jpeg, const Plane *planes, int count, const Job *job) {
+VECTOR static void resize_vector(j_decompress_ptr jpeg, const Plane *planes, int count,
+                                 const Job *job) {
     resize(jpeg, planes, count, job, true);
 }
 

@@ -20,6 +20,7 @@ typedef uint32_t Step;
 #define MASK(step) ((step) >> 16)
 #define END_OF_BLOCK 128
 #define UNKNOWN STEP(0, 64, 0)
+#define CORRUPT "the JPEG data is corrupt or ends early"
 
 typedef struct {
     Step steps[1 << PEEK];     /* by the next PEEK bits; UNKNOWN for a longer code */
@@ -184,8 +185,8 @@ INLINE void draw_block(j_decompress_ptr jpeg, const Slot *slot, const Plane *pla
     jpeg_component_info *component = slot->component;
     int c = component->component_index, side = BLOCK_SIDE(component);
     uint8_t *corner = plane_row(&planes[c], (row * component->MCU_height + slot->y) * side);
-    JSAMPROW rows[DCTSIZE];
-    for (int y = 0; y < side; y++) rows[y] = corner + y * planes[c].stride;
+    JSAMPROW rows[DCTSIZE] = {corner};
+    for (int y = 1; y < side; y++) rows[y] = rows[y - 1] + planes[c].stride;
     jpeg->idct->inverse_DCT[c](jpeg, component, block, rows,
                                (column * component->MCU_width + slot->x) * side);
 }
@@ -213,21 +214,22 @@ INLINE void walk(j_decompress_ptr jpeg, const Plane *planes, int count) {
             }
             for (const Slot *slot = slots; slot < slots + jpeg->blocks_in_MCU; slot++) {
                 Step step = find_step(&reader, slot->dc);
-                if (step == UNKNOWN) refuse(jpeg, "the JPEG data is corrupt or ends early");
+                if (step == UNKNOWN) refuse(jpeg, CORRUPT);
                 unsigned level = dc[slot->component->component_index] += take(&reader, step);
                 unsigned position;
-                if (row >= slot->first_row && row < slot->end_row &&
-                    column >= slot->first_column && column < slot->end_column) {
+                if (row >= slot->first_row && row < slot->end_row && column >= slot->first_column &&
+                    column < slot->end_column) {
                     _Alignas(32) JCOEF block[DCTSIZE2];
-                    for (int y = 0; y < 4; y++) memset(block + 16 * y, 0, 32);
+                    /* In pieces, or GCC picks a string instruction that is slow to start. */
+                    for (int i = 0; i < DCTSIZE2; i += 16) memset(block + i, 0, 16 * sizeof(JCOEF));
                     position = read_ac(&reader, slot->ac, block);
                     block[0] = (JCOEF)level;
                     draw_block(jpeg, slot, planes, row, column, block);
                 } else {
                     position = skip_ac(&reader, slot->ac);
                 }
-                if ((position - 65 < END_OF_BLOCK - 65) | (reader.at > end))
-                    refuse(jpeg, "the JPEG data is corrupt or ends early");
+                if ((position > 64 && position < END_OF_BLOCK) || reader.at > end)
+                    refuse(jpeg, CORRUPT);
             }
         }
     }

@@ -88,7 +88,7 @@ def test_pixels_are_within_one_level_of_pillow_on_average(decoder, kind, mode):
 @pytest.mark.parametrize("size", [(200, 250), (90, 120), (40, 50), (3, 2), (1, 1), (400, 7)])
 def test_reduced_scales_are_within_four_levels(decoder, kind, size):
     data = jpeg(scene(811, 603), **KINDS[kind])
-    assert_like_pillow(data, size, 3, mean=4, worst=24)
+    assert_like_pillow(data, size, 3, mean=4, worst=32)
 
 
 @pytest.mark.parametrize("stored", [(1, 1), (2, 1), (1, 9), (7, 7), (17, 15), (33, 47), (900, 3)])

@@ -78,6 +78,7 @@ def _load(data: bytes) -> PIL.Image.Image:
     with io.BytesIO(data) as stream:
         image = PIL.Image.open(stream, formats=_FORMATS)
         check_pixels(*image.size)
+        image.decodermaxblock = len(data)  # In one piece: quicker, and arithmetic JPEGs need it.
         image.load()
     return image
 

@@ -132,11 +132,9 @@ static void decode(Decoder *decoder, const Job *job) {
     Plane planes[3];
     int count = job->channels == 1 ? 1 : jpeg->num_components;
     for (int c = 0; c < count; c++) planes[c] = make_plane(jpeg, &jpeg->comp_info[c], job);
-#if OWN_SCAN
-    if (!jpeg_has_multiple_scans(jpeg) && !jpeg->arith_code)
+    if (OWN_SCAN && !jpeg_has_multiple_scans(jpeg) && !jpeg->arith_code)
         read_scan(jpeg, planes, count, job->vector);
     else
-#endif
         read_strips(jpeg, planes, count, job);
     resize_planes(jpeg, planes, count, job);
 }

@@ -8,9 +8,9 @@
 
 static PyObject *describe(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
     int version = LIBJPEG_TURBO_VERSION_NUMBER;
-    return PyUnicode_FromFormat("libjpeg-turbo %d.%d.%d, %s Huffman decoder, %s resize",
-                                version / 1000000, version / 1000 % 1000, version % 1000,
-                                OWN_SCAN ? "own" : "stock", HAS_VECTOR() ? "AVX2" : "portable");
+    return PyUnicode_FromFormat("libjpeg-turbo %d.%d.%d, %s code", version / 1000000,
+                                version / 1000 % 1000, version % 1000,
+                                HAS_VECTOR() ? "AVX2" : "portable");
 }
 
 /* Keeps the GIL: reading a header is quicker than winning it back. */

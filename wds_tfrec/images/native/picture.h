@@ -13,12 +13,8 @@
 #error "This is not libjpeg-turbo 1.5 or later, so Pillow will decode JPEGs."
 #endif
 
-/* scan.c borrows libjpeg's inverse DCT through a header that not every packager installs. */
-#if __has_include(<jpegint.h>) && LIBJPEG_TURBO_VERSION_NUMBER < 4000000
-#define OWN_SCAN 1
-#else
-#define OWN_SCAN 0
-#endif
+/* scan.c relies on one private structure, which a new major version may be expected to change. */
+#define OWN_SCAN (LIBJPEG_TURBO_VERSION_NUMBER < 4000000)
 
 #if JPEG_LIB_VERSION >= 70
 #define BLOCK_SIDE(component) ((component)->DCT_h_scaled_size)

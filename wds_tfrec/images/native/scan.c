@@ -3,8 +3,13 @@
  * outside the box two symbols at a time. libjpeg has read and checked the tables. */
 #include "picture.h"
 
-#if OWN_SCAN
-#include <jpegint.h>
+/* How libjpeg keeps the vector inverse DCT that it chose for each component. Some packagers leave
+ * out the header that says so, jpegint.h; these members are the same from 1.5 to 3.2. */
+struct jpeg_inverse_dct {
+    void (*start_pass)(j_decompress_ptr);
+    void (*inverse_DCT[MAX_COMPONENTS])(j_decompress_ptr, jpeg_component_info *, JCOEFPTR block,
+                                        JSAMPARRAY rows, JDIMENSION column);
+};
 
 #define PEEK 11
 /* A block has at most 64 symbols of 31 bits, so with this padding one check per block is enough. */
@@ -195,7 +200,8 @@ INLINE void walk(j_decompress_ptr jpeg, const Plane *planes, int count) {
     Slot slots[D_MAX_BLOCKS_IN_MCU];
     make_slots(jpeg, planes, count, slots);
     int rows = 0;
-    for (int i = 0; i < jpeg->blocks_in_MCU; i++) rows = MAX(rows, slots[i].end_row);
+    for (int i = 0; i < jpeg->blocks_in_MCU; i++)
+        if (rows < slots[i].end_row) rows = slots[i].end_row;
 
     uint8_t *segment = allocate(jpeg, jpeg->src->bytes_in_buffer + PADDING);
     Reader reader = {.bytes = segment};
@@ -245,4 +251,3 @@ void read_scan(j_decompress_ptr jpeg, const Plane *planes, int count, bool vecto
     else
         walk(jpeg, planes, count);
 }
-#endif

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import itertools
 import json
 import os
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import patterns
+from .cache import Cache
 from .pipes import PipeStream
-from .urls import local_path, parent, redact, resolve, shown
+from .urls import local_path, parent, redact, resolve, shown, unsigned
+
+if TYPE_CHECKING:
+    from .remote import Remote
 
 __all__ = ["Storage", "local_path", "parent", "redact", "resolve"]
 
-MAX_JSON_BYTES = 256 << 20
+MAX_JSON_BYTES = 128 << 20
 MAX_JSON_DEPTH = 100
 
 
@@ -29,30 +34,39 @@ class Storage:
         storage_options: Mapping[str, Any] | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_size: float | None = None,
-        timeout: float = 30.0,
+        timeout: float = 15.0,
         retries: int = 8,
     ) -> None:
-        pass
+        if not timeout > 0 or retries < 0:
+            raise ValueError(f"Need timeout > 0 and retries >= 0, not {timeout} and {retries}.")
+        if cache_dir is None and cache_size is not None:
+            raise ValueError("cache_size has no effect without cache_dir.")
+        self._options = dict(storage_options or {})
+        self._cache = None if cache_dir is None else Cache(cache_dir, cache_size)
+        self._timeout, self._retries = timeout, retries
 
     def expand(self, urls: patterns.Urls) -> list[str]:
         """The shards that patterns name, in the order given; each glob is sorted."""
-        return patterns.expand(urls, lambda pattern: [])
+        return patterns.expand(urls, functools.cache(lambda url: self._remote(url).list()))
 
     def open(self, url: str, offset: int = 0) -> io.RawIOBase:
-        """The bytes of `url` from `offset` on. The URL is taken literally."""
-        if url.startswith("pipe:"):
-            return PipeStream(url, offset)
-        path = local_path(url)
-        assert path is not None
-        file = io.FileIO(path)
-        if offset:
-            file.seek(offset)
-        return file
+        """The bytes of `url`, which is taken literally, from `offset` on.
+
+        A remote stream starts to read ahead at once, and raises its errors when it is read.
+        """
+        source = functools.partial(self._open_source, url, offset)
+        if self._cache is None or local_path(url) is not None:
+            return source()
+        try:
+            location = self._location(url)
+        except OSError:  # no client can be made, which the stream will say
+            return source()
+        return self._cache.open(location, offset, source)
 
     def read_bytes(self, url: str, *, limit: int) -> bytes:
-        """A whole file, or ValueError as soon as it passes `limit` bytes."""
+        """A whole file, never from the cache, or ValueError as soon as it passes `limit` bytes."""
         content = io.BytesIO()
-        with self.open(url) as stream:
+        with self._open_source(url, 0) as stream:
             while chunk := stream.read(1 << 18):
                 content.write(chunk)
                 if content.tell() > limit:
@@ -69,12 +83,38 @@ class Storage:
             raise ValueError(f"{shown(url)} can't be read as JSON: {error}") from None
 
     def exists(self, url: str) -> bool:
-        path = local_path(url)
-        return path is not None and os.path.exists(path)
+        """Whether a file or folder is there. A command is neither."""
+        if (path := local_path(url)) is not None:
+            return os.path.exists(path)
+        return not url.startswith("pipe:") and self._remote(url).exists()
 
     def list_folder(self, url: str) -> list[str]:
         """The sorted names of the files and folders in a folder."""
-        return sorted(os.listdir(local_path(url)))
+        if url.startswith("pipe:"):
+            raise NotADirectoryError(f"{shown(url)} is a command, not a folder.")
+        path = local_path(url)
+        return sorted(self._remote(url).list() if path is None else os.listdir(path))
+
+    def _open_source(self, url: str, offset: int) -> io.RawIOBase:
+        if url.startswith("pipe:"):
+            return PipeStream(url, offset)
+        if (path := local_path(url)) is None:
+            return self._remote(url).open(offset)
+        file = io.FileIO(path)
+        if offset:
+            file.seek(offset)
+        return file
+
+    def _location(self, url: str) -> str:
+        """All that decides which bytes a URL names."""
+        if url.startswith("pipe:"):
+            return repr((os.path.expandvars(url), os.getcwd()))
+        return repr((unsigned(url), self._remote(url).client().endpoint()))
+
+    def _remote(self, url: str) -> Remote:
+        from .remote import Remote  # fsspec and aiohttp are slow to import
+
+        return Remote(url, self._options, self._timeout, self._retries)
 
 
 def _check_nesting(text: str) -> None:

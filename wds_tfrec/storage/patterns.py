@@ -2,31 +2,34 @@
 
 from __future__ import annotations
 
+import fnmatch
 import glob
 import os
 import re
 import stat
 from collections.abc import Callable, Iterable, Iterator
+from urllib.parse import unquote
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
-from .urls import is_http, local_path, path_as_url, scheme, shown, split_query
+from .urls import is_http, local_path, path_as_url, remote_child, scheme, shown, split_query
 
 MAX_SHARDS = 5_000_000
 MAX_BRACE_DEPTH = 32
 
 Urls = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
-RemoteGlob = Callable[[str], list[str]]
+Listing = Callable[[str], dict[str, bool]]  # for each name in a remote folder: is it a folder?
 
 _SEPARATOR = re.compile(r"::(?![0-9A-Fa-f:.]*\])")  # not inside an IPv6 address
 _BRACE_TOKEN = re.compile(
     r"\{(?:(-?\d+)\.\.(-?\d+)|([A-Za-z])\.\.([A-Za-z]))(?:\.\.-?(\d+))?\}|[{},]"
 )
 _SHARDED_NAME = re.compile(r"(.+)@(\d+)(\.[A-Za-z][^/]*)?")
-_WILDCARD = re.compile(r"[*?[]")
+_REMOTE_FOLDER = re.compile(r".*/|(gc?s|s3a?|https?)://[^/]*")
+_REMOTE_GLOB = re.compile(r"([^/]+//[^/]*/(?:[^*?[]*/)?)([^/]*[*?[].*)")  # folder, wild rest
 
 
-def expand(urls: Urls, remote_glob: RemoteGlob) -> list[str]:
+def expand(urls: Urls, listing: Listing) -> list[str]:
     shards: list[str] = []
     single = isinstance(urls, (str, bytes)) or not isinstance(urls, Iterable)
     for item in [urls] if single else urls:  # type: ignore[union-attr]
@@ -38,7 +41,7 @@ def expand(urls: Urls, remote_glob: RemoteGlob) -> list[str]:
         _check_count(len(shards) + sum(map(_count_names, parts)), pattern)
         for part in parts:
             for name in _expand_braces(part):
-                shards += _expand_name(name, part, len(shards), remote_glob)
+                shards += _expand_name(name, part, len(shards), listing)
     if not shards:
         raise FileNotFoundError("The list of shards is empty. If a glob made it, check its folder.")
     return shards
@@ -102,16 +105,16 @@ def _expand_braces(pattern: str) -> Iterator[str]:
     try:
         # Backslashes are left alone, for the shell of a pipe: command.
         return braceexpand(pattern, escape=False)
-    except UnbalancedBracesError:
+    except ValueError:
         raise ValueError(f"The braces in {shown(pattern)} are not balanced.") from None
 
 
-def _expand_name(name: str, pattern: str, found: int, remote_glob: RemoteGlob) -> list[str]:
+def _expand_name(name: str, pattern: str, found: int, listing: Listing) -> list[str]:
     if name.startswith("pipe:") or _is_local_file(name):
         return [name]
     path = local_path(name)
     address, query = split_query(name) if path is None else (name, "")
-    if address.endswith("/") if path is None else os.path.isdir(path):
+    if _REMOTE_FOLDER.fullmatch(address) if path is None else os.path.isdir(path):
         wildcard = address.rstrip("/") + "/*.tfrecord*"
         raise IsADirectoryError(
             f"{shown(name)} is a folder. Name the shards in it, as in '{shown(wildcard)}'."
@@ -119,17 +122,18 @@ def _expand_name(name: str, pattern: str, found: int, remote_glob: RemoteGlob) -
     if (sharded := _SHARDED_NAME.fullmatch(address)) and (count := int(sharded[2])):
         _check_count(found + count, pattern)
         names = (f"{sharded[1]}-{i:05}-of-{count:05}{sharded[3] or ''}" for i in range(count))
-        return [url for n in names for url in _expand_name(n + query, pattern, found, remote_glob)]
+        return [url for n in names for url in _expand_name(n + query, pattern, found, listing)]
     if path is not None:
         matches = _local_glob(path)
-    elif _WILDCARD.search(address.split("/", 3)[-1] if is_http(name) else address):
-        matches = remote_glob(name)
+    elif wild := _REMOTE_GLOB.fullmatch(address):
+        parts = (unquote(wild[2]) if is_http(name) else wild[2]).split("/")
+        matches = list(_remote_glob(wild[1] + query, parts, listing))
     else:
         return [name]
     if not matches:
         origin = "" if name == pattern else f" (from the pattern {shown(pattern)})"
         raise FileNotFoundError(f"No file matches '{shown(name)}'{origin}.")
-    return sorted(matches)
+    return sorted(set(matches))
 
 
 def _local_glob(path: str) -> list[str]:
@@ -139,3 +143,22 @@ def _local_glob(path: str) -> list[str]:
         folder = os.path.dirname(folder)
     matches = glob.glob(glob.escape(folder) + path[len(folder) :], recursive=True)
     return [path_as_url(match) for match in matches if not os.path.isdir(match)]
+
+
+def _remote_glob(folder: str, parts: list[str], listing: Listing) -> Iterator[str]:
+    """fsspec's own glob passes over a folder whose listing fails, which would lose shards."""
+    try:
+        children = listing(folder)
+    except FileNotFoundError:
+        return
+    part, *rest = parts
+    if part == "**":
+        yield from _remote_glob(folder, rest or ["*"], listing)
+        rest = parts
+    for name in [part] if part in children else fnmatch.filter(children, part):
+        if name.startswith(".") and not part.startswith("."):
+            continue
+        if rest and children[name]:
+            yield from _remote_glob(remote_child(folder, name), rest, listing)
+        elif not rest and not children[name]:
+            yield remote_child(folder, name)

@@ -25,6 +25,7 @@ class PipeStream(io.RawIOBase):
     def __init__(self, url: str, offset: int) -> None:
         self._url, self._offset = url, offset
         self._received = 0
+        self.exhausted = False  # whether the command is known to have ended well
         self._stderr_tail = b""
         self._reading = threading.Lock()
         self._stop: Any = lambda: None
@@ -37,11 +38,11 @@ class PipeStream(io.RawIOBase):
             stderr=subprocess.PIPE,
             start_new_session=True,  # so that one signal reaches all that the command started
         )
-        os.set_blocking(self._process.stdout.fileno(), False)
-        os.set_blocking(self._process.stderr.fileno(), False)
         self._poll = select.poll()
-        self._poll.register(self._process.stdout, select.POLLIN)
-        self._poll.register(self._process.stderr, select.POLLIN)
+        outputs: list[Any] = [self._process.stdout, self._process.stderr]
+        for output in outputs:
+            os.set_blocking(output.fileno(), False)
+            self._poll.register(output, select.POLLIN)
         self._stop = weakref.finalize(self, _stop, self._process, self._reading, os.getpid())
 
     def readable(self) -> bool:
@@ -69,6 +70,7 @@ class PipeStream(io.RawIOBase):
                 continue
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._check_end(self._process.wait(_POLL_MILLISECONDS / 1000))
+                self.exhausted = True
                 return 0
         raise OSError(f"{shown(self._url)}: the stream was closed")
 

@@ -14,6 +14,10 @@ _FILE_PREFIX = re.compile(r"file:(//(localhost(?=/))?)?")
 _USER_INFO = re.compile(r"(?<=://)[^/]*@")
 # A pasted password may hold a bare slash. What follows the colon is then not a port.
 _PASSWORD = re.compile(r"(?<=://)[^/:@\s\[]*:(?!\d+[/?])\S*@")
+_SIGNING_FIELD = re.compile(
+    r"(?i)(x-(amz|goog)-[\w-]+|signature|expires|policy|key-pair-id|awsaccesskeyid|googleaccessid"
+    r"|sig|s[eptv]|sk\w+)="
+)
 _VALUE = r"""("[^"]*"|'[^']*'|[^\s'"]+)"""
 _SECRETS_IN_TEXT = [
     (re.compile(pattern, re.IGNORECASE), replacement)
@@ -96,7 +100,7 @@ def parent(url: str) -> str:
 
 def resolve(folder_url: str, name: str) -> str:
     """The URL of a name that was found in data. It is never a command, a pattern or a chain."""
-    if scheme(name) not in ("", "pipe") or os.path.isabs(name):
+    if name.startswith(("/", "file:/")) or (local_path(name) is None and scheme(name) != "pipe"):
         return name
     if folder_url.startswith("pipe:"):
         raise ValueError(
@@ -105,8 +109,21 @@ def resolve(folder_url: str, name: str) -> str:
         )
     if (folder := local_path(folder_url)) is not None:
         return path_as_url(name if folder == "." else os.path.join(folder, name))
+    name = posixpath.normpath(name)  # buckets take "." and ".." literally
+    while name.startswith("../"):
+        folder_url, name = parent(folder_url), name[3:]
+    return remote_child(folder_url, name)
+
+
+def remote_child(folder_url: str, name: str) -> str:
     address, query = split_query(folder_url)
-    protocol, _, folder = address.partition("://")
-    # Buckets take ".." literally.
-    path = posixpath.normpath(f"{folder}/{quote(name) if is_http(folder_url) else name}")
-    return f"{protocol}://{path}{query}"
+    return f"{address.removesuffix('/')}/{quote(name) if is_http(address) else name}{query}"
+
+
+def unsigned(url: str) -> str:
+    """A remote URL without its password and signature, but with the rest of its query."""
+    address, query = split_query(url)
+    fields = query[1:].split("&")
+    if any(re.match(r"(?i)(x-amz-|x-goog-)?signature=|sig=", field) for field in fields):
+        fields = [field for field in fields if not _SIGNING_FIELD.match(field)]
+    return re.sub(r"(://[^/:]*):[^/]*@", r"\1@", address, count=1) + "?" + "&".join(fields)

@@ -1,0 +1,257 @@
+"""One request or listing through each kind of fsspec client, with no retries of its own.
+
+fsspec's files won't do: they can't be interrupted, and they hide the headers that tell whether
+a body is complete and belongs to the same object as the last one.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import contextlib
+import html
+import io
+import os
+import re
+import threading
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+from urllib.parse import quote, unquote, urljoin
+
+import aiohttp
+import fsspec
+import yarl
+
+from .urls import scheme, split_query
+
+T = TypeVar("T")
+
+
+class StatusError(Exception):
+    def __init__(self, status: int) -> None:
+        super().__init__(f"HTTP status {status}")
+        self.status = status
+
+
+@dataclass
+class Reply:
+    """A response whose body is still to be read."""
+
+    headers: Mapping[str, str]  # looked up in lower case
+    read: Callable[[int], Awaitable[bytes]]
+    close: Callable[[], None]
+    position: int = 0  # in the object, of the next byte of the body
+
+
+class Client:
+    """Any fsspec scheme. The subclasses know more about theirs."""
+
+    retries_listings = False
+
+    def __init__(self, filesystem: Any, options: dict[str, Any], timeout: float) -> None:
+        self.fs = filesystem(**options)
+        self._timeout = timeout
+        # Most blocking clients, such as FTP's, have one connection.
+        self._turn = contextlib.nullcontext() if self.fs.async_impl else threading.Lock()
+
+    def endpoint(self) -> object:
+        """What decides, besides the URL, which bytes it names."""
+        return sorted(self.fs.storage_options.items())
+
+    async def get(self, url: str, start: int, stop: int) -> Reply:
+        def fetch() -> tuple[bytes, dict[str, Any]]:
+            self.fs.invalidate_cache()
+            before = self.fs.info(path)
+            if before["type"] == "directory":
+                raise FileNotFoundError
+            end = min(stop, before["size"])
+            data = self.fs.cat_file(path, start=start, end=end) if start < end else b""
+            if _stamp(self.fs.info(path)) != _stamp(before):
+                raise ConnectionError("the object changed during a request")
+            return data, before
+
+        async def read(size: int) -> bytes:
+            return body.read(size)
+
+        path = self.fs._strip_protocol(url)
+        data, info = await self._in_thread(fetch)
+        body = io.BytesIO(data)
+        content_range = f"bytes {start}-{stop - 1}/{info['size']}"
+        return Reply({"content-range": content_range, "etag": _stamp(info)}, read, body.close)
+
+    async def list(self, url: str) -> dict[str, bool]:
+        """For each name in a folder, whether it is a folder too."""
+        path = self.fs._strip_protocol(url).rstrip("/")
+        return {
+            entry["name"].rstrip("/").rpartition("/")[2]: entry["type"] == "directory"
+            for entry in await self._entries(path)
+            if entry["name"].strip("/") != path.strip("/")
+        }
+
+    async def _entries(self, path: str) -> Any:
+        return await self._in_thread(lambda: self.fs.ls(path, detail=True))
+
+    async def _in_thread(self, call: Callable[[], T]) -> T:
+        result: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+        def run() -> None:
+            with self._turn:
+                if result.set_running_or_notify_cancel():
+                    try:
+                        result.set_result(call())
+                    except Exception as error:
+                        result.set_exception(error)
+
+        # Not an executor: Python waits for those at exit, even for a call that has stalled.
+        threading.Thread(target=run, daemon=True).start()
+        return await asyncio.wait_for(asyncio.wrap_future(result), self._timeout)
+
+
+def _stamp(info: dict[str, Any]) -> str:
+    keys = ("size", "etag", "ETag", "mtime", "modify", "last_modified", "created", "blob_id")
+    return repr([info.get(key) for key in keys])
+
+
+class HttpClient(Client):
+    def __init__(self, filesystem: Any, options: dict[str, Any], timeout: float) -> None:
+        self.fs = filesystem(**{"timeout": _socket_timeout(timeout), **options})
+
+    def endpoint(self) -> object:
+        headers = {**self.fs.client_kwargs.get("headers", {}), **self.fs.kwargs.get("headers", {})}
+        kept = [item for item in headers.items() if item[0].lower() != "authorization"]
+        return sorted(kept), self.fs.kwargs.get("params")
+
+    async def get(self, url: str, start: int, stop: int) -> Reply:
+        return await self._get(url, {"Range": f"bytes={start}-{stop - 1}"})
+
+    async def list(self, url: str) -> dict[str, bool]:
+        address, query = split_query(url)
+        folder = address.rstrip("/") + "/"
+        page = bytearray()
+        with contextlib.closing(await self._get(folder + query, {})) as reply:
+            if not {"content-length", "transfer-encoding"} & set(map(str.lower, reply.headers)):
+                raise ValueError("the index page has no length, so names could be missing")
+            while chunk := await reply.read(1 << 20):
+                page += chunk
+        base = unquote(folder)
+        links = re.findall(r"""(?i)href=(["'])([^?#]*?)\1""", page.decode(errors="replace"))
+        targets = (unquote(urljoin(folder, html.unescape(link))) for _, link in links)
+        names = (target[len(base) :] for target in targets if target.startswith(base))
+        return {n.rstrip("/"): n.endswith("/") for n in names if re.fullmatch("[^/]+/?", n)}
+
+    async def _get(self, url: str, headers: dict[str, str]) -> Reply:
+        options = dict(self.fs.kwargs)
+        # Compression on the fly would make a server ignore Range.
+        options["headers"] = {
+            **options.get("headers", {}),
+            "Accept-Encoding": "identity",
+            **headers,
+        }
+        return await _http_get(await self.fs.set_session(), url, options)
+
+
+class GcsClient(Client):
+    retries_listings = True
+
+    def __init__(self, filesystem: Any, options: dict[str, Any], timeout: float) -> None:
+        # The registered class may be a subclass that lists over gRPC, which does not survive fork.
+        from gcsfs.core import GCSFileSystem
+
+        self.fs = GCSFileSystem(**{"requests_timeout": _socket_timeout(timeout), **options})
+
+    def endpoint(self) -> object:
+        return self.fs.base
+
+    async def get(self, url: str, start: int, stop: int) -> Reply:
+        # With this Accept-Encoding, GCS serves the stored bytes and does not transcode.
+        headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "gzip"}
+        options = {
+            "headers": self.fs._get_headers(headers),
+            "params": self.fs._get_params({}),
+            "timeout": self.fs.requests_timeout,
+        }
+        return await _http_get(await self.fs._set_session(), self.fs.url(url), options)
+
+    async def _entries(self, path: str) -> Any:
+        try:
+            return await self.fs._ls(path, detail=True)
+        except OSError as error:
+            raise StatusError(403) if str(error).startswith("Forbidden") else error from None
+
+
+class S3Client(Client):
+    def __init__(self, filesystem: Any, options: dict[str, Any], timeout: float) -> None:
+        self.fs = filesystem(**options)
+        self.fs.retries = 1
+        self.fs.config_kwargs = {
+            "connect_timeout": timeout,
+            "read_timeout": timeout,
+            "retries": {"total_max_attempts": 1},
+            "max_pool_connections": 100,
+            **self.fs.config_kwargs,
+        }
+        self._endpoint = self.fs.connect().meta.endpoint_url
+
+    def endpoint(self) -> object:
+        return self._endpoint
+
+    async def get(self, url: str, start: int, stop: int) -> Reply:
+        bucket, key, version = self.fs.split_path(url)
+        options = {"Range": f"bytes={start}-{stop - 1}", **self.fs.req_kw}
+        if version:
+            options["VersionId"] = version
+        answer = await self.fs._call_s3("get_object", Bucket=bucket, Key=key, **options)
+        body = answer["Body"]
+        return Reply(answer["ResponseMetadata"]["HTTPHeaders"], body.read, body.close)
+
+    async def _entries(self, path: str) -> Any:
+        return await self.fs._ls(path, detail=True)
+
+
+def _socket_timeout(seconds: float) -> aiohttp.ClientTimeout:
+    return aiohttp.ClientTimeout(total=None, sock_connect=seconds, sock_read=seconds)
+
+
+async def _http_get(session: aiohttp.ClientSession, url: str, options: dict[str, Any]) -> Reply:
+    # Existing escapes stay exactly as they are, since a signature covers them.
+    target = yarl.URL(quote(url, safe="%/:?#[]@!$&'()*+,;="), encoded=True)
+    response = await session.get(target, **options, auto_decompress=False, raise_for_status=False)
+    if response.status not in (200, 206):
+        response.release()
+        raise StatusError(response.status)
+    return Reply(response.headers, response.content.read, response.close)
+
+
+_KINDS: dict[str, type[Client]] = {
+    "http": HttpClient,
+    "https": HttpClient,
+    "gs": GcsClient,
+    "gcs": GcsClient,
+    "s3": S3Client,
+    "s3a": S3Client,
+}
+_EXTRAS: dict[type[Client], str] = {GcsClient: "gcs", S3Client: "s3"}
+
+# A forked child keeps its parent's clients and never uses them: closing one there would take
+# its sockets out of the event queue that the two processes share.
+_clients: dict[tuple[int, str, float, str], Client] = {}
+
+
+def client_for(url: str, options: Mapping[str, Any], timeout: float) -> Client:
+    """This process's client. Called outside the I/O thread, as it imports and may block."""
+    protocol = scheme(url)
+    kind = _KINDS.get(protocol, Client)
+    try:
+        filesystem = fsspec.get_filesystem_class(protocol)
+    except ImportError as error:
+        if kind not in _EXTRAS:
+            raise
+        cure = f"pip install 'wds_tfrec[{_EXTRAS[kind]}]'"
+        raise ImportError(f"{protocol}:// needs an extra: {cure}") from error
+    options = {**(filesystem._get_kwargs_from_urls(url) if kind is Client else {}), **options}
+    key = (os.getpid(), protocol, timeout, repr(options))
+    if key not in _clients:
+        private = {**options, "skip_instance_cache": True, "use_listings_cache": False}
+        _clients.setdefault(key, kind(filesystem, private, timeout))
+    return _clients[key]

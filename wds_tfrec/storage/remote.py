@@ -1,0 +1,214 @@
+"""Remote objects as streams that read ahead."""
+
+from __future__ import annotations
+
+import asyncio
+import io
+import os
+import weakref
+from collections import deque
+from collections.abc import Mapping
+from concurrent.futures import CancelledError, Future
+from dataclasses import dataclass, field
+from typing import Any
+
+from fsspec.asyn import get_loop
+from isal import igzip, igzip_lib
+
+from . import downloads
+from .clients import Client, client_for
+from .urls import shown
+
+# Read-ahead starts small at an offset, where reads are often short, and grows as bytes are used.
+FIRST_BYTES = 4 << 20
+FIRST_BYTES_AT_OFFSET = 128 << 10
+MAX_AHEAD_BYTES = 12 << 20
+BLOCK_BYTES = 2 << 20
+
+
+@dataclass
+class Remote:
+    """A URL, and the settings with which to reach it."""
+
+    url: str = field(repr=False)
+    options: Mapping[str, Any] = field(repr=False)
+    timeout: float
+    retries: int
+
+    def client(self) -> Client:
+        try:
+            return client_for(self.url, self.options, self.timeout)
+        except Exception as error:
+            # Such as a missing file of credentials, which must not pass for a missing object.
+            cause = RuntimeError(f"{type(error).__name__}: {error}")
+        raise downloads.as_os_error(cause, self.url, "can't make a client: ")
+
+    def open(self, offset: int) -> RemoteStream:
+        return RemoteStream(self, offset)
+
+    def download(self) -> downloads.Download:
+        return downloads.Download(self.client(), self.url, self.retries, self.timeout)
+
+    def list(self) -> dict[str, bool]:
+        client = self.client()
+        limit = 0 if client.retries_listings else self.retries
+        retries = downloads.Retries(self.url, limit, self.timeout)
+        listing = downloads.list_folder(client, self.url, retries)
+        return asyncio.run_coroutine_threadsafe(listing, get_loop()).result()
+
+    def probe(self) -> downloads.Download:
+        download = self.download()
+        asyncio.run_coroutine_threadsafe(download.fetch(0, 1), get_loop()).result()
+        get_loop().call_soon_threadsafe(download.close)
+        return download
+
+    def exists(self) -> bool:
+        try:
+            self.probe()
+            return True
+        except FileNotFoundError:
+            pass
+        try:
+            return bool(self.list())
+        except (FileNotFoundError, PermissionError):  # reading may be allowed and listing not
+            return False
+
+
+class RemoteStream(io.RawIOBase):
+    """An object's content. If it is stored with `Content-Encoding: gzip`, that is undone."""
+
+    def __init__(self, remote: Remote, offset: int) -> None:
+        self._remote, self._offset = remote, offset
+        self._stored: _StoredBytes | None = None
+        self._content: Any = None
+        self._error: OSError | None = None
+        self._owner = os.getpid()
+        self.exhausted = False  # whether the last byte is known to have been read
+        try:
+            self._stored = _StoredBytes(remote.download(), offset)
+        except OSError as error:
+            self._error = error
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        name = self._remote.url
+        try:
+            if self._error:
+                raise self._error
+            if os.getpid() != self._owner:
+                raise OSError(f"{shown(name)}: the stream was opened in another process")
+            if self.closed:
+                raise CancelledError
+            self._content = self._content or self._find_content()
+            count = self._content.readinto(buffer)
+            if isinstance(self._content, _StoredBytes):
+                self.exhausted = self._content.position >= self._content.size
+            else:
+                self.exhausted = not self._content.peek(1)
+            return count
+        except CancelledError:
+            self._error = OSError(f"{shown(name)}: the stream was closed")
+        except (EOFError, igzip.BadGzipFile, igzip_lib.IsalError) as error:
+            self._error = OSError(f"{shown(name)}: its Content-Encoding: gzip is damaged: {error}")
+        except OSError as error:
+            self._error = error
+        if self._stored:
+            self._stored.close()
+        raise self._error
+
+    def close(self) -> None:
+        super().close()
+        if self._stored:
+            self._stored.close()
+
+    def _find_content(self) -> Any:
+        assert self._stored
+        encoding = self._stored.wait_for_encoding()
+        if encoding is None and self._offset:
+            # The offset lies past the stored bytes, but perhaps not past the inflated ones.
+            encoding = self._remote.probe().encoding
+        if encoding not in ("gzip", "x-gzip"):
+            return self._stored
+        if self._offset:
+            self._stored.close()
+            self._stored = _StoredBytes(self._remote.download(), 0)
+            if self.closed:
+                raise CancelledError
+        content = igzip.IGzipFile(fileobj=self._stored, mode="rb")
+        content.seek(self._offset)
+        return content
+
+
+class _StoredBytes(io.RawIOBase):
+    """Keeps requests for the next ranges under way, and gives their bytes in order."""
+
+    def __init__(self, download: downloads.Download, offset: int) -> None:
+        self._download, self._loop = download, get_loop()
+        self._offset = self.position = self._requested = offset
+        self._first_bytes = FIRST_BYTES_AT_OFFSET if offset else FIRST_BYTES
+        self._blocks: deque[Future[list[bytes]]] = deque()
+        self._chunks: deque[memoryview] = deque()
+        self._cancel = weakref.finalize(
+            self, _cancel, self._blocks, download, self._loop, os.getpid()
+        )
+        self._request(self._first_bytes)
+
+    @property
+    def size(self) -> int:
+        return self._download.size
+
+    def wait_for_encoding(self) -> str | None:
+        self._next_block()
+        return self._download.encoding
+
+    def readinto(self, buffer: Any) -> int:
+        while not self._chunks and self.position < self.size:
+            self._next_block()
+        target, count = memoryview(buffer).cast("B"), 0
+        while self._chunks and count < len(target):
+            chunk = self._chunks.popleft()
+            size = min(len(chunk), len(target) - count)
+            target[count : count + size] = chunk[:size]
+            count += size
+            if size < len(chunk):
+                self._chunks.appendleft(chunk[size:])
+        self.position += count
+        ahead = min(self._first_bytes + 2 * (self.position - self._offset), MAX_AHEAD_BYTES)
+        block = min(ahead // 2, BLOCK_BYTES)
+        while self._requested < self.size and self._requested + block <= self.position + ahead:
+            self._request(block)
+        return count
+
+    def close(self) -> None:
+        super().close()
+        self._cancel()
+
+    def _request(self, size: int) -> None:
+        fetch = self._download.fetch(self._requested, self._requested + size)
+        self._requested += size
+        self._blocks.append(block := asyncio.run_coroutine_threadsafe(fetch, self._loop))
+        if self.closed:  # by another thread, just now
+            block.cancel()
+
+    def _next_block(self) -> None:
+        try:
+            chunks = self._blocks[0].result()  # stays in line, so that close() can cancel it
+            self._blocks.popleft()
+        except IndexError:
+            raise CancelledError from None
+        self._chunks.extend(map(memoryview, chunks))
+
+
+def _cancel(
+    blocks: deque[Future[list[bytes]]],
+    download: downloads.Download,
+    loop: asyncio.AbstractEventLoop,
+    owner: int,
+) -> None:
+    if os.getpid() == owner:
+        for block in list(blocks):
+            block.cancel()
+        blocks.clear()
+        loop.call_soon_threadsafe(download.close)

@@ -1,0 +1,140 @@
+"""The parser for declared features.
+
+The compiled core fills whole columns where records are as declared. Where it declines, or is
+absent, records are taken one by one, and only that path words errors.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ..errors import ParseError
+from ..format import NATIVE, Records
+from ..format.core import loops
+from ..format.example import decode_example
+from ..images import Image
+from .feature import Feature
+from .field import Field, pads_natively
+from .padding import LENGTH_SUFFIX, Padding
+from .parsers import Parser
+
+
+class DeclaredParser(Parser):
+    batchable = True
+
+    def __init__(self, features: dict[str, Any], padding: Padding | None = None) -> None:
+        _check_declarations(features)
+        self._features, self._padding = features, padding
+        self._images = {key: kind for key, kind in features.items() if isinstance(kind, Image)}
+        self._fields = [
+            Field(
+                key,
+                Feature("bytes") if key in self._images else feature,
+                padding if padding and key in padding.lengths else None,
+            )
+            for key, feature in features.items()
+        ]
+        self._wanted = {(field.column.name, field.column.is_list) for field in self._fields}
+        if len(self._wanted) < len(self._fields):
+            raise ValueError('a feature list is declared both with and without "feature_lists/"')
+        columns = tuple(field.column for field in self._fields)
+        self._schema = loops.Schema(columns) if NATIVE else None
+        self.random = any(image.random for image in self._images.values())
+        self.heavy = bool(self._images)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DeclaredParser, (self._features, self._padding)
+
+    def padded(self, padding: Padding) -> Parser | None:
+        for key in padding.lengths:
+            feature = self._features.get(key)
+            if not (isinstance(feature, Feature) and pads_natively(feature)):
+                return None
+            if key + LENGTH_SUFFIX in self._features:
+                return None
+        return None if self._padding else DeclaredParser(self._features, padding)
+
+    def sample(self, payload: bytes, seed: int) -> dict[str, Any]:
+        sample = {key: column[0] for key, column in self._parse(Records([payload])).items()}
+        for key, image in self._images.items():
+            sample.update(image.sample(key, sample[key], seed))
+        return sample
+
+    def columns(self, records: Records, seeds: np.ndarray | None) -> dict[str, Any]:
+        columns = self._parse(records)
+        for key, image in self._images.items():
+            image_seeds = np.zeros(len(records), np.uint64) if seeds is None else seeds
+            columns.update(image.columns(key, columns[key], image_seeds))
+        return columns
+
+    def _parse(self, records: Records) -> dict[str, Any]:
+        return self._parse_together(records) or self._parse_one_by_one(records)
+
+    def _parse_together(self, records: Records) -> dict[str, Any] | None:
+        if self._schema is None:
+            return None
+        rows = len(records)
+        try:
+            arrays: tuple[Any, ...] = tuple(
+                [
+                    np.empty((rows, *field.row_shape), field.array_dtype)
+                    if field.column.kind
+                    else None
+                    for field in self._fields
+                ]
+            )
+        except MemoryError:
+            return None  # the records will show whether the declared shape is to blame
+        results = self._schema.fill(records, arrays)
+        if results is None:
+            return None
+        columns, lengths = {}, {}
+        try:
+            for field, array, result in zip(self._fields, arrays, results, strict=True):
+                if field.array_is_final:
+                    columns[field.key] = array
+                elif array is not None:
+                    columns[field.key] = field.from_array(array)
+                else:
+                    columns[field.key] = field.from_values([field.value(v, b"") for v in result])
+                if field.padding:
+                    lengths[field.key + LENGTH_SUFFIX] = result
+        except ParseError:
+            return None
+        return columns | lengths
+
+    def _parse_one_by_one(self, records: Records) -> dict[str, Any]:
+        values: dict[str, list[Any]] = {field.key: [] for field in self._fields}
+        lengths: dict[str, list[Any]] = {field.key: [] for field in self._fields if field.padding}
+        for row, payload in enumerate(records):
+            try:
+                stored = decode_example(payload, self._wanted)
+                for field in self._fields:
+                    value = field.value(stored[field.column.is_list].get(field.name), payload)
+                    if field.padding:
+                        value, length = field.padding.pad(field.key, value)
+                        lengths[field.key].append(length)
+                    values[field.key].append(value)
+            except ParseError as error:
+                raise ParseError(str(error), row) from None
+        columns = {field.key: field.from_values(values[field.key]) for field in self._fields}
+        for key, counts in lengths.items():
+            columns[key + LENGTH_SUFFIX] = np.array(counts, np.int64)
+        return columns
+
+
+def _check_declarations(features: dict[str, Any]) -> None:
+    if not features:
+        raise ValueError("features is empty; leave it out to get all features of each record")
+    for key, feature in features.items():
+        if not isinstance(key, str):
+            raise TypeError(f"feature names must be str; got {key!r}")
+        if key in ("__key__", "__url__", "__mask__"):
+            raise ValueError(f"the name {key!r} is reserved, so it can't be declared")
+        if not isinstance(feature, (Feature, Image)):
+            raise TypeError(
+                f"features[{key!r}] must be a wds_tfrec.Feature or Image, such as "
+                f'Feature("int64", (-1,)); got {feature!r}'
+            )

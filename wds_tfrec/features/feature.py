@@ -1,0 +1,232 @@
+"""The declaration of a feature, and how a stored value becomes the declared one."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..errors import ParseError
+from . import dtypes, encodings
+
+MAX_BYTES = 256 << 20
+
+
+class Feature:
+    """A feature to parse, with its type.
+
+    Args:
+        dtype: A NumPy name, "bfloat16", "bytes" or "str".
+        shape: () for a single value. One dimension may be -1, for any length. A serialized tensor
+            carries its shape, so there several may be, and None takes any shape.
+        default: The value where a record lacks the feature. Without one, that is an error.
+        encoding: For an array stored in bytes: "raw" (little-endian), "zlib" (the same,
+            compressed) or "tensor" (from `tf.io.serialize_tensor`).
+        sequence: Read a feature list of a SequenceExample. `shape` is then that of one step.
+        max_bytes: The most that an encoded value of unknown shape may inflate to.
+    """
+
+    def __init__(
+        self,
+        dtype: Any,
+        shape: Sequence[int] | int | None = (),
+        *,
+        default: Any = None,
+        encoding: str | None = None,
+        sequence: bool = False,
+        max_bytes: int = MAX_BYTES,
+    ) -> None:
+        self.dtype = dtypes.dtype_name(dtype)
+        self.shape = _checked_shape(shape, encoding)
+        self.default, self.encoding = default, encoding
+        self.sequence, self.max_bytes = sequence, operator.index(max_bytes)
+        if encoding not in (None, "raw", "zlib", "tensor"):
+            raise ValueError(f'encoding must be "raw", "zlib", "tensor" or None; got {encoding!r}')
+        if self.dtype in dtypes.TEXT and encoding in ("raw", "zlib"):
+            raise ValueError(f'encoding="{encoding}" needs the dtype of the numbers, such as uint8')
+        if self.dtype in dtypes.COMPLEX and not encoding:
+            raise ValueError(f"an Example holds {self.dtype} only inside bytes, so give encoding=")
+        if default is not None:
+            if sequence and np.size(default):
+                raise ValueError("the only default for sequence=True is [], for no steps")
+            try:
+                default_value(self)
+            except (ValueError, TypeError) as error:
+                raise ValueError(f"the default of {self!r} {error}") from None
+
+    def __repr__(self) -> str:
+        parts = [repr(self.dtype)] + ([] if self.shape == () else [repr(self.shape)])
+        unset = {"default": None, "encoding": None, "sequence": False, "max_bytes": MAX_BYTES}
+        for name, usual in unset.items():
+            value = getattr(self, name)
+            if value is not None and (usual is None or value != usual):
+                parts.append(f"{name}={value!r}")
+        return f"Feature({', '.join(parts)})"
+
+
+def _checked_shape(shape: Any, encoding: str | None) -> tuple[int, ...] | None:
+    if shape is None and encoding == "tensor":
+        return None
+    try:
+        dims = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
+    except TypeError:
+        raise TypeError(f"shape takes integers, with -1 for any length; got {shape!r}") from None
+    if min(dims, default=0) < -1:
+        raise ValueError(f"shape takes lengths, or -1 for any length; got {dims}")
+    if encoding != "tensor" and -1 in dims and (dims.count(-1) > 1 or 0 in dims):
+        raise ValueError(
+            f"the number of values can't settle the shape {dims}: use one -1, and no 0"
+        )
+    return dims
+
+
+def fixed_shape(feature: Feature) -> tuple[int, ...] | None:
+    return None if feature.shape is None or -1 in feature.shape else feature.shape
+
+
+def default_value(feature: Feature) -> Any:
+    """A new copy each time, since samples may be changed in place."""
+    if feature.sequence:
+        return convert(feature, [])
+    if feature.dtype in dtypes.TEXT:
+        values = np.array(feature.default, object)
+        if not all(isinstance(value, (bytes, str)) for value in values.flat):
+            raise TypeError("must be bytes or str")
+        values = _map_text(lambda text: text.encode() if isinstance(text, str) else text, values)
+    else:
+        values = np.array(feature.default)
+        if values.dtype.kind not in ("biufc" if feature.dtype in dtypes.COMPLEX else "biuf"):
+            raise TypeError("must be numbers")
+        if feature.dtype in dtypes.FLOATS and not feature.encoding:
+            values = dtypes.cast(values, "float32")  # as if it had been stored
+        values = dtypes.cast(values, feature.dtype)
+    if (shape := fixed_shape(feature)) is not None and values.ndim == 0:
+        values = np.full(shape, values)
+    if not _matches(values.shape, feature.shape):
+        values = _reshape(values.reshape(-1), feature)
+    return _finish(values, feature)
+
+
+def convert(feature: Feature, stored: Any) -> Any:
+    """The declared value, with numbers as an array of the dtype that `dtypes.held_as` names.
+
+    `stored` is as `decode_example` gives it. A ParseError completes a sentence about the feature.
+    """
+    if not feature.sequence:
+        return _convert_one(feature, stored)
+    steps = []
+    for number, step in enumerate(stored):
+        try:
+            steps.append(_convert_one(feature, step))
+        except ParseError as error:
+            raise ParseError(f"at step {number} {error}") from None
+    return stack(steps, feature)
+
+
+def stack(values: list[Any], feature: Feature) -> Any:
+    """One array where all values must have the same shape; otherwise the list."""
+    shape = fixed_shape(feature)
+    if shape is None or feature.dtype in dtypes.TEXT:
+        return values
+    return np.array(values, dtypes.held_as(feature.dtype)).reshape(len(values), *shape)
+
+
+def _convert_one(feature: Feature, stored: Any) -> Any:
+    dtype, encoding = feature.dtype, feature.encoding
+    if isinstance(stored, np.ndarray):
+        if encoding or dtype not in (
+            dtypes.FLOATS if stored.dtype.kind == "f" else dtypes.INTEGERS
+        ):
+            raise ParseError(f"is stored as {stored.dtype}, but is declared as {feature!r}")
+        return _reshape(dtypes.cast(stored, dtype), feature)
+    if isinstance(stored, bytes):
+        if dtype in dtypes.TEXT and feature.shape == () and not encoding:
+            return stored if dtype == "bytes" else _decode(stored)
+        stored = [stored]
+    if encoding == "tensor":
+        return _finish(_from_tensor(feature, stored), feature)
+    if encoding:
+        data = bytearray().join(stored) if encoding == "raw" else _inflate(feature, stored)
+        return _reshape(encodings.from_raw(data, dtype), feature)
+    if dtype in dtypes.TEXT:
+        return _finish(_reshape(np.array(stored, object), feature), feature)
+    if stored:
+        raise ParseError(
+            f'is stored as bytes, but is declared as {feature!r}; declare "bytes" or "str", '
+            "or give encoding= if the bytes hold an array"
+        )
+    return _reshape(np.empty(0, dtypes.held_as(dtype)), feature)
+
+
+def _size_limit(feature: Feature) -> int:
+    shape = fixed_shape(feature)
+    if shape is None:
+        return feature.max_bytes
+    is_text = feature.dtype in dtypes.TEXT
+    return math.prod(shape) * dtypes.held_as("object" if is_text else feature.dtype).itemsize
+
+
+def _inflate(feature: Feature, stored: list[bytes]) -> bytearray:
+    limit = _size_limit(feature)
+    data = encodings.inflate(stored, limit)
+    if data is not None:
+        return data
+    if fixed_shape(feature) is None:
+        raise ParseError(
+            f"inflates to more than {limit:,} bytes; raise max_bytes= if that is right"
+        )
+    raise ParseError(f"inflates to more than the {limit:,} bytes of {feature!r}")
+
+
+def _from_tensor(feature: Feature, stored: list[bytes]) -> np.ndarray:
+    if len(stored) != 1:
+        raise ParseError(f"has {len(stored)} bytes values, but a serialized tensor is exactly one")
+    values = encodings.from_tensor(stored[0], feature.dtype, _size_limit(feature))
+    if not _matches(values.shape, feature.shape):
+        raise ParseError(
+            f"is a tensor of shape {values.shape}, but is declared with shape {feature.shape}; "
+            "use -1 for a length that varies, or shape=None for any shape"
+        )
+    return values
+
+
+def _matches(shape: tuple[int, ...], declared: tuple[int, ...] | None) -> bool:
+    if declared is None:
+        return True
+    return len(shape) == len(declared) and all(
+        wanted in (-1, length) for length, wanted in zip(shape, declared, strict=True)
+    )
+
+
+def _reshape(values: np.ndarray, feature: Feature) -> np.ndarray:
+    assert feature.shape is not None
+    try:
+        return values.reshape(feature.shape)
+    except ValueError:
+        count = abs(math.prod(feature.shape))
+        needs = f"a multiple of {count}"
+        if -1 not in feature.shape:
+            needs = f"{count}; declare the shape (-1,) if the length varies"
+        raise ParseError(
+            f"has {len(values)} values, but its shape {feature.shape} needs {needs}"
+        ) from None
+
+
+def _finish(values: np.ndarray, feature: Feature) -> Any:
+    if feature.dtype == "str":
+        values = _map_text(_decode, values)
+    return values.tolist() if feature.dtype in dtypes.TEXT else values
+
+
+def _map_text(function: Callable[[Any], Any], values: np.ndarray) -> np.ndarray:
+    return np.array([function(value) for value in values.flat], object).reshape(values.shape)
+
+
+def _decode(value: bytes) -> str:
+    try:
+        return value.decode()
+    except UnicodeDecodeError as error:
+        raise ParseError(f'is not UTF-8 at byte {error.start}; declare it as "bytes"') from None

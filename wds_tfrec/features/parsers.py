@@ -1,0 +1,73 @@
+"""What every parser offers, and those that need no declaration."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..errors import ParseError, printable
+from ..format import Records, parse_example
+from .padding import Padding
+
+
+class Parser:
+    """Turns payloads into samples. A parser can be pickled, and shared by threads."""
+
+    random = False  # whether seeds matter
+    heavy = False  # whether `sample` decodes images and runs no user code, so is worth a thread
+    batchable = False  # whether there is `columns`
+
+    def sample(self, payload: bytes, seed: int) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def columns(self, records: Records, seeds: np.ndarray | None) -> dict[str, Any]:
+        """Row i of each column equals `sample(records[i], seeds[i])`.
+
+        Fixed shapes are stacked, and all else is a list. A ParseError has the `row` at fault.
+        """
+        raise NotImplementedError
+
+    def padded(self, padding: Padding) -> Parser | None:
+        """A parser that also applies `padding`, if there is one."""
+        return None
+
+
+class ExampleParser(Parser):
+    def sample(self, payload: bytes, seed: int) -> dict[str, Any]:
+        return parse_example(payload)
+
+
+class RawParser(Parser):
+    def sample(self, payload: bytes, seed: int) -> dict[str, Any]:
+        return {"record": payload}
+
+
+class MessageParser(Parser):
+    def __init__(self, message_class: Any) -> None:
+        self._class = message_class
+
+    def sample(self, payload: bytes, seed: int) -> dict[str, Any]:
+        from google.protobuf.message import DecodeError
+
+        try:
+            return {"record": self._class.FromString(payload)}
+        except (DecodeError, UnicodeDecodeError) as error:
+            name = self._class.DESCRIPTOR.full_name
+            raise ParseError(f"the record is not a {name} ({error}); check parse=") from None
+
+
+class FunctionParser(Parser):
+    def __init__(self, function: Callable[[bytes], Any]) -> None:
+        self._function = function
+
+    def sample(self, payload: bytes, seed: int) -> dict[str, Any]:
+        try:
+            sample = self._function(payload)
+        except Exception as error:
+            reason = printable(f"{type(error).__name__}: {error}")
+            raise ParseError(f"the parse= function raised {reason}") from error
+        if not isinstance(sample, Mapping):
+            raise ParseError(f"the parse= function must return a dict, not {type(sample).__name__}")
+        return dict(sample)

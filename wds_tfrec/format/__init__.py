@@ -1,0 +1,17 @@
+"""TFRecord framing, compression and the Example wire format."""
+
+from .core import NATIVE, Records, active_paths
+from .example import parse_example
+from .frames import read_frame
+from .reader import MAX_RECORD_SIZE, RecordReader, Scan
+
+__all__ = [
+    "MAX_RECORD_SIZE",
+    "NATIVE",
+    "RecordReader",
+    "Records",
+    "Scan",
+    "active_paths",
+    "parse_example",
+    "read_frame",
+]

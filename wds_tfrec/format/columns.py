@@ -1,0 +1,23 @@
+"""What the compiled batch parser is told about a column."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+# The field numbers of a Feature's lists. BYTES fills an array with the raw bytes.
+NO_KIND, BYTES, FLOATS, INTS = range(4)
+
+
+class Column(NamedTuple):
+    name: bytes
+    is_list: bool
+    kind: int = NO_KIND  # with none there is no array to fill, and the fields below are unused
+    itemsize: int = 0
+    size: int = 0  # values in a row
+    low: int = -(2**63)
+    high: int = 2**63 - 1
+    unit: int = 0  # values for each 1 of a padded row's length; 0 where rows must be full
+    truncate: bool = False
+    padding: bytes = b""  # a row with nothing else
+    fallback: bytes | None = None  # the row for an absent feature
+    fallback_length: int = 0

@@ -1,0 +1,48 @@
+/* What the files of wds_tfrec.format._core share. _core.pyi describes the module itself. */
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "wire.h"
+
+/* Counted by the Records that hold it, under the GIL. */
+typedef struct {
+    size_t holders;
+    int64_t shard, number, offset, size;
+    PyObject *owner; /* the bytes object that has the payload, or NULL where it follows here */
+    uint8_t payload[];
+} Record;
+
+typedef struct {
+    PyObject_VAR_HEAD
+    Py_ssize_t nbytes;
+    Record *items[];
+} Records;
+
+static inline Span record_payload(const Record *record) {
+    const uint8_t *start =
+        record->owner ? (const uint8_t *)PyBytes_AS_STRING(record->owner) : record->payload;
+    return (Span){start, start + record->size};
+}
+
+/* records.c */
+extern PyTypeObject RecordsType;
+Records *new_records(Py_ssize_t capacity);
+void append_record(Records *records, Record *record);
+
+/* frames.c */
+PyObject *split_frames(PyObject *module, PyObject *args);
+PyObject *walk_frames(PyObject *module, PyObject *args);
+PyObject *find_frame(PyObject *module, PyObject *args);
+
+/* example.c */
+PyObject *decode_example(PyObject *module, PyObject *args);
+PyObject *entry_value(const Entry *entry, Values *scratch);
+
+/* columns.c */
+extern PyTypeObject SchemaType;
+
+/* module.c */
+extern PyObject *int64_dtype, *float32_dtype;
+PyObject *new_array(Py_ssize_t length, PyObject *dtype, void **data);

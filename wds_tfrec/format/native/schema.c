@@ -1,0 +1,138 @@
+/* Schema: declared columns, compiled once and then shared by threads. */
+#include "columns.h"
+
+static bool read_column(PyObject *spec, Column *column) {
+    PyObject *name, *padding, *fallback;
+    int is_list, kind, truncate;
+    Py_ssize_t itemsize, size, unit;
+    long long low, high, fallback_length;
+    if (!PyArg_ParseTuple(spec, "SpinnLLnpSOL", &name, &is_list, &kind, &itemsize, &size, &low,
+                          &high, &unit, &truncate, &padding, &fallback, &fallback_length))
+        return false;
+    bool has_fallback = fallback != Py_None;
+    if ((unit && Py_SIZE(padding) != size * itemsize) ||
+        (has_fallback && PyBytes_Size(fallback) != size * itemsize)) {
+        PyErr_SetString(PyExc_ValueError, "padding and fallback must be the bytes of one row");
+        return false;
+    }
+    const uint8_t *text = (const uint8_t *)PyBytes_AS_STRING(name);
+    *column = (Column){
+        .name = {text, text + Py_SIZE(name)},
+        .is_list = is_list,
+        .kind = kind,
+        .scalar_kind = size == 1 && !unit && kind != BYTES ? kind : NO_KIND,
+        .itemsize = itemsize,
+        .size = size,
+        .unit = unit,
+        .low = low,
+        .high = high,
+        .truncate = truncate,
+        .padding = PyBytes_AS_STRING(padding),
+        .fallback = has_fallback ? PyBytes_AS_STRING(fallback) : NULL,
+        .fallback_length = fallback_length,
+    };
+    return true;
+}
+
+static void schema_dealloc(Schema *self) {
+    Py_XDECREF(self->specs);
+    free(self->columns);
+    free(self->slots);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyObject *schema_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    PyObject *specs;
+    if (!PyArg_ParseTuple(args, "O!", &PyTuple_Type, &specs)) return NULL;
+    Schema *self = (Schema *)type->tp_alloc(type, 0);
+    if (!self) return NULL;
+    self->specs = Py_NewRef(specs);
+    self->count = PyTuple_GET_SIZE(specs);
+    self->slot_bits = 4;
+    while (((size_t)1 << self->slot_bits) < 16 * self->count) self->slot_bits++;
+    self->columns = calloc(self->count + 1, sizeof(Column));
+    self->slots = malloc(sizeof *self->slots << self->slot_bits);
+    bool ready = (self->columns && self->slots) || PyErr_NoMemory();
+    for (size_t i = 0; ready && i < self->count; i++)
+        ready = read_column(PyTuple_GET_ITEM(specs, i), &self->columns[i]);
+    if (ready) build_slots(self);
+    else Py_CLEAR(self);
+    return (PyObject *)self;
+}
+
+/* Gives a column its memory, and returns its item of the result. */
+static PyObject *open_output(const Column *column, PyObject *array, size_t rows, Output *output) {
+    if (!column->kind) {
+        output->entries = calloc(rows + 1, sizeof(Entry));
+        return output->entries ? PyList_New(0) : PyErr_NoMemory();
+    }
+    Py_buffer buffer;
+    if (PyObject_GetBuffer(array, &buffer, PyBUF_WRITABLE) < 0) return NULL;
+    output->data = buffer.buf;
+    bool fits = (size_t)buffer.len == rows * column->size * column->itemsize;
+    PyBuffer_Release(&buffer);
+    if (!fits) return PyErr_Format(PyExc_ValueError, "an array does not match its column");
+    if (!column->unit) return Py_NewRef(Py_None);
+    void *lengths = NULL;
+    PyObject *result = new_array(rows, int64_dtype, &lengths);
+    output->lengths = lengths;
+    return result;
+}
+
+static bool append_values(const Entry *entries, size_t rows, PyObject *list, Values *scratch) {
+    for (const Entry *entry = entries; entry < entries + rows; entry++) {
+        PyObject *value = entry->message.at ? entry_value(entry, scratch) : Py_NewRef(Py_None);
+        bool appended = value && PyList_Append(list, value) == 0;
+        Py_XDECREF(value);
+        if (!appended) return false;
+    }
+    return true;
+}
+
+static bool fill_results(Schema *self, Records *records, PyObject *arrays, Output *outputs,
+                         PyObject *results, Values *scratch) {
+    size_t rows = Py_SIZE(records);
+    for (size_t i = 0; i < self->count; i++) {
+        PyObject *array = PyTuple_GET_ITEM(arrays, i);
+        PyObject *result = open_output(&self->columns[i], array, rows, &outputs[i]);
+        if (!result) return false;
+        PyList_SET_ITEM(results, i, result);
+    }
+    /* For one small record, getting the GIL back from a busy thread costs far more than the work. */
+    PyThreadState *thread = rows > 1 || records->nbytes > 1 << 16 ? PyEval_SaveThread() : NULL;
+    bool filled = fill_columns(self, records, outputs, scratch);
+    if (thread) PyEval_RestoreThread(thread);
+    for (size_t i = 0; filled && i < self->count; i++)
+        if (outputs[i].entries)
+            filled = append_values(outputs[i].entries, rows, PyList_GET_ITEM(results, i), scratch);
+    return filled;
+}
+
+static PyObject *schema_fill(Schema *self, PyObject *args) {
+    Records *records;
+    PyObject *arrays;
+    if (!PyArg_ParseTuple(args, "O!O!", &RecordsType, &records, &PyTuple_Type, &arrays))
+        return NULL;
+    if ((size_t)PyTuple_GET_SIZE(arrays) != self->count)
+        return PyErr_Format(PyExc_ValueError, "each column needs an array, or None");
+    Output *outputs = calloc(self->count + 1, sizeof(Output));
+    if (!outputs) return PyErr_NoMemory();
+    PyObject *results = PyList_New(self->count);
+    Values scratch = {0};
+    if (results && !fill_results(self, records, arrays, outputs, results, &scratch))
+        Py_CLEAR(results);
+    for (size_t i = 0; i < self->count; i++) free(outputs[i].entries);
+    free(outputs);
+    free(scratch.runs);
+    return results || PyErr_Occurred() ? results : Py_NewRef(Py_None);
+}
+
+PyTypeObject SchemaType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "wds_tfrec.format._core.Schema",
+    .tp_basicsize = sizeof(Schema),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_new = schema_new,
+    .tp_dealloc = (destructor)schema_dealloc,
+    .tp_methods = (PyMethodDef[]){{"fill", (PyCFunction)schema_fill, METH_VARARGS}, {NULL}},
+};

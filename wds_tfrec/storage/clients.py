@@ -53,7 +53,9 @@ class Client:
         self.fs = filesystem(**options)
         self._timeout = timeout
         # Most blocking clients, such as FTP's, have one connection.
-        self._turn = contextlib.nullcontext() if self.fs.async_impl else threading.Lock()
+        at_once = 16 if self.fs.async_impl else 1
+        self._queue = asyncio.Semaphore(at_once)  # waiting here is not a timeout
+        self._turn = threading.Semaphore(at_once)  # still held by a call that timed out
 
     def endpoint(self) -> object:
         """What decides, besides the URL, which bytes it names."""
@@ -103,9 +105,10 @@ class Client:
                     except Exception as error:
                         result.set_exception(error)
 
-        # Not an executor: Python waits for those at exit, even for a call that has stalled.
-        threading.Thread(target=run, daemon=True).start()
-        return await asyncio.wait_for(asyncio.wrap_future(result), self._timeout)
+        async with self._queue:
+            # Not an executor: Python waits for those at exit, even for a call that has stalled.
+            threading.Thread(target=run, daemon=True).start()
+            return await asyncio.wait_for(asyncio.wrap_future(result), self._timeout)
 
 
 def _stamp(info: dict[str, Any]) -> str:

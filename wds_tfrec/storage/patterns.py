@@ -38,9 +38,10 @@ def expand(urls: Urls, listing: Listing) -> list[str]:
             shards.append(pattern)
             continue
         parts = _SEPARATOR.split(pattern)
-        _check_count(len(shards) + sum(map(_count_names, parts)), pattern)
+        _check_count(len(shards) + sum(map(_count_names, filter(_has_braces, parts))), pattern)
         for part in parts:
-            for name in _expand_braces(part):
+            # Backslashes are left alone, for the shell of a pipe: command.
+            for name in braceexpand(part, escape=False) if _has_braces(part) else [part]:
                 shards += _expand_name(name, part, len(shards), listing)
     if not shards:
         raise FileNotFoundError("The list of shards is empty. If a glob made it, check its folder.")
@@ -78,6 +79,7 @@ def _check_count(count: int, pattern: str) -> None:
 
 def _count_names(pattern: str) -> int:
     """How many names the braces make. braceexpand builds every range before its first name."""
+    unbalanced = ValueError(f"The braces in {shown(pattern)} are not balanced.")
     outer: list[tuple[int, int]] = []
     earlier, current = 0, 1  # names from the finished alternatives of a group, and from this one
     for token in _BRACE_TOKEN.finditer(pattern):
@@ -88,7 +90,9 @@ def _count_names(pattern: str) -> int:
                 raise ValueError(f"{shown(pattern)} nests braces more than {MAX_BRACE_DEPTH} deep.")
         elif token[0] == "," and outer:
             earlier, current = earlier + current, 1
-        elif token[0] == "}" and outer:
+        elif token[0] == "}":
+            if not outer:
+                raise unbalanced
             group = earlier + current
             earlier, current = outer.pop()
             current *= group
@@ -96,17 +100,13 @@ def _count_names(pattern: str) -> int:
             span = int(token[2]) - int(token[1]) if token[1] else ord(token[4]) - ord(token[3])
             current *= abs(span) // (int(token[5] or 1) or 1) + 1
         _check_count(current, pattern)
+    if outer:
+        raise unbalanced
     return current
 
 
-def _expand_braces(pattern: str) -> Iterator[str]:
-    if "{" not in pattern or _is_local_file(pattern):
-        return iter([pattern])
-    try:
-        # Backslashes are left alone, for the shell of a pipe: command.
-        return braceexpand(pattern, escape=False)
-    except ValueError:
-        raise ValueError(f"The braces in {shown(pattern)} are not balanced.") from None
+def _has_braces(pattern: str) -> bool:
+    return "{" in pattern and not _is_local_file(pattern)
 
 
 def _expand_name(name: str, pattern: str, found: int, listing: Listing) -> list[str]:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fsspec.asyn import get_loop
-from isal import igzip, igzip_lib
+from isal import igzip, isal_zlib
 
 from . import downloads
 from .clients import Client, client_for
@@ -24,6 +24,8 @@ FIRST_BYTES = 4 << 20
 FIRST_BYTES_AT_OFFSET = 128 << 10
 MAX_AHEAD_BYTES = 12 << 20
 BLOCK_BYTES = 2 << 20
+
+_GZIP_ERRORS: Any = (EOFError, igzip.BadGzipFile, isal_zlib.error)
 
 
 @dataclass
@@ -110,7 +112,7 @@ class RemoteStream(io.RawIOBase):
             return count
         except CancelledError:
             self._error = OSError(f"{shown(name)}: the stream was closed")
-        except (EOFError, igzip.BadGzipFile, igzip_lib.IsalError) as error:
+        except _GZIP_ERRORS as error:
             self._error = OSError(f"{shown(name)}: its Content-Encoding: gzip is damaged: {error}")
         except OSError as error:
             self._error = error
@@ -137,7 +139,9 @@ class RemoteStream(io.RawIOBase):
             if self.closed:
                 raise CancelledError
         content = igzip.IGzipFile(fileobj=self._stored, mode="rb")
-        content.seek(self._offset)
+        unwanted = self._offset
+        while unwanted and (chunk := content.read(min(unwanted, BLOCK_BYTES))):
+            unwanted -= len(chunk)
         return content
 
 

@@ -13,7 +13,7 @@ _SCHEME = re.compile(r"(pipe|file):|([A-Za-z][A-Za-z0-9+.-]+)://")
 _FILE_PREFIX = re.compile(r"file:(//(localhost(?=/))?)?")
 _USER_INFO = re.compile(r"(?<=://)[^/]*@")
 # A pasted password may hold a bare slash. What follows the colon is then not a port.
-_PASSWORD = re.compile(r"(?<=://)[^/:@\s\[]*:(?!\d+[/?])\S*@")
+_PASSWORD = re.compile(r"(?<=://)[^/:@\s\[]*:(?!\d+[/?])\S*?@([^/\s]*@)?")
 _SIGNING_FIELD = re.compile(
     r"(?i)(x-(amz|goog)-[\w-]+|signature|expires|policy|key-pair-id|awsaccesskeyid|googleaccessid"
     r"|sig|s[eptv]|sk\w+)="
@@ -70,7 +70,7 @@ def redact(url: str) -> str:
         return url
     if kind == "pipe":
         return redact_text(url)
-    address = _PASSWORD.sub("", split_query(url)[0], count=1)
+    address = split_query(_PASSWORD.sub("", url, count=1))[0]
     # In other schemes a lone name before "@" is no secret, and may be an Azure container.
     return _USER_INFO.sub("", address, count=1) if is_http(url) else address
 

@@ -1,0 +1,170 @@
+"""cache_dir= and cache_size=."""
+
+import gzip
+import multiprocessing
+import os
+import random
+import resource
+import signal
+
+import pytest
+from servers import HttpServer, gcs_options, s3_options
+
+from wds_tfrec.storage import Storage
+
+CONTENT = random.Random(0).randbytes(300_000)
+
+
+@pytest.fixture
+def server(tmp_path):
+    (tmp_path / "b").mkdir()
+    for name in "abcd":
+        (tmp_path / "b" / name).write_bytes(CONTENT)
+    with HttpServer(tmp_path) as server:
+        yield server
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return tmp_path / "cache"
+
+
+def read(storage, url, offset=0):
+    with storage.open(url, offset) as stream:
+        return stream.read()
+
+
+def files(cache):
+    return sorted(path.suffix for path in cache.rglob("*") if path.is_file())
+
+
+def in_processes(count, function):
+    processes = [multiprocessing.get_context("fork").Process(target=function) for _ in range(count)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    return [process.exitcode for process in processes]
+
+
+@pytest.mark.parametrize("encoded", [False, True])
+def test_the_second_read_makes_no_request(server, cache, encoded):
+    if encoded:
+        (server.folder / "b" / "a").write_bytes(gzip.compress(CONTENT))
+        server.headers = {"Content-Encoding": "gzip"}
+    storage, url = Storage(cache_dir=cache), f"{server.url}/b/a"
+    with storage.open(url) as stream:  # a reader that knows its count never asks for the end
+        content = b""
+        while len(content) < len(CONTENT):
+            content += stream.read(100_000)
+    assert (content, read(storage, url), read(storage, url, 9)) == (CONTENT, CONTENT, CONTENT[9:])
+    assert (len(server.log), files(cache)) == (1, [".shard"])
+
+
+def test_a_part_is_never_published(server, cache):
+    storage, url = Storage(cache_dir=cache, retries=0), f"{server.url}/b/a"
+    with storage.open(url) as stream:
+        stream.read(10)
+    storage.open(url).read(10)
+    assert read(storage, url, 1) == CONTENT[1:]
+    server.script.append("short")
+    for failing in (url, "pipe:printf abc; false"):
+        with pytest.raises(OSError, match=r"gave up|exit status"):
+            read(storage, failing)
+    assert files(cache) == []
+
+
+def test_commands_are_cached_and_local_files_and_manifests_are_not(server, cache, tmp_path):
+    storage = Storage(cache_dir=cache)
+    read(storage, f"{tmp_path}/b/a")
+    storage.read_bytes(f"{server.url}/b/a", limit=len(CONTENT))
+    assert files(cache) == []
+    url = f"pipe:printf x >> {tmp_path}/runs; printf abc"
+    assert [read(storage, url), read(storage, url)] == [b"abc", b"abc"]
+    assert (tmp_path / "runs").read_text() == "x"
+
+
+def test_the_key_keeps_the_query_but_not_its_signature(server, cache):
+    signed = "?v=1&X-Amz-Date={0}&X-Amz-Signature={0}"
+    for query, requests in [("?v=1", 1), ("?v=2", 2), (signed.format(1), 2), (signed.format(2), 2)]:
+        read(Storage(cache_dir=cache), f"{server.url}/b/a{query}")
+        assert len(server.log) == requests
+
+
+@pytest.mark.parametrize(("url", "options"), [("gs://b/a", gcs_options), ("s3://b/a", s3_options)])
+def test_the_key_holds_the_endpoint(server, cache, tmp_path, url, options):
+    (tmp_path / "other" / "b").mkdir(parents=True)
+    (tmp_path / "other" / "b" / "a").write_bytes(b"other")
+    with HttpServer(tmp_path / "other") as other:
+        for host, expected in [(server, CONTENT), (other, b"other")] * 2:
+            storage = Storage(cache_dir=cache, storage_options=options(host.url))
+            assert (read(storage, url), len(host.log)) == (expected, 1)
+
+
+def test_the_least_recently_used_copy_is_evicted(server, cache):
+    cache.mkdir()
+    (cache / "mine.txt").write_bytes(CONTENT)
+    storage = Storage(cache_dir=cache, cache_size=2.5 * len(CONTENT))
+    for name in "abacab":
+        assert read(storage, f"{server.url}/b/{name}") == CONTENT
+        for path in cache.glob("*.shard"):  # file times are too coarse to order quick reads
+            os.utime(path, (0, path.stat().st_mtime - 10))
+    assert [request.path[-1] for request in server.log] == list("abcb")
+    assert files(cache) == [".shard", ".shard", ".txt"]
+
+
+def test_a_shard_larger_than_the_cache_is_only_streamed(server, cache):
+    assert read(Storage(cache_dir=cache, cache_size=100_000), f"{server.url}/b/a") == CONTENT
+    assert files(cache) == []
+
+
+def test_many_processes_fill_and_evict_at_once(server, cache):
+    storage = Storage(cache_dir=cache, cache_size=2 * len(CONTENT))
+
+    def work():
+        for name in random.Random(os.getpid() % 6).choices("abcd", k=20):
+            assert read(storage, f"{server.url}/b/{name}") == CONTENT
+
+    assert in_processes(6, work) == [0] * 6
+    assert set(files(cache)) == {".shard"}
+    assert len(files(cache)) <= 2
+
+
+def test_what_a_killed_process_left_is_swept_and_a_live_copy_is_not(server, cache):
+    storage = Storage(cache_dir=cache)
+
+    def die():
+        stream = storage.open(f"{server.url}/b/a")
+        stream.read(10)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    with storage.open(f"{server.url}/b/b") as live:
+        live.read(10)
+        assert in_processes(1, die) == [-signal.SIGKILL]
+        assert files(cache) == [".part", ".part"]
+        assert read(storage, f"{server.url}/b/a") == CONTENT
+        live.read()
+    assert files(cache) == [".shard", ".shard"]
+
+
+def test_a_disk_that_takes_no_more_only_warns(server, cache):
+    def work():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+        with pytest.warns(UserWarning, match="only streamed"):
+            assert read(Storage(cache_dir=cache), f"{server.url}/b/a") == CONTENT
+
+    assert in_processes(1, work) == [0]
+    assert files(cache) == []
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"cache_size": 5},
+        {"cache_dir": "c", "cache_size": -1},
+        {"cache_dir": "c", "cache_size": "1G"},
+    ],
+)
+def test_wrong_settings(settings):
+    with pytest.raises(ValueError, match="cache_size"):
+        Storage(**settings)

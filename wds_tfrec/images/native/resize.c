@@ -64,18 +64,30 @@ INLINE Filter make_filter(j_decompress_ptr jpeg, Span span, int size, bool flip)
     return filter;
 }
 
+INLINE void one_across(const Filter *filter, int pairs, int i, const uint8_t *samples,
+                       size_t stride, int rows, int16_t *restrict out) {
+    const uint8_t *in = samples + filter->starts[i];
+    for (int y = 0; y < rows; y++) {
+        int sum = 0;
+        for (int pair = 0; pair < pairs; pair++) {
+            const int16_t *weights = pair_weights(filter, pair, i);
+            const uint8_t *taps = in + y * stride + 2 * pair;
+            sum += taps[0] * weights[0] + taps[1] * weights[1];
+        }
+        out[(size_t)y * filter->count + i] = sum >> (WEIGHT_BITS - FRACTION_BITS);
+    }
+}
+
 static void across_portable(const Filter *filter, const uint8_t *samples, size_t stride, int rows,
                             int16_t *out) {
-    for (int y = 0; y < rows; y++, samples += stride) {
-        for (int i = 0; i < filter->count; i++) {
-            const uint8_t *in = samples + filter->starts[i];
-            int sum = 0;
-            for (int pair = 0; pair < filter->pairs; pair++, in += 2) {
-                const int16_t *weights = pair_weights(filter, pair, i);
-                sum += in[0] * weights[0] + in[1] * weights[1];
-            }
-            *out++ = sum >> (WEIGHT_BITS - FRACTION_BITS);
-        }
+    for (int i = 0; i < filter->count; i++) {
+        /* The usual counts as constants, so that their loops are unrolled. */
+        if (filter->pairs == 1)
+            one_across(filter, 1, i, samples, stride, rows, out);
+        else if (filter->pairs == 2)
+            one_across(filter, 2, i, samples, stride, rows, out);
+        else
+            one_across(filter, filter->pairs, i, samples, stride, rows, out);
     }
 }
 
@@ -137,7 +149,6 @@ VECTOR static void across_vector(const Filter *filter, const uint8_t *samples, s
         return;
     }
     for (int i = 0; i < filter->count; i += 8) {
-        /* The usual counts as constants, so that their loops are unrolled. */
         if (filter->pairs == 1)
             eight_across(*filter, 1, i, samples, stride, rows, out);
         else if (filter->pairs == 2)

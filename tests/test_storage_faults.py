@@ -187,3 +187,28 @@ def test_a_failed_listing_is_retried_and_never_passed_over(server):
     server.script.extend([None, 403])
     with pytest.raises(PermissionError):
         Storage().expand(pattern)
+
+
+@pytest.mark.parametrize(("url", "options"), [("gs://b/*", gcs_options), ("s3://b/*", s3_options)])
+@pytest.mark.parametrize("status", [401, 403])
+def test_a_forbidden_bucket_listing_fails_at_once(server, url, options, status):
+    server.script.extend([status] * 50)
+    with pytest.raises(PermissionError, match="access denied"):
+        Storage(storage_options=options(server.url)).expand(url)
+    assert len(server.log) == 1
+
+
+def test_retries_of_an_s3_listing_do_not_stack(server):
+    server.script.extend([503] * 50)
+    with pytest.raises(OSError, match="gave up"):
+        Storage(storage_options=s3_options(server.url), timeout=2, retries=2).expand("s3://b/*")
+    assert len(server.log) == 3
+
+
+def test_gcs_downloads_carry_the_credentials_and_the_payer(server):
+    from google.oauth2.credentials import Credentials
+
+    options = {**gcs_options(server.url), "token": Credentials("dummy"), "requester_pays": "payer"}
+    assert read("gs://b/a", options) == CONTENT
+    assert server.log[0].path.endswith("/b/b/o/a?alt=media&userProject=payer")
+    assert server.log[0].headers["authorization"] == "Bearer dummy"

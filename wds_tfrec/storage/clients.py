@@ -201,7 +201,7 @@ class S3Client(Client):
 
     async def get(self, url: str, start: int, stop: int) -> Reply:
         bucket, key, version = self.fs.split_path(url)
-        options = {"Range": f"bytes={start}-{stop - 1}", **self.fs.req_kw}
+        options = {"Range": f"bytes={start}-{stop - 1}"}
         if version:
             options["VersionId"] = version
         answer = await self.fs._call_s3("get_object", Bucket=bucket, Key=key, **options)

@@ -24,6 +24,7 @@ class PipeStream(io.RawIOBase):
 
     def __init__(self, url: str, offset: int) -> None:
         self._url, self._offset = url, offset
+        self._owner = os.getpid()
         self._received = 0
         self.exhausted = False  # whether the command is known to have ended well
         self._stderr_tail = b""
@@ -43,12 +44,14 @@ class PipeStream(io.RawIOBase):
         for output in outputs:
             os.set_blocking(output.fileno(), False)
             self._poll.register(output, select.POLLIN)
-        self._stop = weakref.finalize(self, _stop, self._process, self._reading, os.getpid())
+        self._stop = weakref.finalize(self, _stop, self._process, self._reading, self._owner)
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
+        if os.getpid() != self._owner:  # only the command's parent can learn its exit status
+            raise OSError(f"{shown(self._url)}: the stream was opened in another process")
         with self._reading:
             while self._received < self._offset:
                 self._read(bytearray(min(self._offset - self._received, 1 << 16)))

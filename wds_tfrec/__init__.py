@@ -21,9 +21,9 @@ _HOMES = {
     "decode": "stages.decoding",
     "from_tfds": "tfds",
     "gather": "backends",
-    "split_by_core": "stages.for_webdataset",
+    "split_by_core": "for_webdataset",
     "tfds_features": "tfds",
-    "tfrecord_to_samples": "stages.for_webdataset",
+    "tfrecord_to_samples": "for_webdataset",
 }
 
 __all__ = [
@@ -56,7 +56,7 @@ if TYPE_CHECKING:
     from .indexed import IndexedDataset
     from .loader import Loader
     from .stages.decoding import decode
-    from .stages.for_webdataset import split_by_core, tfrecord_to_samples
+    from .for_webdataset import split_by_core, tfrecord_to_samples
     from .tfds import from_tfds, tfds_features
     from .writers import ShardWriter, TFRecordWriter
 

@@ -1,0 +1,5 @@
+"""The only code that knows torch_xla and torch.distributed."""
+
+from .collectives import gather
+
+__all__ = ["gather"]

@@ -1,0 +1,90 @@
+"""Joins what the ranks hold, over XLA or torch.distributed."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from .ranks import Rank, RankFinder, process_group, xla_replica
+
+_SMALLEST_ROUND, _LARGEST_ROUND = 1 << 12, 1 << 20  # in int32 words
+
+
+def gather(rows: Iterable[Any]) -> list[Any]:
+    """Joins the ranks' lists, in rank order. Every rank must call it, and each gets the result.
+
+    The lists may differ in length. Rows travel by pickle, so take values off the device first.
+    """
+    words = _as_words(pickle.dumps(list(rows)))
+    return [row for part in gather_words(words) for row in pickle.loads(part.tobytes())]
+
+
+def gather_words(words: np.ndarray) -> list[np.ndarray]:
+    """Each rank's 1-D int32 array, the one type that is exact on every XLA device."""
+    if peers().ranks == 1:
+        return [words]
+    exchange = _over_xla if _is_xla() else _over_process_group
+    sizes = _in_rounds(exchange, np.array([len(words)], np.int64).view(np.int32), 2)
+    lengths = sizes[:, :2].copy().view(np.int64)[:, 0].tolist()
+    parts = _in_rounds(exchange, words, max(lengths))
+    return [part[:length] for part, length in zip(parts, lengths, strict=True)]
+
+
+def peers() -> Rank:
+    """This rank among those that `gather` reaches."""
+    found = RankFinder().find()
+    if found.ranks > 1 and not _is_xla() and not process_group():
+        raise RuntimeError(
+            f"This is rank {found.rank} of {found.ranks}, with no way to reach the others. Call "
+            "torch.distributed.init_process_group first (with 'gloo' under SPMD)."
+        )
+    return found
+
+
+def _as_words(data: bytes) -> np.ndarray:
+    return np.frombuffer(data + bytes(-len(data) % 4), np.int32)
+
+
+def _in_rounds(
+    exchange: Callable[[torch.Tensor], torch.Tensor], words: np.ndarray, longest: int
+) -> np.ndarray:
+    # XLA compiles once per shape, so there are only two.
+    width = _SMALLEST_ROUND if longest <= 8 * _SMALLEST_ROUND else _LARGEST_ROUND
+    padded = np.zeros((longest // width + 1, 1, width), np.int32)
+    padded.reshape(-1)[: len(words)] = words
+    return np.concatenate([exchange(torch.from_numpy(row)).numpy() for row in padded], axis=1)
+
+
+def _is_xla() -> bool:
+    if xla_replica() is None:
+        return False
+    from torch_xla import runtime
+
+    return not runtime.is_spmd()
+
+
+def _over_xla(row: torch.Tensor) -> torch.Tensor:
+    import torch_xla
+    import torch_xla.core.xla_model as xm
+
+    options: dict[str, Any] = {}
+    if torch_xla.runtime.device_type() == "CPU":  # where the plain call aborts
+        options = {"pin_layout": False, "channel_id": 1, "use_global_device_ids": False}
+    # Pending work stays out of the collective's graph, which must be the same on all ranks.
+    torch_xla.sync()
+    rows = xm.all_gather(row.to(torch_xla.device()), **options)
+    torch_xla.sync()
+    return rows.cpu()
+
+
+def _over_process_group(row: torch.Tensor) -> torch.Tensor:
+    if dist.get_backend() == "nccl":
+        row = row.cuda()
+    rows = [torch.empty_like(row) for _ in range(dist.get_world_size())]
+    dist.all_gather(rows, row)
+    return torch.cat(rows).cpu()

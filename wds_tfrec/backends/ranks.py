@@ -1,0 +1,125 @@
+"""Finds out which rank this is, without ever starting the XLA runtime ahead of `launch`."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch.utils.data import get_worker_info
+
+_UNKNOWN = (
+    "This process runs several XLA replicas, and this dataset can't tell which of them it feeds, "
+    "so every core would get the same samples. Build the dataset inside the function that you "
+    "pass to torch_xla.launch, or load it there with wds_tfrec.Loader, or pass rank= and "
+    "world_size=."
+)
+_thread = threading.local()
+
+
+class Rank(NamedTuple):
+    rank: int
+    ranks: int
+
+
+class RankFinder:
+    """Remembers what only the building thread, or only the parent of a worker, can know."""
+
+    def __init__(self, rank: int | None = None, world_size: int | None = None) -> None:
+        self.given: Rank | None = None
+        if rank is not None or world_size is not None:
+            if rank is None or world_size is None or not 0 <= rank < world_size:
+                raise ValueError(
+                    "rank and world_size go together, with 0 <= rank < world_size; "
+                    f"got rank={rank!r} and world_size={world_size!r}"
+                )
+            self.given = Rank(int(rank), int(world_size))
+        self._builder = xla_replica()
+        self._parent: Rank | RuntimeError | None = None
+
+    def find(self, loader_replica: Rank | None = None) -> Rank:
+        known = self.given or loader_replica or getattr(_thread, "rank", None) or self._builder
+        found = known or _running() or (self._parent if get_worker_info() else None)
+        if isinstance(found, RuntimeError):
+            raise found
+        return found or _from_environment()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker has no runtime and no process group to ask.
+        parent = None if self.given or self._builder else _running()
+        return {**vars(self), "_parent": parent}
+
+
+@contextmanager
+def assumed(rank: Rank | None) -> Iterator[None]:
+    """Lets a Loader tell its rank to stages inside a dataset that is not ours."""
+    before = getattr(_thread, "rank", None)
+    _thread.rank = rank
+    try:
+        yield
+    finally:
+        _thread.rank = before
+
+
+def xla_replica() -> Rank | None:
+    """The calling thread's replica, or its host under SPMD. None if there is no sure answer."""
+    xla = _started_xla()
+    if xla is None:
+        return None
+    if xla.runtime.is_spmd():
+        return Rank(xla.runtime.process_index(), xla.runtime.process_count())
+    # Any other thread claims to be the process's first replica.
+    if not _replicated(xla) or (
+        xla.runtime.addressable_device_count() > 1 and not _frame_in("torch_xla._internal.pjrt")
+    ):
+        return None
+    return Rank(xla.runtime.global_ordinal(), xla.runtime.global_device_count())
+
+
+def process_group() -> Rank | None:
+    if dist.is_available() and dist.is_initialized():
+        return Rank(dist.get_rank(), dist.get_world_size())
+    return None
+
+
+def _running() -> Rank | RuntimeError | None:
+    xla = _started_xla()
+    if (replica := xla_replica()) or xla is None or not _replicated(xla):
+        return replica or process_group()
+    error = RuntimeError(_UNKNOWN)
+    # MpDeviceLoader would turn this into a normal end of epoch. It does raise what is in its queue.
+    if frame := _frame_in("torch_xla.distributed.parallel_loader"):
+        errors = getattr(frame.f_locals.get("self"), "_exception_queue", None)
+        if errors is not None:
+            errors.put(error)
+    return error
+
+
+def _from_environment() -> Rank:
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        found = Rank(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+        if not 0 <= found.rank < found.ranks:
+            raise ValueError(f"RANK={found.rank} does not fit WORLD_SIZE={found.ranks}")
+        return found
+    return Rank(0, 1)
+
+
+def _started_xla() -> Any:
+    xla = sys.modules.get("torch_xla")
+    return xla if xla and xla._XLAC._xla_runtime_is_initialized() else None
+
+
+def _replicated(xla: Any) -> bool:
+    return bool(xla._XLAC._xla_get_replication_devices_count())
+
+
+def _frame_in(module: str) -> FrameType | None:
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__") != module:
+        frame = frame.f_back
+    return frame

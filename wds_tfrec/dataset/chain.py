@@ -1,0 +1,341 @@
+"""The public dataset and its verbs."""
+
+from __future__ import annotations
+
+import copy
+import operator
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import cloudpickle
+import torch
+import webdataset as wds
+from torch.utils.data import IterableDataset, get_worker_info
+
+from ..backends.ranks import Rank, RankFinder
+from ..features import Padding, make_parser
+from ..format import MAX_RECORD_SIZE
+from ..manifest import Catalog
+from ..plan.steps import Layout
+from ..stages import verbs
+from ..stages.collation import collate
+from ..stages.decoding import Decoder, SampleDecoder
+from ..stages.verbs import EachItem, Handler
+from ..storage import Storage
+from .recipe import Hook, Recipe
+from .run import Run
+from .schedule import Position, Schedule
+from .sharing import places_of
+
+_EPOCH, _FINISHED, _WARNED = range(3)
+_RAISE = wds.reraise_exception
+
+
+class TFRecordDataset(IterableDataset[Any]):
+    """TFRecord shards as a stream that gives each record of an epoch to one rank and worker.
+
+    Every verb returns a new dataset. docs/api.md describes the arguments.
+    """
+
+    def __init__(
+        self,
+        urls: Any,
+        *,
+        features: Any = None,
+        parse: Any = "example",
+        shardshuffle: bool | int | None = None,
+        seed: int = 0,
+        handler: Handler = _RAISE,
+        rank: int | None = None,
+        world_size: int | None = None,
+        counts: Any = None,
+        index: Any = None,
+        split_by: str = "auto",
+        equal_steps: bool = True,
+        shard_selection: Hook | None = None,
+        shard_shuffle: Hook | None = None,
+        length: int | None = None,
+        interleave: int = 8,
+        verify: bool = True,
+        max_record_size: int = MAX_RECORD_SIZE,
+        max_skips: int = 1000,
+        storage_options: Mapping[str, Any] | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_size: float | None = None,
+        timeout: float = 30.0,
+        retries: int = 8,
+    ) -> None:
+        if split_by not in ("auto", "records", "shards"):
+            raise ValueError(f'split_by must be "auto", "records" or "shards", not {split_by!r}')
+        if not isinstance(urls, Catalog):
+            storage = Storage(
+                storage_options=storage_options,
+                cache_dir=cache_dir,
+                cache_size=cache_size,
+                timeout=timeout,
+                retries=retries,
+            )
+            urls = Catalog.build(storage, urls, counts, index)
+        self._recipe = Recipe(
+            catalog=urls,
+            parser=make_parser(features, parse),
+            parser_is_user_code=not isinstance(parse, str),
+            shardshuffle=None if shardshuffle is None else bool(shardshuffle),
+            seed=operator.index(seed),
+            handler=handler,
+            split_by=split_by,
+            equal_steps=equal_steps,
+            interleave=at_least(1, interleave, "interleave"),
+            verify=verify,
+            max_record_size=max_record_size,
+            max_skips=max_skips,
+            length=None if length is None else at_least(0, length, "length"),
+            shard_shuffle=shard_shuffle,
+        )
+        self._ranks = RankFinder(rank, world_size)
+        self._start_at(0)
+        self.shard_selection = shard_selection
+
+    def shuffle(
+        self,
+        size: int,
+        *,
+        initial: int | None = None,
+        seed: int | None = None,
+        max_bytes: float | None = None,
+    ) -> TFRecordDataset:
+        """Shuffles through a buffer of `size` samples and, if given, of at most `max_bytes`."""
+        if size < 1:
+            return copy.copy(self)
+        limit = None if max_bytes is None else at_least(1, int(max_bytes), "max_bytes")
+        seed = None if seed is None else operator.index(seed)
+        return self._then(verbs.Shuffle(operator.index(size), initial, seed, limit))
+
+    def decode(
+        self,
+        *specs: str | Decoder,
+        pre: list[Decoder] | None = None,
+        post: list[Decoder] | None = None,
+        only: str | Iterable[str] | None = None,
+        partial: bool = True,
+        handler: Handler = _RAISE,
+    ) -> TFRecordDataset:
+        """Decodes images by their content, and `json`, `txt`, `npy` and the like by their key."""
+        decoder = SampleDecoder(specs, pre, post, only)
+        custom = bool(pre or post) or not all(isinstance(spec, str) for spec in specs)
+        return self._each("decode", wds.map, [decoder], {}, handler, user_code=custom)
+
+    def map(
+        self, f: Callable[..., Any], handler: Handler = _RAISE, *, rng: bool = False
+    ) -> TFRecordDataset:
+        """With `rng`, calls `f(sample, generator)`, seeded by seed, epoch and record."""
+        if not rng:
+            return self._each("map", wds.map, [f], {}, handler)
+
+        def apply(items: Any) -> Iterator[Any]:
+            return wds.map(lambda item: f(item, items.rng()), handler=items.handle)(items)
+
+        return self._then(EachItem("map", apply, handler))
+
+    def map_dict(
+        self, handler: Handler = _RAISE, **functions: Callable[[Any], Any]
+    ) -> TFRecordDataset:
+        return self._each("map_dict", wds.map_dict, [], functions, handler)
+
+    def map_tuple(
+        self, *functions: Callable[[Any], Any] | None, handler: Handler = _RAISE
+    ) -> TFRecordDataset:
+        return self._each("map_tuple", wds.map_tuple, functions, {}, handler)
+
+    def select(self, predicate: Callable[[Any], Any]) -> TFRecordDataset:
+        return self._then(EachItem("select", lambda items: filter(predicate, items), filters=True))
+
+    def rename(
+        self, *, handler: Handler = _RAISE, keep: bool = True, **names: str
+    ) -> TFRecordDataset:
+        options = {"keep": keep, **names}
+        return self._each(
+            "rename", wds.rename, [], options, handler, user_code=False, only_names=True
+        )
+
+    def to_tuple(
+        self,
+        *keys: str,
+        handler: Handler = _RAISE,
+        missing_is_error: bool = True,
+        none_is_error: bool | None = None,
+    ) -> TFRecordDataset:
+        options = {"missing_is_error": missing_is_error, "none_is_error": none_is_error}
+        traits = {"user_code": False, "only_names": missing_is_error}
+        return self._each("to_tuple", wds.to_tuple, keys, options, handler, **traits)
+
+    def pad_to(
+        self, lengths: Mapping[str, int], *, value: Any = 0, overflow: str = "error"
+    ) -> TFRecordDataset:
+        """Gives features a fixed length, with the true one under `key + "/length"`."""
+        padding = Padding(dict(lengths), value, overflow)
+        handler = self._recipe.handler
+        return self._each(
+            "pad_to", wds.map, [padding.apply], {}, handler, user_code=False, padding=padding
+        )
+
+    def batched(
+        self,
+        batchsize: int,
+        collation_fn: Callable[[list[Any]], Any] | None = collate,
+        partial: bool = True,
+        *,
+        pad: bool = False,
+    ) -> TFRecordDataset:
+        """`pad` fills batches with copies of a real sample, and adds a mask of the real ones."""
+        if pad and not partial:
+            raise ValueError(
+                "pad=True keeps the last records and partial=False drops them: choose one."
+            )
+        size = at_least(1, batchsize, "the batch size")
+        return self._then(verbs.Batch(size, collation_fn, partial, pad))
+
+    def listed(self, batchsize: int, partial: bool = True) -> TFRecordDataset:
+        return self.batched(batchsize, None, partial)
+
+    def unbatched(self) -> TFRecordDataset:
+        batchers = [stage for stage in self._recipe.stages if isinstance(stage, verbs.Batch)]
+        return self._then(verbs.Unbatch(listed=bool(batchers) and batchers[-1].collate is None))
+
+    def compose(self, *stages: Any) -> TFRecordDataset:
+        """Appends webdataset stages, or functions from an iterator to an iterator."""
+        return self._then(*map(verbs.Compose, stages))
+
+    def with_epoch(self, nsamples: int = -1, nbatches: int = -1) -> TFRecordDataset:
+        """Cuts or fills an epoch to this many items per rank, counted at this place in the chain."""
+        return self._then(verbs.Epoch(at_least(1, max(nsamples, nbatches), "with_epoch's count")))
+
+    def with_length(self, n: int, silent: bool = True) -> TFRecordDataset:
+        """Sets `len`, and nothing else."""
+        return self._with(replace(self._recipe, length=at_least(0, n, "the length")))
+
+    def repeat(self, nepochs: int = -1, nbatches: int = -1) -> TFRecordDataset:
+        """Goes over the data `nepochs` times or for ever, each time by a fresh plan."""
+        repeated = self._then(verbs.Repeat(operator.index(nepochs) if nepochs > 0 else None))
+        return repeated.with_epoch(nbatches) if nbatches > 0 else repeated
+
+    @property
+    def shard_selection(self) -> Hook | None:
+        """Chooses this rank's shards. It runs once, when it is set."""
+        return self._selection
+
+    @shard_selection.setter
+    def shard_selection(self, hook: Hook | None) -> None:
+        urls = self._recipe.catalog.urls
+        selected = (
+            None if hook is None else tuple(places_of(hook(list(urls)), urls, range(len(urls))))
+        )
+        self._recipe, self._selection = replace(self._recipe, selected=selected), hook
+
+    @property
+    def shard_shuffle(self) -> Hook | None:
+        """Orders or chooses a worker's shards. It runs in each worker, every epoch."""
+        return self._recipe.shard_shuffle
+
+    @shard_shuffle.setter
+    def shard_shuffle(self, hook: Hook | None) -> None:
+        self._recipe = replace(self._recipe, shard_shuffle=hook)
+
+    def set_epoch(self, epoch: int) -> None:
+        """For a stock DataLoader, whose workers it reaches even if they are persistent."""
+        self._epoch = at_least(0, epoch, "the epoch")
+        if self._owner != os.getpid():  # another rank's copy must not move this one's workers
+            self._start_at(self._epoch)
+        self._shared[_EPOCH], self._shared[_FINISHED] = self._epoch, False
+
+    def __iter__(self) -> Iterator[Any]:
+        for _, item in self._tagged():
+            yield item
+
+    def __len__(self) -> int:
+        """The items that this rank gets in an epoch."""
+        return self._length(self._ranks.find(), 1)
+
+    def __bool__(self) -> bool:
+        return True  # or `if dataset:` would count the shards
+
+    def _tagged(self) -> Iterator[tuple[Any, Any]]:
+        # A generator, since an error in `iter()` itself makes MpDeviceLoader hang.
+        epoch = int(self._shared[_EPOCH]) if get_worker_info() else self._epoch
+        layout = current_layout(self._ranks.find())
+        is_first = not (layout.rank or layout.worker)
+        if is_first and self._shared[_FINISHED] and not self._shared[_WARNED]:
+            self._shared[_WARNED] = True
+            warnings.warn(
+                f"This pass repeats the order of the last one, epoch {epoch}. Call "
+                "dataset.set_epoch(n) before each epoch, or use wds_tfrec.Loader.",
+                stacklevel=2,
+            )
+        yield from self._run(layout, Position(epoch))
+        if is_first and (self._recipe.window or self._recipe.shuffles_shards):
+            self._shared[_FINISHED] = True
+
+    def _run(self, layout: Layout, position: Position, **options: Any) -> Run:
+        return Run(Schedule(self._recipe, layout, position), **options)
+
+    def _length(self, rank: Rank, workers: int) -> int:
+        if self._recipe.length is not None:
+            return self._recipe.length
+        return Schedule(self._recipe, Layout(*rank, 0, workers), Position(self._epoch)).length()
+
+    def _each(
+        self,
+        name: str,
+        stage: Any,
+        arguments: Iterable[Any],
+        options: Mapping[str, Any],
+        handler: Handler,
+        **traits: Any,
+    ) -> TFRecordDataset:
+        def apply(items: Any) -> Iterator[Any]:
+            return stage(*arguments, handler=items.handle, **options)(items)
+
+        return self._then(EachItem(name, apply, handler, **traits))
+
+    def _then(self, *stages: verbs.Stage) -> TFRecordDataset:
+        recipe = self._recipe
+        for stage in stages:
+            recipe = recipe.then(stage)
+        return self._with(recipe)
+
+    def _with(self, recipe: Recipe) -> TFRecordDataset:
+        dataset = copy.copy(self)
+        dataset._recipe = recipe
+        return dataset
+
+    def _start_at(self, epoch: int) -> None:
+        self._epoch, self._owner = epoch, os.getpid()
+        self._shared = torch.tensor([epoch, False, False], device="cpu").share_memory_()
+
+    def __copy__(self) -> TFRecordDataset:
+        dataset = object.__new__(type(self))
+        vars(dataset).update(vars(self))
+        dataset._start_at(self._epoch)
+        return dataset
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The selection has run already, and may hold things that only its own process can use.
+        return {**vars(self), "_recipe": cloudpickle.dumps(self._recipe), "_selection": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _recipe=cloudpickle.loads(state["_recipe"]))
+        self._shared.share_memory_()
+
+
+def current_layout(rank: Rank) -> Layout:
+    worker = get_worker_info()
+    return Layout(*rank, worker.id, worker.num_workers) if worker else Layout(*rank)
+
+
+def at_least(minimum: int, value: int, name: str) -> int:
+    if not hasattr(value, "__index__") or value < minimum:
+        raise ValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
+    return operator.index(value)

@@ -1,0 +1,153 @@
+"""Everything that describes a pipeline, and what follows from its stages alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from ..features import Parser
+from ..manifest import Catalog
+from ..stages.verbs import (
+    Batch,
+    Compose,
+    EachItem,
+    Epoch,
+    Handler,
+    Repeat,
+    Shuffle,
+    Stage,
+    Unbatch,
+    is_strict,
+)
+
+Hook = Callable[[list[str]], list[str]]
+S = TypeVar("S")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    catalog: Catalog
+    parser: Parser
+    parser_is_user_code: bool
+    shardshuffle: bool | None
+    seed: int
+    handler: Handler
+    split_by: str
+    equal_steps: bool
+    interleave: int
+    verify: bool
+    max_record_size: int
+    max_skips: int
+    length: int | None = None
+    selected: tuple[int, ...] | None = None  # what shard_selection chose
+    shard_shuffle: Hook | None = None
+    window: Shuffle | None = None  # the shuffle of encoded records
+    stages: tuple[Stage, ...] = ()
+
+    def then(self, stage: Stage) -> Recipe:
+        # A shuffle commutes with our own one-to-one stages, and is cheapest before them.
+        if isinstance(stage, Shuffle) and not self.window and all(map(_commutes, self.stages)):
+            return replace(self, window=stage)
+        if isinstance(stage, Shuffle) and stage.max_bytes:
+            raise ValueError(
+                "max_bytes limits encoded records: put this shuffle first in the chain."
+            )
+        if isinstance(stage, (Epoch, Repeat)) and self.first(type(stage)):
+            raise ValueError("A chain can have one with_epoch and one repeat.")
+        return replace(self, stages=(*self.stages, stage))
+
+    def first(self, kind: type[S]) -> S | None:
+        return next((stage for stage in self.stages if isinstance(stage, kind)), None)
+
+    def place(self, kind: type) -> int | None:
+        return next((i for i, stage in enumerate(self.stages) if isinstance(stage, kind)), None)
+
+    @property
+    def shuffles_shards(self) -> bool:
+        if self.shardshuffle is None:
+            return bool(self.window or self.first(Shuffle))
+        return self.shardshuffle
+
+    @property
+    def has_hook(self) -> bool:
+        return self.selected is not None or self.shard_shuffle is not None
+
+    @property
+    def can_count(self) -> bool:
+        return self.catalog.has_counts or (self.catalog.is_local and not self.has_hook)
+
+    @property
+    def by_records(self) -> bool:
+        return self.split_by != "shards" and self.can_count and not self.has_hook
+
+    @property
+    def is_endless(self) -> bool:
+        repeat, epoch = self.first(Repeat), self.place(Epoch)
+        if repeat is None or repeat.times is not None:
+            return False
+        return epoch is None or epoch < self.stages.index(repeat)
+
+    @property
+    def batcher_place(self) -> int | None:
+        """The stage whose batches are the steps: the first that no `unbatched` undoes."""
+        still_open: list[int] = []
+        for place, stage in enumerate(self.stages):
+            if isinstance(stage, Batch):
+                still_open.append(place)
+            elif isinstance(stage, Unbatch) and still_open:
+                still_open.pop()
+        return still_open[0] if still_open else None
+
+    @property
+    def batcher(self) -> Batch | None:
+        stage = None if (place := self.batcher_place) is None else self.stages[place]
+        return stage if isinstance(stage, Batch) else None
+
+    @property
+    def may_drop(self) -> bool:
+        """Whether losing samples is part of the design; a `map` that returns None is not."""
+        return not is_strict(self.handler) or any(
+            isinstance(stage, EachItem) and stage.may_drop for stage in self.stages
+        )
+
+    @property
+    def runs_user_code(self) -> bool:
+        return self.parser_is_user_code or any(
+            isinstance(stage, Compose) or getattr(stage, "user_code", False)
+            for stage in self.stages
+        )
+
+    def describe_order(self) -> str:
+        """All that decides which samples come when. Saved states hold it, and compare it."""
+        words = [
+            "records" if self.by_records else "shards",
+            f"interleave({self.interleave})" if self.shuffles_shards else "",
+            "" if self.equal_steps else "unequal",
+            "" if self.selected is None else "shard_selection",
+            "shard_shuffle" if self.shard_shuffle else "",
+            *map(_describe, filter(None, (self.window, *self.stages))),
+        ]
+        return " ".join(filter(None, words))
+
+
+def _commutes(stage: Stage) -> bool:
+    return isinstance(stage, Repeat) or (isinstance(stage, EachItem) and not stage.user_code)
+
+
+def _describe(stage: Stage) -> str:
+    match stage:
+        case Shuffle():
+            options = {"initial": stage.initial, "seed": stage.seed, "max_bytes": stage.max_bytes}
+            given = "".join(f", {key}={n}" for key, n in options.items() if n is not None)
+            return f"shuffle({stage.size}{given})"
+        case Batch():
+            tail = ", pad=True" if stage.pad else "" if stage.partial else ", partial=False"
+            return f"batched({stage.size}{tail})"
+        case Epoch():
+            return f"with_epoch({stage.items})"
+        case Repeat():
+            return f"repeat({stage.times or ''})"
+        case EachItem():
+            return stage.name if stage.filters else ""
+    return "compose" if isinstance(stage, Compose) else "unbatched"

@@ -1,0 +1,191 @@
+"""The head of every chain: read, interleave, shuffle and parse."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from ..errors import DataError, ParseError
+from ..features import Parser
+from ..format import Records
+from ..plan.order import UNCOUNTED, Order, size
+from ..plan.seeds import record_seeds
+from ..stages.columns import Columns, key_of
+from .feeds import BlockFeed
+from .reading import Piece, Reading
+from .schedule import Schedule
+from .sharing import Lap
+from .tally import Tally
+from .threads import Pool
+
+_PIECE_BYTES = 1 << 20
+# Images take far longer than their size says, and a thread should get only a few at a time.
+_HEAVY_BYTES = 1 << 18
+
+
+class _Stopped(Exception):
+    """The handler asked to end the stream."""
+
+
+class Source:
+    def __init__(self, schedule: Schedule, tally: Tally, pool: Pool) -> None:
+        self._schedule, self._recipe = schedule, schedule.recipe
+        self._tally, self._pool = tally, pool
+        self._reading = Reading(self._recipe)
+        self._rows = 0  # given out as columns, over all laps
+        self.share: int | None = None  # the size of the first lap, if it is known
+        self.completed_a_lap = False
+
+    def close(self) -> None:
+        self._reading.close()
+
+    def encoded(self, lap: Lap, skip: int) -> tuple[int, BlockFeed]:
+        """The lap's records after the first `skip`, and how many were skipped."""
+        order, window = self._schedule.sharing.order(lap), self._recipe.window
+        total, start = size(order.visits), 0
+        if self._schedule.counts is not None:
+            if lap == Lap():
+                self.share = total
+            if skip and skip >= total:
+                return total, BlockFeed(iter(()), Records.concat)
+            if not (window and window.max_bytes):
+                start = skip - skip % order.window
+        blocks = self._tally.timed("read", self._interleaved(order, start, total))
+        if window:
+            blocks = self._tally.timed("shuffle", self._shuffled(blocks, order, start))
+        feed = BlockFeed(blocks, Records.concat)
+        return start + feed.discard(skip - start), feed
+
+    def samples(self, feed: BlockFeed, lap: Lap) -> Iterator[tuple[list[int], dict[str, Any]]]:
+        parser, names = self._recipe.parser, self._recipe.catalog.names
+
+        def inputs() -> Iterator[tuple[list[int], bytes, int]]:
+            for records in feed.rest():
+                places = records.places()
+                seeds = self._seeds(lap, places).tolist() if parser.random else [0] * len(places)
+                yield from zip(places.tolist(), records, seeds, strict=True)
+
+        def parse(item: tuple[list[int], bytes, int]) -> tuple[list[int], Any]:
+            try:
+                return item[0], parser.sample(item[1], item[2])
+            except Exception as error:
+                return item[0], error
+
+        if parser.heavy:
+            parsed = self._pool.map(parse, inputs(), lambda item: len(item[1]) + _HEAVY_BYTES)
+        else:
+            parsed = map(parse, inputs())
+        for place, sample in parsed:
+            if not isinstance(sample, Exception):
+                sample["__url__"], sample["__key__"] = names[place[0]], key_of(place[0], place[1])
+                yield place, sample
+            elif not self._goes_on(self._located(sample, place)):
+                return
+
+    def columns(self, feed: BlockFeed, lap: Lap, parser: Parser, batch: int) -> Iterator[Columns]:
+        """Parses in blocks that are the batches themselves, unless a record is lost."""
+
+        def inputs() -> Iterator[Records]:
+            wanted = batch - self._rows % batch
+            while len(records := feed.take(wanted)):
+                yield records
+                wanted = batch
+
+        def parse(records: Records) -> Iterator[Columns | Exception]:
+            places = records.places()
+            seeds = self._seeds(lap, places) if parser.random else None
+            try:
+                yield Columns(parser.columns(records, seeds), places)
+            except ParseError as error:
+                if error.row:
+                    yield from parse(records[: error.row])
+                yield self._located(error, places[error.row].tolist())
+                # In halves, so that many bad records don't nest too deep.
+                rest = records[error.row + 1 :]
+                for half in (rest[: len(rest) // 2], rest[len(rest) // 2 :]):
+                    if len(half):
+                        yield from parse(half)
+
+        extra = _HEAVY_BYTES * batch if parser.heavy else 0
+        for blocks in self._pool.map(
+            lambda r: list(parse(r)), inputs(), lambda r: r.nbytes + extra
+        ):
+            for block in blocks:
+                if not isinstance(block, Exception):
+                    self._rows += len(block)
+                    yield block
+                elif not self._goes_on(block):
+                    return
+
+    def _seeds(self, lap: Lap, places: np.ndarray) -> np.ndarray:
+        return record_seeds(self._schedule.sharing.seed(lap, "record"), places[:, 0], places[:, 1])
+
+    def _located(self, cause: Exception, place: list[int]) -> DataError:
+        reason = str(cause) if isinstance(cause, ParseError) else f"parsing raised {cause!r}"
+        error = DataError(reason, self._recipe.catalog.names[place[0]], place[1], place[2])
+        error.__cause__ = cause.__cause__ if isinstance(cause, ParseError) else cause
+        return error
+
+    def _goes_on(self, error: Exception) -> bool:
+        return self._tally.handle(self._recipe.handler, error)
+
+    def _checked(self, pieces: Iterator[Piece]) -> Iterator[Records]:
+        for piece in pieces:
+            if isinstance(piece, str):
+                self._tally.warn(piece)
+            elif not isinstance(piece, Exception):
+                self._tally.counts["records"] += len(piece)
+                self._tally.counts["bytes"] += piece.nbytes
+                yield piece
+            elif not self._goes_on(piece):
+                raise _Stopped
+
+    def _interleaved(self, order: Order, start: int, total: int) -> Iterator[Records]:
+        lanes = []
+        for visits in order.lanes_from(start):
+            pieces = self._reading.lane(visits, min(total, UNCOUNTED))
+            pieces = self._pool.ahead(pieces, lambda piece: getattr(piece, "nbytes", 0))
+            lanes.append(BlockFeed(self._checked(pieces), Records.concat))
+        try:
+            while lanes := [lane for lane in lanes if lane.ready()]:
+                rounds = min(lane.ready() for lane in lanes)
+                if len(lanes) == 1:
+                    yield lanes[0].take(rounds)
+                else:
+                    in_turn = np.arange(rounds * len(lanes)).reshape(-1, rounds).T.ravel()
+                    yield Records.concat([lane.take(rounds) for lane in lanes]).take(in_turn)
+        except _Stopped:
+            return
+        self.completed_a_lap = True
+
+    def _shuffled(self, blocks: Iterator[Records], order: Order, start: int) -> Iterator[Records]:
+        """Gives out one window in pieces while it fills the next, so memory stays at one window."""
+        assert self._recipe.window
+        feed, max_bytes = BlockFeed(blocks, Records.concat), self._recipe.window.max_bytes
+        leaving: deque[Records] = deque()
+        for number in count(start // order.window):
+            parts, rows, nbytes = [], 0, 0
+            waiting_rows, waiting_bytes = sum(map(len, leaving)), sum(p.nbytes for p in leaving)
+            while rows < order.window and nbytes < (max_bytes or UNCOUNTED):
+                room = min(order.window - rows - waiting_rows, 1 if max_bytes else UNCOUNTED)
+                if leaving and (not room or nbytes + waiting_bytes >= (max_bytes or UNCOUNTED)):
+                    waiting_rows -= len(leaving[0])
+                    waiting_bytes -= leaving[0].nbytes
+                    yield leaving.popleft()
+                    continue
+                parts.append(feed.take(room))
+                if not len(parts[-1]):
+                    break
+                rows, nbytes = rows + len(parts[-1]), nbytes + parts[-1].nbytes
+            while leaving:
+                yield leaving.popleft()
+            if not rows:
+                return
+            window, places = Records.concat(parts), order.shuffled(number, rows)
+            piece = max(_PIECE_BYTES * rows // max(nbytes, 1), 1)
+            leaving.extend(window.take(places[at : at + piece]) for at in range(0, rows, piece))
+            del window

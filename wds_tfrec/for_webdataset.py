@@ -1,0 +1,96 @@
+"""Stages that bring TFRecords and XLA ranks to an existing `wds.DataPipeline`."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import webdataset as wds
+
+from .backends.ranks import RankFinder
+from .errors import DataError, ParseError
+from .features import Parser, make_parser
+from .format import MAX_RECORD_SIZE, RecordReader
+from .stages.verbs import Handler
+from .storage import Storage, redact
+
+Stage = Callable[[Iterable[Any]], Iterator[Any]]
+
+
+def split_by_core(*, rank: int | None = None, world_size: int | None = None) -> Stage:
+    """Keeps this XLA core's or this rank's shards. It also serves as `nodesplitter=`."""
+    return partial(_split, RankFinder(rank, world_size))
+
+
+def _split(finder: RankFinder, shards: Iterable[Any]) -> Iterator[Any]:
+    rank, ranks = finder.find()
+    yield from islice(shards, rank, None, ranks)
+
+
+def tfrecord_to_samples(
+    *,
+    features: Any = None,
+    parse: Any = "example",
+    handler: Handler = wds.reraise_exception,
+    verify: bool = True,
+    max_record_size: int = MAX_RECORD_SIZE,
+    storage_options: Mapping[str, Any] | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_size: float | None = None,
+) -> Stage:
+    """Takes the place of `wds.tarfile_to_samples()`: shards in, samples out."""
+    storage = Storage(storage_options=storage_options, cache_dir=cache_dir, cache_size=cache_size)
+    options = {"verify": verify, "max_record_size": max_record_size}
+    return partial(_samples, storage, make_parser(features, parse), handler, options)
+
+
+def _samples(
+    storage: Storage,
+    parser: Parser,
+    handler: Handler,
+    options: dict[str, Any],
+    shards: Iterable[Any],
+) -> Iterator[dict[str, Any]]:
+    for shard in shards:
+        url = os.fspath(shard["url"] if isinstance(shard, dict) else shard)
+        for sample in _samples_or_errors(storage, parser, options, url):
+            if not isinstance(sample, Exception):
+                yield sample
+            elif not handler(sample):
+                return
+
+
+def _samples_or_errors(
+    storage: Storage, parser: Parser, options: dict[str, Any], url: str
+) -> Iterator[dict[str, Any] | Exception]:
+    name = redact(url)
+    # This stage never sees the whole list, so a hash stands for the shard's place in it.
+    place = hashlib.blake2b(os.fsencode(name), digest_size=8).hexdigest()
+    try:
+        with RecordReader(storage.open(url), name, **options) as reader:
+            while True:
+                try:
+                    records = reader.read()
+                except DataError as error:
+                    yield error
+                    continue
+                if not len(records):
+                    return
+                for (_, number, offset, _), payload in zip(
+                    records.places().tolist(), records, strict=True
+                ):
+                    try:
+                        sample = parser.sample(
+                            payload, random.getrandbits(64) if parser.random else 0
+                        )
+                    except ParseError as error:
+                        yield DataError(str(error), name, number, offset)
+                    else:
+                        yield {**sample, "__url__": name, "__key__": f"{place}:{number}"}
+    except OSError as error:
+        yield error

@@ -1,0 +1,5 @@
+"""`Loader`: workers, epochs, state and delivery."""
+
+from .loader import Loader
+
+__all__ = ["Loader"]

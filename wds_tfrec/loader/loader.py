@@ -1,0 +1,253 @@
+"""The public loader."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import warnings
+import weakref
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
+from typing import Any
+
+import torch
+import webdataset as wds
+from torch.utils.data import DataLoader, IterableDataset
+
+from ..backends import delivery
+from ..backends.ranks import Rank, RankFinder, xla_replica
+from ..backends.tensors import map_tensors
+from ..dataset import TFRecordDataset
+from ..dataset.chain import at_least
+from ..dataset.recipe import Recipe
+from ..dataset.schedule import Schedule
+from ..plan.steps import Layout, ceil_div
+from ..stages.collation import collate
+from . import state
+from .parcels import Note, Parcel, pack, unpack
+from .progress import Progress
+from .workers import Shift, with_last_marked
+
+_REFUSED = {
+    "sampler": "a stream has no indices. Samplers work with IndexedDataset and a stock DataLoader",
+    "batch_sampler": "a stream has no indices. Use IndexedDataset and a stock DataLoader",
+    "shuffle": "use dataset.shuffle(n)",
+    "generator": "use the dataset's seed=",
+    "in_order": "batches must come in order to be repeatable",
+}
+
+
+class Loader:
+    """Delivers a dataset's batches to a device, epoch after epoch, and can resume anywhere.
+
+    `options` are those of `DataLoader` and, on XLA, of `MpDeviceLoader`; see docs/api.md.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        *,
+        num_workers: int = 0,
+        num_threads: int | None = None,
+        device: str | int | torch.device | None = None,
+        batch_size: int | None = None,
+        drop_last: bool = False,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        prefetch_factor: int | None = None,
+        pin_memory: bool = False,
+        **options: Any,
+    ) -> None:
+        self.device = None if device is None else torch.device(device)
+        self._is_xla = self.device is not None and self.device.type == "xla"
+        self._xla_options = {k: options.pop(k) for k in delivery.XLA_OPTIONS if k in options}
+        _check_arguments(dataset, options, {} if self._is_xla else self._xla_options)
+        if batch_size is None and (drop_last or collate_fn):
+            raise ValueError(
+                "drop_last and collate_fn need batch_size; or use dataset.batched(...)."
+            )
+
+        def batched(items: Any) -> Any:
+            if batch_size is None:
+                return items
+            arguments = (batch_size, collate_fn or collate, not drop_last)
+            is_ours = isinstance(items, TFRecordDataset)
+            return items.batched(*arguments) if is_ours else wds.batched(*arguments)(items)
+
+        self.dataset, self.num_workers = dataset, at_least(0, num_workers, "num_workers")
+        self._batched, self._batch_size, self._drop_last = batched, batch_size, drop_last
+        if num_threads is None:
+            num_threads = 1 if num_workers else min(_usable_cores(), 8)
+        self._threads = at_least(0, num_threads, "num_threads")
+        self._depth = at_least(
+            1, 2 if prefetch_factor is None else prefetch_factor, "prefetch_factor"
+        )
+        self._pin, self._options = pin_memory, options
+        self._replica = xla_replica()  # only this thread can tell
+        self._dataset_epoch = dataset._epoch if self._recipe() else 0
+        self._progress = Progress(self._dataset_epoch, max(num_workers, 1))
+        self._workers: tuple[Shift, DataLoader[Any]] | None = None
+        self._pass: Callable[[], Generator[Parcel, None, None] | None] = lambda: None
+        self._passes = 0
+        self._warned: set[str] = set()
+
+    @property
+    def epoch(self) -> int:
+        """The epoch in progress or about to start. It advances with its last batch."""
+        return self._progress.start.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Chooses the epoch of the next pass. The present one keeps a loaded position."""
+        self._end_pass()
+        self._progress.set_epoch(at_least(0, epoch, "the epoch"))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch received, as a small dict that JSON can hold."""
+        return state.save(self._recipe(), self._layout(), self._progress.position)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Makes the next pass continue exactly, or raises ValueError with the reason."""
+        position = state.load(self._recipe(), self._layout(), state_dict)
+        self._end_pass()
+        self._progress.move_to(position)
+
+    def stats(self) -> dict[str, Any]:
+        """This rank's counters and times, for the pass in progress or the last one."""
+        return self._progress.stats()
+
+    def __len__(self) -> int:
+        """The batches of a whole epoch."""
+        if self._recipe():
+            return self._batched(self.dataset)._length(self._rank(), max(self.num_workers, 1))
+        items, size = len(self.dataset), self._batch_size or 1
+        return items // size if self._drop_last else ceil_div(items, size)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        return (batch for batch, _ in self._parcels())
+
+    def _parcels(self) -> Iterator[Parcel]:
+        """Begins a pass."""
+        self._end_pass()
+        if self._recipe() and self.dataset._epoch != self._dataset_epoch:
+            self._dataset_epoch = self.dataset._epoch
+            self.set_epoch(self._dataset_epoch)
+        if self._progress.begin_pass() > 1:
+            self._warn(
+                "The last pass was left before its end, so this one starts the same epoch again. "
+                "Call loader.set_epoch(n) to move on, or use with_epoch(steps) for shorter epochs."
+            )
+        arriving = self._arriving()
+        self._pass = weakref.ref(arriving)
+        return self._received(arriving, self._passes)
+
+    def _received(self, arriving: Generator[Parcel, None, None], number: int) -> Iterator[Parcel]:
+        is_finished = False
+        with closing(arriving):
+            for batch, note in arriving:
+                self._progress.receive(note)
+                is_finished = note.is_last
+                self._relay_warnings(note)
+                if note.has_batch:
+                    yield batch, note
+                for later in note.following:
+                    if later.error:
+                        raise later.error
+        if not is_finished and number != self._passes:
+            raise RuntimeError(
+                "This pass was ended by a newer one, or by set_epoch or load_state_dict. A Loader "
+                "runs one pass at a time: use a second Loader for the other."
+            )
+
+    def _arriving(self) -> Generator[Parcel, None, None]:
+        layout, position = self._layout(), self._progress.start
+        if recipe := self._recipe():
+            schedule = Schedule(recipe, layout, position)
+            schedule.check()
+            _ = schedule.counts  # once here, and not in every worker
+        delivery.check_sharding(self._xla_options, layout.ranks)
+        with closing(with_last_marked(self._from_workers(layout))) as parcels:
+            if self.device and self._is_xla:
+                options = self._xla_options
+                yield from delivery.to_xla_device(
+                    parcels, self.device, options, self._progress.add_wait
+                )
+            else:
+                yield from delivery.to_torch_device(
+                    parcels, self.device, self._pin, self._progress.add_wait
+                )
+
+    def _from_workers(self, layout: Layout) -> Iterator[Parcel]:
+        if self._workers:
+            shift, workers = self._workers
+        else:
+            dataset = self._batched(self.dataset) if self._recipe() else self.dataset
+            shift = Shift(
+                dataset, self._batched, self._threads, self._depth, shared=self.num_workers > 0
+            )
+        shift.prepare(Rank(layout.rank, layout.ranks), self._progress.start)
+        if not self.num_workers:
+            return ((map_tensors(batch, lambda tensor: tensor), note) for batch, note in shift)
+        if not self._workers:
+            workers = DataLoader(
+                shift,
+                batch_size=None,
+                num_workers=self.num_workers,
+                collate_fn=pack,
+                prefetch_factor=self._depth,
+                # A private one, so that starting a pass draws nothing from the training process's.
+                generator=torch.Generator().manual_seed(torch.initial_seed() // 2 + layout.rank),
+                **self._options,
+            )
+            if workers.persistent_workers:
+                self._workers = shift, workers
+        return map(unpack, workers)
+
+    def _relay_warnings(self, note: Note) -> None:
+        for each in (note, *note.following):
+            for message in each.warnings:
+                self._warn(message)
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, stacklevel=2)
+
+    def _end_pass(self) -> None:
+        self._passes += 1
+        if arriving := self._pass():
+            arriving.close()
+
+    def _recipe(self) -> Recipe | None:
+        if not isinstance(self.dataset, TFRecordDataset):
+            return None
+        return (self._batched(self.dataset) if self._batch_size else self.dataset)._recipe
+
+    def _rank(self) -> Rank:
+        finder = self.dataset._ranks if isinstance(self.dataset, TFRecordDataset) else RankFinder()
+        return finder.find(self._replica)
+
+    def _layout(self) -> Layout:
+        return Layout(*self._rank(), 0, max(self.num_workers, 1))
+
+
+def _check_arguments(dataset: Any, options: dict[str, Any], unused: dict[str, Any]) -> None:
+    if not isinstance(dataset, IterableDataset) and not hasattr(dataset, "__iter__"):
+        raise TypeError(
+            f"Loader takes an iterable dataset, not {type(dataset).__name__}. A dataset with "
+            "indices goes into a stock DataLoader."
+        )
+    for name, reason in _REFUSED.items():
+        if name in options:
+            value = options.pop(name)
+            if value is not None and value is not {"shuffle": False, "in_order": True}.get(name):
+                raise ValueError(f"Loader does not take {name}=: {reason}.")
+    if unknown := options.keys() - inspect.signature(DataLoader.__init__).parameters.keys():
+        raise TypeError(f"Loader got unknown options: {sorted(unknown)}")
+    if unused:
+        raise ValueError(f"{sorted(unused)} need an XLA device: pass device=torch_xla.device().")
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,76 @@
+"""Every rule about where a pass starts and when an epoch ends."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+from time import perf_counter
+from typing import Any
+
+from ..dataset.schedule import Position
+from ..dataset.tally import COUNTERS
+from .parcels import Note
+
+
+class Progress:
+    """Counts what the training loop has received, never what was fetched ahead."""
+
+    def __init__(self, epoch: int, workers: int) -> None:
+        self._workers = workers
+        self.move_to(Position(epoch))
+        self._reset_stats()
+
+    def move_to(self, position: Position) -> None:
+        self.start = position  # of the next pass
+        self._received = list(position.received or [0] * self._workers)
+        self._dropped = position.dropped
+
+    def set_epoch(self, epoch: int) -> None:
+        self.move_to(self.start if epoch == self.start.epoch else Position(epoch))
+
+    @property
+    def position(self) -> Position:
+        return replace(self.start, received=tuple(self._received), dropped=self._dropped)
+
+    def begin_pass(self) -> int:
+        """Returns how many batches an abandoned pass had delivered."""
+        abandoned = sum(self._received) - sum(self.start.received)
+        self.move_to(self.start)
+        self._reset_stats()
+        return abandoned
+
+    def receive(self, note: Note) -> None:
+        for each in (note, *note.following):
+            if each.counts or each.seconds:
+                self._latest[each.worker] = each
+        if note.has_batch:
+            self._received[note.worker] += 1
+            self._batches += 1
+            self._dropped |= bool(note.counts.get("skips") or note.counts.get("filtered"))
+        self._last_arrival = perf_counter()
+        if note.is_last:
+            self.move_to(Position(self.start.epoch + 1))
+
+    def add_wait(self, seconds: float) -> None:
+        self._waited += seconds
+
+    def total(self, counter: str) -> int:
+        return sum(note.counts.get(counter, 0) for note in self._latest.values())
+
+    def stats(self) -> dict[str, Any]:
+        seconds: Counter[str] = Counter()
+        for note in self._latest.values():
+            seconds.update(note.seconds)
+        elapsed = self._last_arrival - self._began
+        return {
+            "batches": self._batches,
+            **{counter: self.total(counter) for counter in COUNTERS},
+            "stage_seconds": dict(seconds),
+            "wait_seconds": self._waited,
+            "wait_share": min(self._waited / elapsed, 1.0) if elapsed else 0.0,
+        }
+
+    def _reset_stats(self) -> None:
+        self._latest: dict[int, Note] = {}
+        self._batches, self._waited = 0, 0.0
+        self._began = self._last_arrival = perf_counter()

@@ -1,0 +1,123 @@
+"""Writes a position as a saved state, and decides whether one can be continued exactly."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from ..dataset.recipe import Recipe
+from ..dataset.schedule import Position, Schedule, Stint
+from ..plan.steps import Layout, dealt
+from ..stages.verbs import Batch, EachItem
+
+VERSION = 1
+MAX_STINTS = 200  # each one is planned again on a resume, recursively
+
+
+def save(recipe: Recipe | None, layout: Layout, position: Position) -> dict[str, Any]:
+    """`recipe` is None for a dataset that is not ours."""
+    is_portable = (
+        recipe and not recipe.may_drop and Schedule(recipe, layout, position).has_fixed_quotas
+    )
+    return {
+        "version": VERSION,
+        "data": recipe and _describe_data(recipe),
+        "seed": recipe and recipe.seed,
+        "order": recipe and recipe.describe_order(),
+        "epoch": position.epoch,
+        "rank": None if is_portable else layout.rank,
+        "ranks": layout.ranks,
+        "received": list(position.received or [0] * layout.workers),
+        "earlier": [list(stint) for stint in position.earlier],
+        "dropped": position.dropped or not position.is_own,
+    }
+
+
+def load(recipe: Recipe | None, layout: Layout, state: Mapping[str, Any]) -> Position:
+    _check_form(state)
+    _must_match("data", state["data"], recipe and _describe_data(recipe))
+    _must_match("seed", state["seed"], recipe and recipe.seed)
+    epoch, received = state["epoch"], tuple(state["received"])
+    earlier = tuple(Stint(*stint) for stint in state["earlier"])
+    if not (earlier or any(received)):
+        return Position(epoch)
+    if recipe is None:
+        _refuse("only a TFRecordDataset can be continued within an epoch")
+    _must_match("chain", state["order"], recipe.describe_order())
+
+    saved = Layout(state["rank"] or 0, state["ranks"], 0, len(received))
+    old = Schedule(recipe, saved, Position(epoch))
+    is_fixed = saved.ranks == 1 or old.has_fixed_quotas
+    if (saved.ranks, saved.workers) == (layout.ranks, layout.workers):
+        is_own = state["rank"] == layout.rank
+        if not (is_own or is_fixed):
+            _refuse(
+                f"it is rank {saved.rank}'s and this is rank {layout.rank}. Their steps are not "
+                "fixed to be equal, so each rank must save and load its own state"
+            )
+        return Position(epoch, earlier, received, state["dropped"], is_own or not recipe.may_drop)
+
+    if obstacle := _obstacle_to_another_layout(recipe, state, is_fixed):
+        _refuse(
+            f"it was saved with {saved.ranks} ranks x {saved.workers} workers, there are now "
+            f"{layout.ranks} x {layout.workers}, and {obstacle}. Use the saved layout, or a state "
+            "from the end of an epoch"
+        )
+    steps = sum(received)
+    assert received == tuple(dealt(steps, w, saved.workers) for w in range(saved.workers))
+    return Position(epoch, (*earlier, Stint(saved.ranks, saved.workers, steps)))
+
+
+def _obstacle_to_another_layout(recipe: Recipe, state: Mapping[str, Any], is_fixed: bool) -> str:
+    others = [stage for stage in recipe.stages if not isinstance(stage, EachItem)]
+    if not recipe.by_records:
+        return "the data is split by shards, not by records"
+    if not is_fixed:
+        return "the ranks' steps were not equal"
+    if len(others) > 1 or not all(isinstance(stage, Batch) for stage in others):
+        return f"the chain ({recipe.describe_order()}) reorders, repeats or regroups samples"
+    if recipe.window and recipe.window.max_bytes:
+        return "the shuffle buffer is limited in bytes"
+    if state["dropped"]:
+        return "samples were dropped in this epoch"
+    if recipe.may_drop and state["ranks"] > 1:
+        return "select or a handler may have dropped samples on other ranks"
+    if len(state["earlier"]) >= MAX_STINTS:
+        return f"the layout has already changed {MAX_STINTS} times in this epoch"
+    return ""
+
+
+def _describe_data(recipe: Recipe) -> str:
+    return f"{len(recipe.catalog.urls)} shards, fingerprint {recipe.catalog.fingerprint}"
+
+
+def _check_form(state: Any) -> None:
+    def are_counts(values: Any, least: int = 0) -> bool:
+        return isinstance(values, (list, tuple)) and all(
+            type(v) is int and v >= least for v in values
+        )
+
+    if not isinstance(state, Mapping) or "version" not in state:
+        _refuse("it is not what Loader.state_dict() returns")
+    if state["version"] != VERSION:
+        _refuse(f"its version is {state['version']!r}, and this release reads version {VERSION}")
+    names = {"data", "seed", "order", "epoch", "rank", "ranks", "received", "earlier", "dropped"}
+    if lacking := names - set(state):
+        _refuse(f"it lacks {sorted(lacking)}")
+    if not (
+        are_counts([state["epoch"], state["rank"] or 0])
+        and are_counts([state["ranks"]], 1)
+        and are_counts(state["received"])
+        and isinstance(state["earlier"], (list, tuple))
+        and all(are_counts(s) and len(s) == 3 and all(s[:2]) for s in state["earlier"])
+    ):
+        _refuse("its epoch, ranks or steps are not whole numbers")
+
+
+def _must_match(what: str, saved: Any, present: Any) -> None:
+    if saved != present:
+        _refuse(f"its {what} is {saved!r}, and this loader's is {present!r}")
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise ValueError(f"Can't resume from this state: {reason}.")

@@ -1,0 +1,109 @@
+"""The dataset as a Loader's workers run it: any pass, with every outcome sent as a parcel."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+import cloudpickle
+import torch
+from torch.utils.data import IterableDataset
+
+from ..backends.ranks import Rank, assumed
+from ..dataset import TFRecordDataset
+from ..dataset.chain import current_layout
+from ..dataset.schedule import Position
+from .parcels import Note, Parcel
+
+_MAILBOX_BYTES = 1 << 17
+
+
+class Shift(IterableDataset[Parcel]):
+    def __init__(
+        self, dataset: Any, batched: Callable[[Any], Any], threads: int, depth: int, *, shared: bool
+    ) -> None:
+        self._dataset, self._batched, self._threads, self._depth = dataset, batched, threads, depth
+        self._mailbox = torch.zeros(_MAILBOX_BYTES, dtype=torch.uint8, device="cpu")
+        if shared:  # so that it reaches persistent workers
+            self._mailbox.share_memory_()
+
+    def prepare(self, rank: Rank, position: Position) -> None:
+        """Says what the next pass is."""
+        message = pickle.dumps((rank, position))
+        self._mailbox.numpy().data[: len(message)] = message
+
+    def __iter__(self) -> Generator[Parcel, None, None]:
+        rank, position = pickle.loads(self._mailbox.numpy().data)
+        layout, warnings = current_layout(rank), list[str]()
+        run = None
+
+        def note(**facts: Any) -> Note:
+            if run:
+                facts.update(counts=dict(run.tally.counts), seconds=dict(run.tally.seconds))
+            said, warnings[:] = warnings[:], []
+            return Note(layout.worker, warnings=said, **facts)
+
+        # DataLoader asks worker 0 first, so those ahead of the one that is due pass their turn.
+        received = position.received
+        if received and layout.worker < len(received) - received[::-1].index(max(received)) < len(
+            received
+        ):
+            yield None, note()
+        try:
+            if isinstance(self._dataset, TFRecordDataset):
+                options = {"threads": self._threads, "depth": self._depth, "warn": warnings.append}
+                run = self._dataset._run(layout, position, **options)
+            for tag, batch in run or self._foreign(rank, position.epoch):
+                yield batch, note(has_batch=True, tag=tag)
+        except Exception as error:
+            yield None, note(error=error)
+        else:
+            yield None, note()
+
+    def _foreign(self, rank: Rank, epoch: int) -> Iterator[tuple[None, Any]]:
+        if hasattr(self._dataset, "set_epoch"):
+            self._dataset.set_epoch(epoch)
+        with assumed(rank):
+            items = iter(self._batched(self._dataset))
+        while True:
+            with assumed(rank):
+                item = next(items, self)
+            if item is self:
+                return
+            yield None, item
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Lambdas and local functions must survive spawn; our dataset sees to its own.
+        state = {**vars(self), "_batched": cloudpickle.dumps(self._batched)}
+        if not isinstance(self._dataset, TFRecordDataset):
+            state["_dataset"] = cloudpickle.dumps(self._dataset)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            setattr(self, name, cloudpickle.loads(value) if isinstance(value, bytes) else value)
+
+
+def with_last_marked(parcels: Iterator[Parcel]) -> Generator[Parcel, None, None]:
+    """Looks one batch ahead, so that the last batch of a pass is known to be that.
+
+    Notes with no batch ride on the batch before them, or on an empty parcel at the start.
+    """
+    held: Parcel = None, Note(0)
+    try:
+        for parcel in parcels:
+            if parcel[1].has_batch:
+                if held[1].has_batch or held[1].following:
+                    yield held
+                held = parcel
+            else:
+                held[1].following.append(parcel[1])
+                if parcel[1].error:
+                    break
+        else:
+            held[1].is_last = True
+    except Exception as error:  # such as a worker's death
+        held[1].following.append(Note(0, error=error))
+    del parcels  # ends the workers now, and not when the consumer next asks
+    yield held

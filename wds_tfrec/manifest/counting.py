@@ -1,0 +1,182 @@
+"""Counts shards, once per host."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import stat
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from ..format import MAX_RECORD_SIZE, RecordReader
+from ..storage import Storage, local_path, redact
+
+T = TypeVar("T")
+
+# Offsets are kept about 64 to a shard, within these distances in bytes.
+_CLOSEST_MARKS, _FARTHEST_MARKS = 32 << 10, 4 << 20
+
+
+class Extent(NamedTuple):
+    """What is known of a shard without reading it."""
+
+    records: int
+    compression: str | None = None
+    stride: int = 1
+    offsets: Sequence[int] = ()  # of records 0, stride, 2 * stride, ...
+
+    @classmethod
+    def of(cls, offsets: np.ndarray, end: int, compression: str | None) -> Extent:
+        if compression not in (None, "none") or not len(offsets):
+            return cls(len(offsets), compression)
+        distance = min(max(end // 64, _CLOSEST_MARKS), _FARTHEST_MARKS)
+        stride = max(distance * len(offsets) // max(end, 1), 1)
+        return cls(len(offsets), compression, stride, offsets[::stride].tolist())
+
+    def mark_before(self, number: int) -> tuple[int, int]:
+        """The last record up to `number` whose offset is known, and that offset."""
+        mark = min(number // self.stride, len(self.offsets) - 1)
+        return (mark * self.stride, self.offsets[mark]) if mark > 0 else (0, 0)
+
+
+class ShardScan(NamedTuple):
+    offsets: np.ndarray
+    end: int
+    compression: str | None
+    damage: Sequence[Exception]
+
+
+def scan_shard(storage: Storage, url: str, max_record_size: int = MAX_RECORD_SIZE) -> ShardScan:
+    try:
+        with RecordReader(
+            storage.open(url), redact(url), max_record_size=max_record_size
+        ) as reader:
+            scan = reader.scan()
+            return ShardScan(scan.offsets, scan.end, reader.compression, scan.damage)
+    except OSError as error:
+        # Counted as one lost record, so that just one consumer meets the error again.
+        return ShardScan(np.zeros(1, np.int64), 0, None, [error])
+
+
+def in_parallel(work: Callable[[str], T], urls: Sequence[str]) -> Iterator[T]:
+    """Results in order, with a progress bar on a terminal."""
+    from tqdm import tqdm
+
+    pool = ThreadPoolExecutor(min(32, (os.cpu_count() or 1) + 4))
+    try:
+        results = pool.map(work, urls)
+        yield from tqdm(
+            results, "Counting records", len(urls), leave=False, unit="shard", disable=None
+        )
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def count_shards(
+    storage: Storage, urls: Sequence[str], *, strict: bool, max_record_size: int = MAX_RECORD_SIZE
+) -> list[Extent]:
+    """Raises at damage if `strict`. Otherwise it takes record numbers, as it does in reading."""
+    cache = _Cache(urls)
+
+    def count(url: str) -> Extent:
+        scan = scan_shard(storage, url, max_record_size)
+        if scan.damage and strict:
+            raise scan.damage[0]
+        extent = Extent.of(scan.offsets, scan.end, scan.compression)
+        if not scan.damage:
+            cache.add(url, extent)
+        return extent
+
+    known = cache.load()
+    if missing := [url for url in urls if url not in known]:
+        with cache.locked(missing[0]):
+            known = cache.load()  # another rank may have counted while this one waited
+            if missing := [url for url in dict.fromkeys(missing) if url not in known]:
+                try:
+                    known.update(zip(missing, in_parallel(count, missing), strict=True))
+                finally:
+                    cache.save()
+    return [known[url] for url in urls]
+
+
+class _Cache:
+    """One JSON file for each folder of local shards. It is only a saving, so it never fails."""
+
+    def __init__(self, urls: Sequence[str]) -> None:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+        self._root = Path(os.environ.get("WDS_TFREC_CACHE") or home / "wds_tfrec") / "counts-1"
+        self._shards: dict[str, tuple[str, str, list[int]]] = {}
+        for url in urls:
+            if (path := local_path(url)) and (stamp := _stamp(path)):
+                folder, name = os.path.split(os.path.abspath(path))
+                self._shards[url] = folder, name, stamp
+        self._folders: dict[str, dict[str, Any]] = {}
+        self._changed: set[str] = set()
+
+    def load(self) -> dict[str, Extent]:
+        self._folders = {folder: {} for folder, _, _ in self._shards.values()}
+        for folder, entries in self._folders.items():
+            with contextlib.suppress(OSError, ValueError, TypeError):
+                entries.update(json.loads(self._file(folder).read_bytes()))
+        known = {}
+        for url, (folder, name, stamp) in self._shards.items():
+            match self._folders[folder].get(name):
+                case [found, *fields] if found == stamp:
+                    known[url] = Extent(*fields)
+        return known
+
+    def add(self, url: str, extent: Extent) -> None:
+        if url in self._shards:
+            folder, name, stamp = self._shards[url]
+            self._folders[folder][name] = [stamp, *extent]
+            self._changed.add(folder)
+
+    def save(self) -> None:
+        for folder in self._changed:
+            with contextlib.suppress(OSError):
+                replace_file(self._file(folder), json.dumps(self._folders[folder]))
+
+    @contextlib.contextmanager
+    def locked(self, url: str) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError, KeyError):
+                path = self._file(self._shards[url][0]).with_suffix(".lock")
+                self._root.mkdir(parents=True, exist_ok=True)
+                lock = stack.enter_context(open(path, "w"))
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                # Closing is not enough: a worker that was forked meanwhile would keep the lock.
+                stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)
+            yield
+
+    def _file(self, folder: str) -> Path:
+        return self._root / f"{hashlib.sha256(os.fsencode(folder)).hexdigest()[:32]}.json"
+
+
+def _stamp(path: str) -> list[int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    if stat.S_ISFIFO(status.st_mode):
+        raise TypeError(
+            f"Counting would use up {path}, which is a pipe. Give its count by counts=."
+        )
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+
+
+def replace_file(path: Path, text: str) -> None:
+    """Writes so that readers see the old file or the new one, never a part."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,144 @@
+"""Counts that are stored in files: our manifests, and the `.idx` files of DALI and `tfrecord`."""
+
+from __future__ import annotations
+
+import json
+import os
+import posixpath
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import printable
+from ..storage import Storage, local_path, parent, redact, resolve
+from .counting import Extent, replace_file
+
+FORMAT, VERSION = "wds_tfrec manifest", 1
+MAX_IDX_BYTES = 1 << 30
+
+
+def write_manifest(
+    path: str | os.PathLike[str], urls: Sequence[str], extents: Sequence[Extent]
+) -> None:
+    paths = [local_path(url) for url in urls]
+    places = [os.path.abspath(p) if p else redact(u) for p, u in zip(paths, urls, strict=True)]
+    shared = os.path.commonprefix(places)
+    folder = "" if shared.startswith("pipe:") else shared[: shared.rfind("/") + 1]
+    if folder.endswith("//"):  # only the scheme is shared
+        folder = ""
+    head = {"format": FORMAT, "version": VERSION, "folder": folder}
+    if all(paths):
+        head["relative_folder"] = os.path.relpath(folder, os.path.dirname(os.path.abspath(path)))
+    shards = [
+        json.dumps({"name": place[len(folder) :], **extent._asdict()})
+        for place, extent in zip(places, extents, strict=True)
+    ]
+    # One line a shard, so that people can read it and diff it.
+    replace_file(
+        Path(path), json.dumps(head)[:-1] + ', "shards": [\n' + ",\n".join(shards) + "\n]}\n"
+    )
+
+
+class Manifest(NamedTuple):
+    url: str
+    folders: list[str]  # where the shards may be, as seen from the manifest
+    names: list[str]
+    extents: list[Extent]
+
+    @classmethod
+    def read(cls, storage: Storage, url: str) -> Manifest:
+        content, shown = storage.read_json(url), printable(redact(url))
+        if not isinstance(content, dict) or content.get("format") != FORMAT:
+            raise ValueError(
+                f"{shown} is not a manifest. `wds-tfrec index` writes one; for a TFDS folder, "
+                "use from_tfds."
+            )
+        if content.get("version") != VERSION:
+            raise ValueError(
+                f"{shown} has format version {content.get('version')!r}, and this release reads "
+                f"version {VERSION}. Upgrade wds_tfrec."
+            )
+        shards = content.get("shards")
+        if not isinstance(shards, list) or not shards:
+            raise ValueError(f"{shown} lists no shards.")
+        extents = [_extent(shard, f"{shown}, shard {i}") for i, shard in enumerate(shards)]
+        folders = [content.get("relative_folder"), content.get("folder"), "."]
+        names = [shard["name"] for shard in shards]
+        return cls(url, [f for f in folders if f and isinstance(f, str)], names, extents)
+
+    def locate(self, storage: Storage) -> list[str]:
+        """The shards' URLs, whether they moved with the manifest, stayed, or now lie beside it."""
+        if any(name.startswith("pipe:") for name in self.names):
+            raise ValueError(
+                f"{printable(redact(self.url))} names commands, and a manifest never runs one. "
+                "Pass the pipe: URLs as urls, and the manifest as index=."
+            )
+        home = parent(self.url)
+        folders = list(dict.fromkeys(resolve(home, folder) for folder in self.folders))
+        for folder in folders:
+            if any(storage.exists(resolve(folder, self.names[end])) for end in (0, -1)):
+                return [resolve(folder, name) for name in self.names]
+        tried = printable(", ".join(map(redact, folders)))
+        raise FileNotFoundError(
+            f"{printable(redact(self.url))} lists {self.names[0]!r}, which is in none of: {tried}. "
+            "If the shards are elsewhere, pass them as urls, and the manifest as index=."
+        )
+
+    def extents_for(self, urls: Sequence[str]) -> list[Extent]:
+        """Matches by file name, or by position where names repeat or are commands."""
+        own = [file_name(name) for name in self.names]
+        wanted = [file_name(url) for url in urls]
+        by_name = dict(zip(own, self.extents, strict=True))
+        if len(by_name) == len(own) and all(name in by_name for name in wanted):
+            return [by_name[name] for name in wanted]
+        has_commands = any(url.startswith("pipe:") for url in (urls[0], self.names[0]))
+        if own == wanted or (has_commands and len(own) == len(wanted)):
+            return self.extents
+        stranger = next((name for name in wanted if name not in by_name), wanted[0])
+        raise ValueError(
+            f"{printable(redact(self.url))} has no single entry for {stranger!r} among its "
+            f"{len(own)} shards. Write it anew with `wds-tfrec index`."
+        )
+
+
+def file_name(url: str) -> str:
+    return posixpath.basename(redact(url))
+
+
+def _extent(shard: Any, where: str) -> Extent:
+    def is_count(value: Any) -> bool:
+        return type(value) is int and 0 <= value < 1 << 56
+
+    match shard:
+        case {"name": str(), "records": records} if is_count(records):
+            stride, offsets = shard.get("stride", 1), shard.get("offsets", [])
+            if (
+                is_count(stride)
+                and stride
+                and isinstance(offsets, list)
+                and all(map(is_count, offsets))
+            ):
+                return Extent(records, shard.get("compression"), stride, offsets)
+    raise ValueError(
+        f"{where}: needs a 'name', and whole numbers for 'records', 'stride' and 'offsets'."
+    )
+
+
+def read_idx(storage: Storage, url: str) -> tuple[np.ndarray, int]:
+    """The offsets of all records and the end of the last, from lines of "offset length"."""
+    text = storage.read_bytes(url, limit=MAX_IDX_BYTES).decode("utf-8-sig", "replace")
+    offsets, end = [], 0
+    for number, line in enumerate(text.splitlines(), 1):
+        if not (fields := line.split()):
+            continue
+        is_pair = len(fields) == 2 and all(f.isdecimal() and len(f) < 17 for f in fields)
+        if not is_pair or int(fields[0]) != end or int(fields[1]) < 16:
+            raise ValueError(
+                f"{printable(redact(url))}, line {number}: expected the offset {end} and a "
+                f"record's length, found {line[:60]!r}."
+            )
+        offsets.append(end)
+        end += int(fields[1])
+    return np.array(offsets, np.int64), end

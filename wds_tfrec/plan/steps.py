@@ -1,0 +1,87 @@
+"""How many records each rank, worker and step gets."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+# What becomes of records that don't fill a last step on every rank: they are dropped, the step
+# is filled up (with masked rows or repeats), it is short, or the ranks are free to differ.
+Tail = Literal["drop", "fill", "short", "free"]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One consumer, which is a worker of a rank, among all of them."""
+
+    rank: int = 0
+    ranks: int = 1
+    worker: int = 0
+    workers: int = 1
+
+    @property
+    def consumers(self) -> int:
+        return self.ranks * self.workers
+
+
+def ceil_div(number: int, divisor: int) -> int:
+    return -(-number // divisor)
+
+
+def dealt(items: int, hand: int, hands: int) -> int:
+    """How many of `items`, dealt out in turn, go to one hand."""
+    return len(range(hand, items, hands))
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A line of records, cut into one range per rank and these into whole batches per worker.
+
+    Step s of a rank belongs to worker s mod `workers`.
+    """
+
+    records: int
+    ranks: int
+    workers: int
+    batch: int
+    tail: Tail
+
+    def __post_init__(self) -> None:
+        if self.tail == "short" and self.records // self.ranks < self.steps(0):
+            raise ValueError(
+                f"{self.records} records in batches of {self.batch} can't give each of "
+                f"{self.ranks} ranks the same number of steps without an empty batch. "
+                "Use batched(..., pad=True)."
+            )
+
+    @property
+    def dropped(self) -> int:
+        return self.records % (self.ranks * self.batch) if self.tail == "drop" else 0
+
+    def rank_size(self, rank: int) -> int:
+        return dealt(self.records - self.dropped, rank, self.ranks)
+
+    def steps(self, rank: int) -> int:
+        return ceil_div(self.rank_size(rank if self.tail == "free" else 0), self.batch)
+
+    def quota(self, rank: int, worker: int) -> int:
+        return dealt(self.steps(rank), worker, self.workers)
+
+    def taken(self, rank: int, worker: int, batches: int) -> int:
+        """The records in a worker's first `batches` batches."""
+        steps = self.steps(rank)
+        lack = steps * self.batch - self.rank_size(rank)
+        # A last step that would be empty takes half of the one before it.
+        moved = self.batch // 2 if self.tail == "short" and lack == self.batch else 0
+        own = range(worker, steps, self.workers)[:batches]
+        return (
+            len(own) * self.batch - (steps - 2 in own) * moved - (steps - 1 in own) * (lack - moved)
+        )
+
+    def size(self, rank: int, worker: int) -> int:
+        return self.taken(rank, worker, self.records)
+
+    def span(self, rank: int, worker: int) -> tuple[int, int]:
+        each, extra = divmod(self.records - self.dropped, self.ranks)
+        start = rank * each + min(rank, extra) + sum(self.size(rank, w) for w in range(worker))
+        return start, start + self.size(rank, worker)

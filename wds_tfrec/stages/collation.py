@@ -1,0 +1,82 @@
+"""Samples to batches, and back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+_NUMBERS = (np.ndarray, np.number, np.bool_, int, float)
+
+
+def collate(samples: Sequence[Any], name: str = "") -> Any:
+    """Numbers become tensors, dicts and tuples keep their form, and all else becomes a list."""
+    first = samples[0]
+    if isinstance(first, dict):
+        return _collate_dicts(samples, name)
+    if isinstance(first, tuple) or (isinstance(first, list) and not name):
+        if len(set(map(len, samples))) > 1:
+            raise ValueError(f"Can't batch {name or 'samples'}: the tuples differ in length.")
+        columns = [collate(c, f"{name}[{i}]") for i, c in enumerate(zip(*samples, strict=True))]
+        return type(first)(*columns) if hasattr(first, "_fields") else tuple(columns)
+    if isinstance(first, torch.Tensor):
+        if any(getattr(sample, "shape", None) != first.shape for sample in samples):
+            raise _ragged(samples, name)
+        return torch.stack(list(samples))
+    # An empty list is a feature with no kind, which may hold numbers in other records.
+    if any(isinstance(s, _NUMBERS) for s in (samples if isinstance(first, list) else [first])):
+        return _collate_numbers(samples, name)
+    return list(samples)
+
+
+def _collate_dicts(samples: Sequence[dict[Any, Any]], name: str) -> dict[Any, Any]:
+    keys = samples[0].keys()
+    for sample in samples:
+        if sample.keys() != keys:
+            raise ValueError(
+                f"Can't batch samples of which only some have {sorted(sample.keys() ^ keys)}. "
+                "Declare the features that you need, with Feature(..., default=...) for these."
+            )
+    return {key: collate([s[key] for s in samples], f"{name}[{key!r}]") for key in keys}
+
+
+def _collate_numbers(samples: Sequence[Any], name: str) -> Any:
+    try:
+        array = np.array(samples)
+    except ValueError:
+        raise _ragged(samples, name) from None
+    return torch.from_numpy(array) if array.dtype.kind in "biufc" else list(samples)
+
+
+def _ragged(samples: Sequence[Any], name: str) -> ValueError:
+    shapes = sorted({tuple(getattr(s, "shape", None) or np.shape(s)) for s in samples})
+    return ValueError(
+        f"Can't batch sample{name}: its shapes differ, from {shapes[0]} to {shapes[-1]}. Declare it "
+        "as Feature(dtype, (-1,)) and add .pad_to({key: length}), declare an image with "
+        "Image(size), or keep the samples apart with .listed(n)."
+    )
+
+
+def with_mask(batch: Any, real: int, size: int, *, listed: bool) -> Any:
+    mask = torch.from_numpy(np.arange(size) < real)
+    if isinstance(batch, dict):
+        return {**batch, "__mask__": mask}
+    if isinstance(batch, (tuple, list)) and not listed:
+        return (*batch, mask)
+    return batch, mask
+
+
+def rows_of(batch: Any) -> Iterator[Any]:
+    if isinstance(batch, dict):
+        # webdataset's `map` puts a `__key__` of None into a dict that had none.
+        columns = {key: _cells(column) for key, column in batch.items() if column is not None}
+        return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+    if isinstance(batch, (tuple, list)):
+        return zip(*map(_cells, batch), strict=True)
+    return iter(batch)
+
+
+def _cells(column: Any) -> Iterator[Any]:
+    return iter(column) if isinstance(column, list) else rows_of(column)

@@ -41,6 +41,12 @@ class DeclaredParser(Parser):
             raise ValueError('a feature list is declared both with and without "feature_lists/"')
         columns = tuple(field.column for field in self._fields)
         self._schema = loops.Schema(columns) if NATIVE else None
+        # Worked out once, since a table of scalars spends much of its time on Python per column.
+        self._layouts = [
+            (field.row_shape, field.array_dtype) if field.column.kind else None
+            for field in self._fields
+        ]
+        self._unfinished = [pair for pair in enumerate(self._fields) if not pair[1].array_is_final]
         self.random = any(image.random for image in self._images.values())
         self.heavy = bool(self._images)
 
@@ -54,7 +60,10 @@ class DeclaredParser(Parser):
                 return None
             if key + LENGTH_SUFFIX in self._features:
                 return None
-        return None if self._padding else DeclaredParser(self._features, padding)
+        try:
+            return None if self._padding else DeclaredParser(self._features, padding)
+        except ParseError:
+            return None  # the value fits no such array, which the stage will say
 
     def sample(self, payload: bytes, seed: int) -> dict[str, Any]:
         sample = {key: column[0] for key, column in self._parse(Records([payload])).items()}
@@ -75,35 +84,27 @@ class DeclaredParser(Parser):
     def _parse_together(self, records: Records) -> dict[str, Any] | None:
         if self._schema is None:
             return None
-        rows = len(records)
+        rows = (len(records),)
         try:
-            arrays: tuple[Any, ...] = tuple(
-                [
-                    np.empty((rows, *field.row_shape), field.array_dtype)
-                    if field.column.kind
-                    else None
-                    for field in self._fields
-                ]
-            )
+            arrays = [layout and np.empty(rows + layout[0], layout[1]) for layout in self._layouts]
         except MemoryError:
             return None  # the records will show whether the declared shape is to blame
-        results = self._schema.fill(records, arrays)
+        results = self._schema.fill(records, tuple(arrays))
         if results is None:
             return None
-        columns, lengths = {}, {}
+        columns: dict[str, Any] = dict(zip(self._features, arrays, strict=True))
         try:
-            for field, array, result in zip(self._fields, arrays, results, strict=True):
-                if field.array_is_final:
-                    columns[field.key] = array
-                elif array is not None:
-                    columns[field.key] = field.from_array(array)
-                else:
-                    columns[field.key] = field.from_values([field.value(v, b"") for v in result])
+            for i, field in self._unfinished:
                 if field.padding:
-                    lengths[field.key + LENGTH_SUFFIX] = result
+                    columns[field.key + LENGTH_SUFFIX] = results[i]
+                elif field.column.kind:
+                    columns[field.key] = field.from_array(columns[field.key])
+                else:
+                    values = [field.value(stored, b"") for stored in results[i]]
+                    columns[field.key] = field.from_values(values)
         except ParseError:
             return None
-        return columns | lengths
+        return columns
 
     def _parse_one_by_one(self, records: Records) -> dict[str, Any]:
         values: dict[str, list[Any]] = {field.key: [] for field in self._fields}

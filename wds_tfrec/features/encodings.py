@@ -80,6 +80,8 @@ def from_tensor(data: bytes, dtype: str, limit: int) -> np.ndarray:
     if len(shape) > _MAX_RANK or min(shape, default=0) < 0 or math.prod(filter(None, shape)) >> 48:
         raise ParseError(f"is a tensor with the impossible shape {shape[:_MAX_RANK]}")
     size = math.prod(shape)
+    if dtype in TEXT and 8 * math.prod(filter(None, shape)) > max(limit, 8 * len(data)):
+        raise _unfolds_past(limit)  # even with no values, since it becomes nested lists
     if dtype not in TEXT and (content := tensor.content):
         values = from_raw(bytearray(content), dtype)
     else:
@@ -101,12 +103,16 @@ def _listed_values(values: list, dtype: str, field: str) -> np.ndarray:
     return cast(np.array(values, field), dtype)
 
 
+def _unfolds_past(limit: int) -> ParseError:
+    return ParseError(
+        f"is a tensor that unfolds to more than {limit:,} bytes; check its shape and max_bytes="
+    )
+
+
 def _repeat_last(values: np.ndarray, size: int, limit: int) -> np.ndarray:
     """TensorFlow may leave out a run of equal values at the end, and all values if they are 0."""
     if size * values.itemsize > limit:
-        raise ParseError(
-            f"is a tensor that unfolds to more than {limit:,} bytes; check its shape and max_bytes="
-        )
+        raise _unfolds_past(limit)
     zero = b"" if values.dtype == object else 0
     full = np.empty(size, values.dtype)
     full[: len(values)] = values

@@ -184,7 +184,8 @@ def _inflate(feature: Feature, stored: list[bytes]) -> bytearray:
 def _from_tensor(feature: Feature, stored: list[bytes]) -> np.ndarray:
     if len(stored) != 1:
         raise ParseError(f"has {len(stored)} bytes values, but a serialized tensor is exactly one")
-    values = encodings.from_tensor(stored[0], feature.dtype, _size_limit(feature))
+    limit = max(feature.max_bytes, _size_limit(feature))
+    values = encodings.from_tensor(stored[0], feature.dtype, limit)
     if not _matches(values.shape, feature.shape):
         raise ParseError(
             f"is a tensor of shape {values.shape}, but is declared with shape {feature.shape}; "

@@ -28,7 +28,8 @@ class Field:
         self.array_dtype = np.dtype("float32")
         self.row_shape: tuple[int, ...] = ()
         self.column = self._plan_column()
-        self.array_is_final = bool(self.column.kind) and self.array_dtype.name == feature.dtype
+        is_as_declared = self.column.kind and self.array_dtype.name == feature.dtype
+        self.array_is_final = is_as_declared and not padding
 
     def value(self, stored: Any, payload: bytes) -> Any:
         """The declared value for a stored one, which is None where the record lacks it."""

@@ -2,68 +2,78 @@
    Python then takes the records one by one, and is the one place that words errors. */
 #include "columns.h"
 
-enum { HEAD = 16, CHUNK = 1024, CACHE_LINE = 64 };
+enum { TAIL = 16, CHUNK = 1024 };
 
-static inline uint64_t low_bytes(size_t count) {
-    static const uint64_t masks[] = {0,          0xff,         0xffff,           0xffffff, 0xffffffff,
-                                     0xffffffffff, 0xffffffffffff, 0xffffffffffffff, UINT64_MAX};
-    return masks[count < 8 ? count : 8];
+static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
+
+/* Names lie in records or bytes objects, both of which can be read from before their start. */
+static inline void load_tail(Span name, uint64_t tail[2]) {
+    static const uint64_t zeros_then_ones[] = {0, 0, UINT64_MAX, UINT64_MAX};
+    const uint8_t *mask = (const uint8_t *)zeros_then_ones + smaller(span_size(name), TAIL);
+    tail[0] = load64(name.end - 16) & load64(mask);
+    tail[1] = load64(name.end - 8) & load64(mask + 8);
 }
 
-/* `readable` is where the memory around the name ends. */
-static inline void load_head(Span name, const uint8_t *readable, uint64_t head[2]) {
-    size_t size = span_size(name);
-    uint8_t copy[HEAD];
-    if (readable - name.at < HEAD) name.at = memcpy(memset(copy, 0, HEAD), name.at, size);
-    head[0] = load64(name.at) & low_bytes(size);
-    head[1] = load64(name.at + 8) & low_bytes(size < 8 ? 0 : size - 8);
+static inline size_t first_slot(const Schema *schema, Span name, const uint64_t tail[2]) {
+    uint64_t hash = tail[0] + (tail[1] << 32 | tail[1] >> 32);
+    for (; __builtin_expect(span_size(name) > TAIL, 0); name.at += 8)
+        hash = (hash ^ hash >> 32) * schema->multiplier + load64(name.at);
+    return hash * schema->multiplier >> schema->slot_shift;
 }
 
-static inline size_t first_slot(const Schema *schema, Span name, const uint64_t head[2]) {
-    uint64_t hash = head[0] + (head[1] << 29 | head[1] >> 35);
-    for (size_t left = span_size(name); left > HEAD; left -= 8)
-        hash = (hash ^ hash >> 32) * schema->multiplier + load64(name.at + left - 8);
-    return (hash ^ hash >> 32) * schema->multiplier >> (64 - schema->slot_bits);
+static Scalar describe_scalar(const Column *column, int n) {
+    bool is_int = column->kind == INTS;
+    if (column->size != 1 || column->unit || !(is_int || (column->kind == FLOATS && n == 4)))
+        return (Scalar){.nesting = UINT64_MAX};
+    uint8_t nesting[8] = {LENGTH_TAG(2), n + 4, LENGTH_TAG(column->kind), n + 2, LENGTH_TAG(1), n};
+    Scalar scalar = {.nesting = load64(nesting)};
+    for (int i = 0, shift = 64 - 8 * n; i < n; i++, shift += 8) {
+        uint64_t bits = is_int ? column->high >> 7 * i & 0x7f : 0xff;
+        scalar.value_bits |= bits << shift;
+        scalar.checked |= (bits ^ 0xff) << shift;
+        if (is_int && i < n - 1) scalar.expected |= (uint64_t)0x80 << shift;
+    }
+    return scalar;
 }
 
-static inline size_t next_slot(const Schema *schema, size_t slot) {
-    return (slot + 1) & (((size_t)1 << schema->slot_bits) - 1);
+static void prepare_column(Column *column, size_t index) {
+    load_tail(column->name, column->tail);
+    column->name_size = span_size(column->name);
+    column->index = index;
+    for (int n = 1; n <= 8; n++) column->scalars[n - 1] = describe_scalar(column, n);
 }
 
-/* Keys may come in any order, so a collision is a mispredicted branch: look for a hash with none. */
-void build_slots(Schema *schema) {
+/* Keys may come in any order, so a collision is a mispredicted branch: look for a hash with none.
+ */
+void prepare_schema(Schema *schema) {
+    for (size_t i = 0; i < schema->count; i++) prepare_column(&schema->columns[i], i);
     schema->multiplier = 1;
-    for (int attempt = 0, collisions = 1; collisions && attempt < 32; attempt++) {
+    for (size_t attempt = 0, collisions = 1; collisions && attempt < 32; attempt++) {
         schema->multiplier *= 0x9e3779b97f4a7c15u;
-        memset(schema->slots, 0, sizeof *schema->slots << schema->slot_bits);
+        memset(schema->slots, 0, schema->slot_count * sizeof *schema->slots);
         collisions = 0;
         for (size_t i = 0; i < schema->count; i++) {
-            Column *column = &schema->columns[i];
-            load_head(column->name, column->name.end, column->head);
-            size_t slot = first_slot(schema, column->name, column->head);
-            for (; schema->slots[slot]; collisions++) slot = next_slot(schema, slot);
-            schema->slots[slot] = i + 1;
+            size_t slot = first_slot(schema, schema->columns[i].name, schema->columns[i].tail);
+            for (; schema->slots[slot]; slot++) collisions++;
+            schema->slots[slot] = &schema->columns[i];
         }
     }
 }
 
-/* The index of the column with this name, or -1. */
-static inline ptrdiff_t find_column(const Schema *schema, Span name, bool is_list,
-                                    const uint8_t *readable) {
-    uint64_t head[2];
-    load_head(name, readable, head);
-    size_t size = span_size(name), slot = first_slot(schema, name, head);
-    for (; schema->slots[slot]; slot = next_slot(schema, slot)) {
-        const Column *column = &schema->columns[schema->slots[slot] - 1];
-        if (column->head[0] == head[0] && column->head[1] == head[1] &&
-            span_size(column->name) == size && column->is_list == is_list &&
-            (size <= HEAD || !memcmp(column->name.at, name.at, size)))
-            return schema->slots[slot] - 1;
+static inline const Column *find_column(const Schema *schema, Span name, bool is_list) {
+    uint64_t tail[2];
+    load_tail(name, tail);
+    size_t size = span_size(name);
+    Column **slot = schema->slots + first_slot(schema, name, tail), *column;
+    while ((column = *slot++)) {
+        uint64_t differs = (column->tail[0] ^ tail[0]) | (column->tail[1] ^ tail[1]) |
+                           (column->name_size ^ size) | (column->is_list ^ is_list);
+        for (size_t i = 0; __builtin_expect(i + TAIL < size, 0) && !differs; i += 8)
+            differs = load64(column->name.at + i) ^ load64(name.at + i);
+        if (__builtin_expect(!differs, 1)) break;
     }
-    return -1;
+    return column;
 }
-
-static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 
 static bool in_range(const Column *column, const int64_t *values, size_t count) {
     /* Each range spans a power of two, so the bits that lie outside it can be gathered. */
@@ -73,7 +83,7 @@ static bool in_range(const Column *column, const int64_t *values, size_t count) 
     return bits <= width;
 }
 
-#define NARROW(type) \
+#define NARROW(type)                                                                               \
     for (size_t i = 0; i < count; i++) ((type *)out)[i] = values[i]
 
 static void narrow(uint8_t *restrict out, size_t itemsize, const int64_t *values, size_t count) {
@@ -150,30 +160,35 @@ static bool fill_entry(const Column *column, Output *output, size_t row, const E
        0a size  0a name_size name  12 n+4  kind n+2  0a n  number
    It does not branch on kind or length, and always stores 8 bytes, which may spill into rows
    that are still to come. Returns how many columns it filled. */
-static size_t fill_scalars(const Schema *schema, Span *map, Output *outputs, size_t row) {
+static inline __attribute__((always_inline)) size_t
+fill_scalars_with(uint64_t gather(uint64_t word, uint64_t bits, size_t n), const Schema *shared,
+                  Span *map, Output *outputs, size_t row) {
+    const Schema schema = *shared; /* a copy, which stores can't be suspected of changing */
     const uint8_t *at = map->at, *end = map->end;
     size_t filled = 0;
-    while (end - at >= 4 + HEAD) {
+    while (end - at >= 4) {
         size_t size = at[1], name_size = at[3], n = size - name_size - 8;
         if ((load32(at) & 0x80ff80ff) != 0x000a000a || n - 1 >= 8 || size + 2 > (size_t)(end - at))
             break;
-        Span name = {at + 4, at + 4 + name_size};
         const uint8_t *next = at + 2 + size;
-        uint64_t nesting = load64(name.end - 2) >> 16, word = load64(next - 8) >> (64 - 8 * n);
-        if ((nesting & 0xffffff00ffff) != 0x000a02000412 + n * 0x010001000100) break;
-        ptrdiff_t index = find_column(schema, name, false, end);
-        if (index >= 0) {
-            const Column *column = &schema->columns[index];
-            Output *output = &outputs[index];
-            uint64_t is_int = -(uint64_t)(column->kind == INTS);
-            uint64_t value = (join_septets(word) & is_int) | (word & ~is_int);
-            uint64_t bad_int = (~word & HIGH_BITS & low_bytes(n)) ^ (uint64_t)0x80 << 8 * (n - 1);
-            uint64_t bad = (bad_int & is_int) | ((n ^ 4) & ~is_int) | (value & ~column->high) |
-                           ((nesting >> 16 & 0xff) ^ LENGTH_TAG(column->scalar_kind));
-            if (bad || !column->scalar_kind || output->rows_done > row) break;
-            memcpy(output->data + row * column->itemsize, &value, 8);
+        Span name = {at + 4, at + 4 + name_size};
+        uint64_t nesting = load64(name.end - 2) >> 16;
+        const Column *column = find_column(&schema, name, false);
+        if (__builtin_expect(column != NULL, 1)) {
+            Output *output = &outputs[column->index];
+            const Scalar *scalar = &column->scalars[n - 1];
+            uint64_t word = load64(next - 8), value = gather(word, scalar->value_bits, n);
+            if (nesting != scalar->nesting || (word & scalar->checked) != scalar->expected ||
+                output->rows_done > row)
+                break;
             output->rows_done = row + 1;
+            uint8_t *cell = output->data + row * column->itemsize;
+            memcpy(cell, &value, 8);
+            __builtin_prefetch(cell + CACHE_LINE,
+                               1); /* too many columns for the hardware to follow */
             filled++;
+        } else if ((nesting & 0xffff) != (LENGTH_TAG(2) | (n + 4) << 8)) {
+            break;
         }
         at = next;
     }
@@ -181,24 +196,59 @@ static size_t fill_scalars(const Schema *schema, Span *map, Output *outputs, siz
     return filled;
 }
 
+static inline uint64_t gather_portable(uint64_t word, uint64_t bits, size_t n) {
+    uint64_t is_float = -(bits >> 63), bytes = word >> (64 - 8 * n);
+    return (bytes & is_float) | (join_septets(bytes) & ~is_float);
+}
+
+static size_t fill_scalars_portable(const Schema *schema, Span *map, Output *outputs, size_t row) {
+    return fill_scalars_with(gather_portable, schema, map, outputs, row);
+}
+
+#ifdef __x86_64__
+#define BMI2 __attribute__((target("bmi2")))
+
+BMI2 static inline uint64_t gather_bmi2(uint64_t word, uint64_t bits, size_t n) {
+    return __builtin_ia32_pext_di(word, bits);
+}
+
+BMI2 static size_t fill_scalars_bmi2(const Schema *schema, Span *map, Output *outputs, size_t row) {
+    return fill_scalars_with(gather_bmi2, schema, map, outputs, row);
+}
+#endif
+
+static size_t (*fill_scalars)(const Schema *schema, Span *map, Output *outputs, size_t row);
+
+void choose_scalars(bool portable) {
+    fill_scalars = fill_scalars_portable;
+#ifdef __x86_64__
+    /* Before Zen 3, AMD's pext is microcode, and slower than shifting. */
+    bool is_slow = __builtin_cpu_is("amdfam15h") || __builtin_cpu_is("amdfam17h");
+    if (!portable && __builtin_cpu_supports("bmi2") && !is_slow) fill_scalars = fill_scalars_bmi2;
+#endif
+}
+
 static bool fill_row(const Schema *schema, Span payload, Output *outputs, size_t row,
                      bool may_spill, Values *scratch) {
     Entries entries = {.rest = payload};
     Entry entry;
     size_t filled = 0;
-    int found;
+    int found = next_map(&entries);
     bool any = false;
-    while ((found = next_entry(&entries, &entry)) == FOUND) {
+    while (found == FOUND) {
+        const uint8_t *start = entries.map.at;
+        if (may_spill && !entries.is_list)
+            filled += fill_scalars(schema, &entries.map, outputs, row);
+        any |= entries.map.at != start;
+        if ((found = next_entry(&entries, &entry)) != FOUND) break;
         any = true;
-        ptrdiff_t index = find_column(schema, entry.name, entry.is_list, payload.end);
-        if (index >= 0) {
-            if (outputs[index].rows_done > row) return false;
-            if (!fill_entry(&schema->columns[index], &outputs[index], row, &entry, scratch))
-                return false;
-            outputs[index].rows_done = row + 1;
-            filled++;
-        }
-        if (may_spill && !entries.is_list) filled += fill_scalars(schema, &entries.map, outputs, row);
+        const Column *column = find_column(schema, entry.name, entry.is_list);
+        if (!column) continue;
+        Output *output = &outputs[column->index];
+        if (output->rows_done > row || !fill_entry(column, output, row, &entry, scratch))
+            return false;
+        output->rows_done = row + 1;
+        filled++;
     }
     if (found == MALFORMED || !(any || may_be_empty_example(payload))) return false;
     for (size_t i = 0; filled < schema->count && i < schema->count; i++)
@@ -207,18 +257,12 @@ static bool fill_row(const Schema *schema, Span payload, Output *outputs, size_t
     return true;
 }
 
-static inline void prefetch_payload(const Record *record) {
-    Span payload = record_payload(record);
-    for (size_t i = 0; i < smaller(span_size(payload), 2048); i += CACHE_LINE)
-        __builtin_prefetch(payload.at + i);
-}
-
 bool fill_columns(const Schema *schema, const Records *records, Output *outputs, Values *scratch) {
     size_t rows = Py_SIZE(records);
     for (size_t row = 0; row < rows; row++) {
         /* Shuffled records lie far apart, where the processor can't foresee them. */
         if (row + 4 < rows) __builtin_prefetch(records->items[row + 4]);
-        if (row + 2 < rows) prefetch_payload(records->items[row + 2]);
+        if (row + 2 < rows) prefetch(record_payload(records->items[row + 2]));
         Span payload = record_payload(records->items[row]);
         if (!fill_row(schema, payload, outputs, row, row + 8 <= rows, scratch)) return false;
     }

@@ -3,13 +3,23 @@
 
 #include "core.h"
 
+/* How a single number of some size must look. The masks apply to the last 8 bytes of its entry. */
+typedef struct {
+    uint64_t nesting;           /* the 6 bytes before it; all bits set where it may not occur */
+    uint64_t checked, expected; /* continuation bits, and those that the dtype has no room for */
+    uint64_t value_bits;
+} Scalar;
+
 /* A column of wds_tfrec.format.columns.Column, which explains the fields. */
 typedef struct {
-    uint64_t head[2]; /* the first 16 bytes of the name, zero-filled */
+    /* Derived by prepare_schema. */
+    uint64_t tail[2]; /* the name's last 16 bytes, zero-filled */
+    size_t name_size, index;
+    Scalar scalars[8]; /* for sizes of 1 to 8 bytes */
+
     Span name;
     bool is_list;
-    Kind kind;         /* NO_KIND where values become Python objects */
-    Kind scalar_kind;  /* `kind` for a single number per row, otherwise NO_KIND */
+    Kind kind; /* NO_KIND where values become Python objects */
     size_t itemsize, size, unit;
     int64_t low, high;
     bool truncate;
@@ -22,8 +32,8 @@ typedef struct {
     PyObject *specs; /* owns the names and bytes that the columns point into */
     size_t count;
     Column *columns;
-    uint32_t *slots; /* a hash table of 1 + the column's index; 0 is free */
-    int slot_bits;
+    Column **slots; /* a hash table, with spare slots at its end in place of wrapping around */
+    size_t slot_count, slot_shift;
     uint64_t multiplier;
 } Schema;
 
@@ -35,6 +45,6 @@ typedef struct {
     Entry *entries;
 } Output;
 
-/* Enters the columns in `slots`, which must have room for 1 << slot_bits. */
-void build_slots(Schema *schema);
+/* Completes the columns and enters them in `slots`. */
+void prepare_schema(Schema *schema);
 bool fill_columns(const Schema *schema, const Records *records, Output *outputs, Values *scratch);

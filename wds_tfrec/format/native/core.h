@@ -7,8 +7,11 @@
 #include "wire.h"
 
 /* Counted by the Records that hold it, under the GIL. */
-typedef struct {
-    size_t holders;
+typedef struct Record {
+    union {
+        size_t holders;
+        struct Record *next_free;
+    };
     int64_t shard, number, offset, size;
     PyObject *owner; /* the bytes object that has the payload, or NULL where it follows here */
     uint8_t payload[];
@@ -20,14 +23,25 @@ typedef struct {
     Record *items[];
 } Records;
 
+/* Either way a header comes first, so loads may start up to 16 bytes before the payload. */
 static inline Span record_payload(const Record *record) {
     const uint8_t *start =
         record->owner ? (const uint8_t *)PyBytes_AS_STRING(record->owner) : record->payload;
     return (Span){start, start + record->size};
 }
 
+enum { CACHE_LINE = 64 };
+
+/* The processor follows a longer span by itself once it is being read. */
+static inline void prefetch(Span span) {
+    size_t size = span_size(span) < 2048 ? span_size(span) : 2048;
+    for (size_t i = 0; i < size; i += CACHE_LINE) __builtin_prefetch(span.at + i);
+}
+
 /* records.c */
 extern PyTypeObject RecordsType;
+Record *reuse_record(size_t size);
+Record *allocate_record(size_t size);
 Records *new_records(Py_ssize_t capacity);
 void append_record(Records *records, Record *record);
 
@@ -41,6 +55,9 @@ PyObject *decode_example(PyObject *module, PyObject *args);
 PyObject *entry_value(const Entry *entry, Values *scratch);
 
 /* columns.c */
+void choose_scalars(bool portable);
+
+/* schema.c */
 extern PyTypeObject SchemaType;
 
 /* module.c */

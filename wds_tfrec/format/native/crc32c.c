@@ -27,12 +27,12 @@
 
 #define POLYNOMIAL 0x82f63b78u
 
-enum { LANE = 128 };
+enum { LANE = 64 };
 
 uint32_t (*extend_crc)(uint32_t crc, const uint8_t *data, size_t size);
 
 /* [n][byte] is the CRC state of `byte` followed by n zero bytes. */
-static uint32_t after_zeros[LANE][256];
+static uint32_t after_zeros[3 * LANE][256];
 
 static void build_table(void) {
     for (uint32_t byte = 0; byte < 256; byte++) {
@@ -40,7 +40,7 @@ static void build_table(void) {
         for (int bit = 0; bit < 8; bit++) state = state >> 1 ^ (state & 1 ? POLYNOMIAL : 0);
         after_zeros[0][byte] = state;
     }
-    for (int n = 1; n < LANE; n++)
+    for (int n = 1; n < 3 * LANE; n++)
         for (int byte = 0; byte < 256; byte++) {
             uint32_t state = after_zeros[n - 1][byte];
             after_zeros[n][byte] = state >> 8 ^ after_zeros[0][state & 0xff];
@@ -63,17 +63,19 @@ static uint32_t extend_portable(uint32_t crc, const uint8_t *data, size_t size) 
 
 #ifdef HARDWARE
 /* The instruction takes three cycles but can start in each, so three lanes run side by side. */
+HARDWARE_TARGET static inline uint32_t add_lanes(uint32_t state, const uint8_t *data) {
+    uint64_t first = 0, second = 0, third = 0;
+    for (int i = 0; i < LANE; i += 8) {
+        first = add_word(first, load64(data + i));
+        second = add_word(second, load64(data + LANE + i));
+        third = add_word(third, load64(data + 2 * LANE + i));
+    }
+    return advance(state, 3 * LANE) ^ advance(first, 2 * LANE) ^ advance(second, LANE) ^ third;
+}
+
 HARDWARE_TARGET static uint32_t extend_hardware(uint32_t crc, const uint8_t *data, size_t size) {
     uint64_t state = ~crc;
-    for (; size >= 3 * LANE; data += 3 * LANE, size -= 3 * LANE) {
-        uint64_t first = 0, second = 0, third = 0;
-        for (int i = 0; i < LANE; i += 8) {
-            first = add_word(first, load64(data + i));
-            second = add_word(second, load64(data + LANE + i));
-            third = add_word(third, load64(data + 2 * LANE + i));
-        }
-        state = advance(advance(advance(state, LANE) ^ first, LANE) ^ second, LANE) ^ third;
-    }
+    for (; size >= 3 * LANE; data += 3 * LANE, size -= 3 * LANE) state = add_lanes(state, data);
     for (; size >= 8; data += 8, size -= 8) state = add_word(state, load64(data));
     while (size--) state = add_byte(state, *data++);
     return ~state;

@@ -72,8 +72,8 @@ PyObject *entry_value(const Entry *entry, Values *scratch) {
 
 static int is_wanted(const Entry *entry, PyObject *wanted) {
     if (wanted == Py_None) return true;
-    PyObject *key = Py_BuildValue("(y#i)", entry->name.at, (Py_ssize_t)span_size(entry->name),
-                                  entry->is_list);
+    PyObject *key =
+        Py_BuildValue("(y#i)", entry->name.at, (Py_ssize_t)span_size(entry->name), entry->is_list);
     int found = key ? PySequence_Contains(wanted, key) : -1;
     Py_XDECREF(key);
     return found;

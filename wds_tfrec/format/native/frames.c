@@ -28,6 +28,25 @@ static Py_ssize_t count_frames(Span data, Py_ssize_t limit, Py_ssize_t max_size)
     return count;
 }
 
+/* Fills `records`, whose items hold memory from the pool or NULL, up to the first bad payload. */
+static void copy_frames(const uint8_t *at, Py_ssize_t count, bool verify, Record *place,
+                        Records *records) {
+    for (Py_ssize_t i = 0; i < count; i++) {
+        place->size = load64(at);
+        if (!records->items[i]) records->items[i] = allocate_record(place->size);
+        Record *record = records->items[i];
+        if (!record) return;
+        prefetch((Span){(uint8_t *)record, record->payload + place->size});
+        if (verify && !checksum_follows(at + HEADER, place->size)) return;
+        *record = *place;
+        memcpy(record->payload, at + HEADER, place->size);
+        append_record(records, record);
+        at += place->size + OVERHEAD;
+        place->offset += place->size + OVERHEAD;
+        place->number++;
+    }
+}
+
 PyObject *split_frames(PyObject *module, PyObject *args) {
     Py_buffer buffer;
     Py_ssize_t limit, max_size;
@@ -36,23 +55,16 @@ PyObject *split_frames(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "y*nnpLLL", &buffer, &limit, &max_size, &verify, &shard, &number,
                           &offset))
         return NULL;
-    const uint8_t *at = buffer.buf;
     Py_ssize_t count = count_frames(buffer_span(&buffer), limit, max_size);
     Records *records = new_records(count);
     if (records && count) {
+        const uint8_t *at = buffer.buf;
+        for (Py_ssize_t i = 0; i < count; i++, at += load64(at) + OVERHEAD)
+            records->items[i] = reuse_record(load64(at));
         Py_BEGIN_ALLOW_THREADS
-        for (Py_ssize_t i = 0; i < count; i++) {
-            size_t size = load64(at);
-            if (verify && !checksum_follows(at + HEADER, size)) break;
-            Record *record = malloc(sizeof(Record) + size);
-            if (!record) break;
-            *record = (Record){0, shard, number + i, offset, size, NULL};
-            memcpy(record->payload, at + HEADER, size);
-            append_record(records, record);
-            at += size + OVERHEAD;
-            offset += size + OVERHEAD;
-        }
+        copy_frames(buffer.buf, count, verify, &(Record){{0}, shard, number, offset}, records);
         Py_END_ALLOW_THREADS
+        for (Py_ssize_t i = Py_SIZE(records); i < count; i++) free(records->items[i]);
     }
     PyBuffer_Release(&buffer);
     return (PyObject *)records;

@@ -4,6 +4,44 @@
 /* Shuffled records are out of cache, so loops fetch this many items ahead. */
 enum { AHEAD = 16 };
 
+/* A shuffle frees records in random order, where malloc spends longer on merging and splitting
+   than parsing takes. So up to POOL_BYTES of small ones are kept by size, under the GIL. */
+enum { GRAIN = 64, SIZE_CLASSES = 128 };
+#ifdef __SANITIZE_ADDRESS__
+enum { MAX_POOLED = 0, POOL_BYTES = 0 };
+#else
+enum { MAX_POOLED = GRAIN * SIZE_CLASSES, POOL_BYTES = 16 << 20 };
+#endif
+
+static Record *pool[SIZE_CLASSES];
+static size_t pooled_bytes;
+
+static inline size_t block_size(size_t size) {
+    return sizeof(Record) + (size < MAX_POOLED ? size / GRAIN * GRAIN + GRAIN : size);
+}
+
+Record *allocate_record(size_t size) { return malloc(block_size(size)); }
+
+/* Like allocate_record, but needs the GIL, and gives NULL where the pool has none. */
+Record *reuse_record(size_t size) {
+    Record *record = size < MAX_POOLED ? pool[size / GRAIN] : NULL;
+    if (record) {
+        pool[size / GRAIN] = record->next_free;
+        pooled_bytes -= block_size(size);
+    }
+    return record;
+}
+
+static void free_record(Record *record, size_t size) {
+    if (size >= MAX_POOLED || pooled_bytes >= POOL_BYTES) {
+        free(record);
+        return;
+    }
+    record->next_free = pool[size / GRAIN];
+    pool[size / GRAIN] = record;
+    pooled_bytes += block_size(size);
+}
+
 Records *new_records(Py_ssize_t capacity) {
     Records *records = PyObject_NewVar(Records, &RecordsType, capacity);
     if (!records) return NULL;
@@ -28,8 +66,9 @@ static void records_dealloc(Records *self) {
     for (Py_ssize_t i = 0; i < Py_SIZE(self); i++) {
         Record *record = walk_to(self, i);
         if (--record->holders) continue;
-        Py_XDECREF(record->owner);
-        free(record);
+        PyObject *owner = record->owner;
+        free_record(record, owner ? 0 : record->size);
+        Py_XDECREF(owner);
     }
     PyObject_Free(self);
 }
@@ -45,12 +84,13 @@ static PyObject *records_new(PyTypeObject *type, PyObject *args, PyObject *keywo
     for (Py_ssize_t i = 0; self && i < PyList_GET_SIZE(payloads); i++) {
         PyObject *payload = PyList_GET_ITEM(payloads, i);
         Py_ssize_t size = PyBytes_Size(payload);
-        Record *record = size < 0 ? NULL : malloc(sizeof(Record));
+        Record *record = size < 0 ? NULL : reuse_record(0);
+        if (size >= 0 && !record) record = allocate_record(0);
         if (!record) {
             Py_DECREF(self);
             return size < 0 ? NULL : PyErr_NoMemory();
         }
-        *record = (Record){0, shard, number + i, offset, size, Py_NewRef(payload)};
+        *record = (Record){{0}, shard, number + i, offset, size, Py_NewRef(payload)};
         append_record(self, record);
         offset += size + 16;
     }

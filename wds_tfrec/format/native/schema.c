@@ -20,7 +20,6 @@ static bool read_column(PyObject *spec, Column *column) {
         .name = {text, text + Py_SIZE(name)},
         .is_list = is_list,
         .kind = kind,
-        .scalar_kind = size == 1 && !unit && kind != BYTES ? kind : NO_KIND,
         .itemsize = itemsize,
         .size = size,
         .unit = unit,
@@ -48,14 +47,16 @@ static PyObject *schema_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     if (!self) return NULL;
     self->specs = Py_NewRef(specs);
     self->count = PyTuple_GET_SIZE(specs);
-    self->slot_bits = 4;
-    while (((size_t)1 << self->slot_bits) < 16 * self->count) self->slot_bits++;
+    size_t slot_bits = 4;
+    while (((size_t)1 << slot_bits) < 8 * self->count) slot_bits++;
+    self->slot_shift = 64 - slot_bits;
+    self->slot_count = ((size_t)1 << slot_bits) + self->count;
     self->columns = calloc(self->count + 1, sizeof(Column));
-    self->slots = malloc(sizeof *self->slots << self->slot_bits);
+    self->slots = calloc(self->slot_count, sizeof *self->slots);
     bool ready = (self->columns && self->slots) || PyErr_NoMemory();
     for (size_t i = 0; ready && i < self->count; i++)
         ready = read_column(PyTuple_GET_ITEM(specs, i), &self->columns[i]);
-    if (ready) build_slots(self);
+    if (ready) prepare_schema(self);
     else Py_CLEAR(self);
     return (PyObject *)self;
 }
@@ -98,7 +99,7 @@ static bool fill_results(Schema *self, Records *records, PyObject *arrays, Outpu
         if (!result) return false;
         PyList_SET_ITEM(results, i, result);
     }
-    /* For one small record, getting the GIL back from a busy thread costs far more than the work. */
+    /* For one small record, getting the GIL back from a busy thread outlasts the work. */
     PyThreadState *thread = rows > 1 || records->nbytes > 1 << 16 ? PyEval_SaveThread() : NULL;
     bool filled = fill_columns(self, records, outputs, scratch);
     if (thread) PyEval_RestoreThread(thread);

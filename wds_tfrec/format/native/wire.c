@@ -73,15 +73,22 @@ static int name_entry(Entry *entry) {
     return foreign ? MALFORMED : FOUND;
 }
 
-int next_entry(Entries *entries, Entry *entry) {
-    int found;
-    while ((found = next_part(&entries->map, 1, &entry->message)) == DONE) {
-        Field field;
-        if (entries->rest.at == entries->rest.end) return DONE;
+int next_map(Entries *entries) {
+    Field field;
+    while (entries->rest.at < entries->rest.end) {
         if (!read_field(&entries->rest, &field, 0)) return MALFORMED;
         entries->is_list = field.tag == LENGTH_TAG(2);
-        if (field.tag == LENGTH_TAG(1) || entries->is_list) entries->map = field.value;
+        entries->map = field.value;
+        if (field.tag == LENGTH_TAG(1) || entries->is_list) return FOUND;
     }
+    entries->map = entries->rest;
+    return DONE;
+}
+
+int next_entry(Entries *entries, Entry *entry) {
+    int found;
+    while ((found = next_part(&entries->map, 1, &entry->message)) == DONE)
+        if ((found = next_map(entries)) != FOUND) return found;
     entry->is_list = entries->is_list;
     return found == FOUND ? name_entry(entry) : MALFORMED;
 }

@@ -75,6 +75,7 @@ static inline bool read_varint(Span *from, int max_bytes, uint64_t *value) {
 
 /* wire.c */
 int next_part(Span *message, uint32_t number, Span *part);
+int next_map(Entries *entries);
 int next_entry(Entries *entries, Entry *entry);
 bool add_feature(Span feature, Values *values);
 bool read_feature(const Entry *entry, Values *values);

@@ -1,0 +1,37 @@
+"""A fixture that runs a test on each form of the inner loops."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+
+from wds_tfrec.features import declared
+from wds_tfrec.format import NATIVE, core, example, fallback, frames, reader
+
+
+@contextlib.contextmanager
+def running_on(path):
+    with contextlib.ExitStack() as stack:
+        if path == "portable":
+            core.loops.use_portable_code(True)
+            stack.callback(core.loops.use_portable_code, False)
+        elif path == "python":
+            for module in example, frames, reader:
+                stack.enter_context(mock.patch.object(module, "loops", fallback))
+            for module in reader, declared:
+                stack.enter_context(mock.patch.object(module, "Records", fallback.Records))
+            stack.enter_context(mock.patch.object(declared, "NATIVE", False))
+        yield
+
+
+PATHS = ["fastest", "portable", "python"] if NATIVE else ["python"]
+
+
+@pytest.fixture(params=PATHS, autouse=True)
+def each_path(request):
+    with running_on(request.param):
+        yield request.param
+
+
+def records_of(payloads, **place):
+    return reader.Records(list(payloads), **place)

@@ -1,0 +1,158 @@
+"""Seeded mutation fuzzing: `python tests/fuzzing.py SECONDS [FIRST_SEED]`.
+
+Each target holds for any input, so a failure names the seed that repeats it.
+"""
+
+import gzip
+import io
+import itertools
+import random
+import sys
+import time
+import zlib
+from pathlib import Path
+
+import wire
+from code_paths import PATHS, records_of, running_on
+
+from wds_tfrec.errors import DataError, ParseError
+from wds_tfrec.features import Feature, Padding, make_parser
+from wds_tfrec.features.dtypes import NAMES
+from wds_tfrec.format import parse_example
+
+TENSORS = (Path(__file__).parent / "data" / "tensors.tfrecord").read_bytes()
+
+
+def mutate(rng, data):
+    data = bytearray(data)
+    for _ in range(rng.choice([1, 1, 1, 2, 5])):
+        at = rng.randrange(len(data) + 1)
+        start = rng.randrange(len(data) + 1)
+        removed, added = rng.choice(
+            [
+                (1, bytes(byte ^ 1 << rng.randrange(8) for byte in data[at : at + 1])),
+                (1, bytes([rng.choice([0, 1, 8, 10, 11, 12, 18, 26, 127, 128, 255])])),
+                (11, b"\xff" * 11),
+                (0, rng.randbytes(rng.randrange(1, 9))),
+                (0, data[start : start + rng.randrange(60)]),
+                (rng.choice([1, 5, len(data)]), b""),
+            ]
+        )
+        data[at : at + removed] = added
+    return bytes(data)
+
+
+def outcome(function):
+    try:
+        return wire.plain(function())
+    except ParseError as error:
+        return str(error), error.row
+
+
+def assert_paths_agree(function):
+    outcomes = []
+    for path in PATHS:
+        with running_on(path):
+            outcomes.append(outcome(function))
+    assert all(other == outcomes[0] for other in outcomes), outcomes
+
+
+def framing(rng):
+    payloads = [rng.randbytes(rng.choice([0, 3, 50, 700, 20_000])) for _ in range(rng.randrange(8))]
+    compress = rng.choice([bytes, bytes, gzip.compress, zlib.compress])
+    data = wire.shard(payloads)
+    data = mutate(rng, compress(data)) if rng.random() < 0.6 else compress(mutate(rng, data))
+    step, limit = rng.choice([7, 1000]), {"max_record_size": rng.choice([600, 1 << 31])}
+
+    def check():
+        found = wire.read_all(wire.open_reader(wire.Trickle(data, step), **limit))
+        assert [number for number, _, _ in found] == list(range(len(found)))
+        assert all(isinstance(item, DataError) or item in payloads for _, _, item in found)
+        scan = wire.open_reader(io.BytesIO(data), **limit).scan()
+        assert scan.offsets.tolist() == [offset for _, offset, _ in found]
+        return [item if isinstance(item, bytes) else str(item) for _, _, item in found]
+
+    assert_paths_agree(check)
+
+
+def examples(rng):
+    payload = mutate(rng, wire.OddWriter(rng).record())
+    assert_paths_agree(lambda: parse_example(payload))
+
+
+def columns(rng):
+    features, makers = {}, {}
+    for name in rng.sample(wire.OddWriter.NAMES, rng.randrange(1, 7)):
+        dtype = rng.choice(["int64", "int32", "uint8", "bool", "uint64", "float32", "float64"])
+        shape = rng.choice([(), (), (), (3,), (-1,), (-1, 2)])
+        encoding = rng.choice([None] * 5 + ["raw"])
+        default = rng.choice([None, [] if -1 in shape else 1])
+        feature = Feature(dtype, shape, default=default, encoding=encoding)
+        makers[name] = feature
+        if rng.random() < 0.8 or not features:
+            features[name] = feature
+    rows = [_row(rng, makers) for _ in range(rng.choice([1, 12]))]
+    if rng.random() < 0.7:
+        row = rng.randrange(min(4, len(rows)))
+        rows[row] = rng.choice([mutate(rng, rows[row])] * 4 + [rows[row] + rows[-1]])
+    lengths = {name: rng.choice([2, 70]) for name, f in features.items() if -1 in f.shape}
+    padding = Padding(lengths, 1, rng.choice(["error", "truncate", "truncate"]))
+
+    def parse():
+        parser = make_parser(features)
+        return (parser.padded(padding) or parser).columns(records_of(rows), None)
+
+    assert_paths_agree(parse)
+
+
+def _row(rng, features):
+    row = {}
+    for name, feature in rng.sample(list(features.items()), len(features)):
+        if feature.default is not None and rng.random() < 0.2:
+            continue
+        count = rng.choice([0, 2, 60]) if -1 in feature.shape else (feature.shape or (1,))[0]
+        bits, size = {"bool": (1, 1), "uint8": (8, 1), "int32": (31, 4), "float32": (0, 4)}.get(
+            feature.dtype, (63, 8)
+        )
+        if feature.encoding:
+            row[name] = wire.texts(bytes(rng.randrange(2) for _ in range(count * size)))
+        elif feature.dtype.startswith("float"):
+            row[name] = wire.floats(*(rng.random() for _ in range(count)))
+        else:
+            row[name] = wire.ints(*(rng.getrandbits(rng.randint(1, bits)) for _ in range(count)))
+    return wire.example(row)
+
+
+def tensors(rng):
+    seeds = parse_example(next(iter(wire.open_reader(TENSORS))))
+    seeds |= {"int8": wire.tensor(6, [9], wire.part(7, b"\1\2")), "zlib": zlib.compress(bytes(99))}
+    name = rng.choice(sorted(seeds))
+    dtype = name if name in NAMES else rng.choice(["str", "bytes", "float32", "int16"])
+    if name == "zlib":
+        feature = Feature("uint8", (-1,), encoding="zlib", max_bytes=1 << 16)
+    else:
+        feature = Feature(dtype, None, encoding="tensor", max_bytes=1 << 16)
+    if dtype != "bfloat16":  # which would import torch, and is read as float16 is
+        payload = wire.example({"t": wire.texts(mutate(rng, seeds[name]))})
+        outcome(lambda: make_parser({"t": feature}).sample(payload, 0))
+
+
+TARGETS = [framing, examples, columns, tensors]
+
+
+def run(target, seed):
+    try:
+        target(random.Random(seed))
+    except Exception as error:
+        raise AssertionError(f"fuzzing.{target.__name__} failed on seed {seed}") from error
+
+
+if __name__ == "__main__":
+    deadline = time.monotonic() + float(sys.argv[1])
+    first = int(sys.argv[2]) if len(sys.argv) > 2 else 0
+    for seed in itertools.count(first):
+        for target in TARGETS:
+            run(target, seed)
+        if time.monotonic() > deadline:
+            print(f"no finding in seeds {first} to {seed} of each of {len(TARGETS)} targets")
+            break

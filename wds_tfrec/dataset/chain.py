@@ -65,7 +65,7 @@ class TFRecordDataset(IterableDataset[Any]):
         storage_options: Mapping[str, Any] | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_size: float | None = None,
-        timeout: float = 30.0,
+        timeout: float = 15.0,
         retries: int = 8,
     ) -> None:
         if split_by not in ("auto", "records", "shards"):

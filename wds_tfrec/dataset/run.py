@@ -47,7 +47,6 @@ class Run:
         self._pool = Pool(threads, depth)
         self._source = Source(schedule, self.tally, self._pool)
         self._fast = plan_fast_path(self._recipe)
-        self._rows = 0  # of samples in the items given out
 
     def __iter__(self) -> Iterator[Item]:
         """Yields (origin, item)."""
@@ -65,7 +64,6 @@ class Run:
                     self._seed_step(step)
                 if (item := next(items, None)) is None:
                     return
-                self._rows += rows_in(item[0])
                 yield item
         finally:
             self._source.close()
@@ -261,6 +259,7 @@ class Run:
                 f"{schedule.cut.records} records don't divide among {layout.ranks} ranks, so this "
                 "rank repeats one. For exact results, use batched(n, pad=True)."
             )
+            self.tally.counts["evened"] += 1
             return NO_ROWS, item[1]
         self._warn_of_repeats(quota * schedule.batch)
         return item

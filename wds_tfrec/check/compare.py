@@ -1,0 +1,129 @@
+"""Gathers what all ranks saw, and compares it with itself and with the shards."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ..backends.collectives import gather, gather_words, peers
+from ..dataset.cursor import UNKNOWN
+from ..manifest import count_shards
+from .observe import ID, POSITION, WORKER, IdFunction, Observation, words_of
+from .report import Report
+
+T = TypeVar("T")
+
+_EXAMPLES, _PLACES = 10, 16
+
+
+def check_uniqueness(
+    loader: Any, *, id_fn: IdFunction | None = None, num_iters: int | None = None
+) -> Report:
+    """Runs an epoch, or `num_iters` steps. Every rank must call it, and each gets the report.
+
+    A sample is known by its record's position, or else by `id_fn`, which maps a batch to its ids.
+    """
+    # No collective runs until the loader is done, so ranks may differ in their steps.
+    seen = on_every_rank(lambda: Observation(loader, id_fn, num_iters))
+    parts = gather_words(np.ascontiguousarray(seen.sightings).reshape(-1).view(np.int32))
+    parts = [part.copy().view(np.int64).reshape(-1, 5) for part in parts]
+    sightings = np.concatenate(parts)
+    can_be_complete = seen.is_whole_epoch and seen.dataset is not None
+    summaries = gather([(seen.steps, seen.counts, can_be_complete)])
+    counts: Counter[str] = sum((counts for _, counts, _ in summaries), Counter())
+
+    ids, times = np.unique(sightings[:, ID], axis=0, return_counts=True)
+    missing, missing_examples, dropped = None, [], counts["dropped"]
+    if all(summary[2] for summary in summaries) and (sightings[:, POSITION][:, 1] != UNKNOWN).all():
+        absent, missing_examples = _absent(seen, sightings[:, POSITION])
+        # with_epoch leaves out whatever does not fit, which can't be told from a loss.
+        unexplained = max(absent - counts["filtered"], 0)
+        dropped = unexplained if counts["cut_short"] else min(dropped, unexplained)
+        missing = unexplained - dropped
+    return Report(
+        delivered=len(sightings),
+        unique=len(ids),
+        duplicates=len(sightings) - len(ids),
+        missing=missing,
+        steps_per_rank=[steps for steps, _, _ in summaries],
+        dropped=dropped,
+        filtered=counts["filtered"],
+        padded=counts["padded"] + counts["evened"],
+        repeats=counts["repeats"] - counts["evened"],
+        duplicate_examples=_duplicates(seen, ids[times > 1][:_EXAMPLES]),
+        missing_examples=missing_examples if missing else [],
+    )
+
+
+def on_every_rank(work: Callable[[], T]) -> T:
+    """If one rank fails, all do, and none is left waiting for it."""
+    try:
+        result = work()
+    except Exception as error:
+        kind = ValueError if isinstance(error, (ValueError, OSError)) else RuntimeError
+        gather([(kind, f"rank {peers().rank} failed: {error}")])
+        raise
+    for kind, message in gather([]):
+        raise kind(message)
+    return result
+
+
+def _duplicates(seen: Observation, ids: np.ndarray) -> list[dict[str, Any]]:
+    own = []
+    for number, words in enumerate(ids):
+        for row in np.flatnonzero((seen.sightings[:, ID] == words).all(axis=1))[:_PLACES].tolist():
+            worker = int(seen.sightings[row, WORKER])
+            place = {
+                "rank": peers().rank,
+                "worker": None if worker == UNKNOWN else worker,
+                "record": seen.record_name(row),
+            }
+            own.append((number, seen.label(row), place))
+    examples: dict[int, dict[str, Any]] = {}
+    for number, label, place in gather(own):
+        examples.setdefault(number, {"id": label, "seen": []})["seen"].append(place)
+    return list(examples.values())
+
+
+def _absent(seen: Observation, positions: np.ndarray) -> tuple[int, list[str]]:
+    """How many records no one received, and the names of a few."""
+    positions = np.unique(positions, axis=0)
+    absent, examples = 0, list[str]()
+    for word, (name, wanted) in _expected(seen).items():
+        first = np.searchsorted(positions[:, 0], word)
+        last = np.searchsorted(positions[:, 0], word, side="right")
+        lacking = np.setdiff1d(wanted, positions[first:last, 1])
+        absent += len(lacking)
+        examples += [f"{name} record {n}" for n in lacking[: _EXAMPLES - len(examples)]]
+    return absent, examples
+
+
+def _expected(seen: Observation) -> dict[int, tuple[str, np.ndarray]]:
+    """The records of every rank's shards. The ranks share the work of counting."""
+    assert seen.dataset is not None
+    recipe, (rank, ranks) = seen.dataset._recipe, peers()
+    catalog = recipe.catalog
+    words = [words_of(url)[0] for url in catalog.urls]
+    have_one_list = len(set(gather([hash(tuple(words))]))) == 1
+    places = range(rank, len(words), ranks) if have_one_list else range(len(words))
+
+    def count() -> list[range]:
+        if catalog.parts:
+            return [catalog.parts[place] for place in places]
+        if catalog.extents:
+            return [range(catalog.extents[place].records) for place in places]
+        urls = [catalog.urls[place] for place in places]
+        return [range(e.records) for e in count_shards(catalog.storage, urls, strict=False)]
+
+    own = zip(places, on_every_rank(count), strict=True)
+    expected: dict[int, tuple[str, np.ndarray]] = {}
+    for word, name, part in gather((words[p], catalog.names[p], part) for p, part in own):
+        numbers = np.arange(part.start, part.stop)
+        expected[word] = (
+            name,
+            np.union1d(expected[word][1], numbers) if word in expected else numbers,
+        )
+    return expected

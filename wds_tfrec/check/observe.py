@@ -1,0 +1,193 @@
+"""Runs one rank's loader, of whatever kind, and notes each sample that arrives."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, get_worker_info
+
+from ..dataset import TFRecordDataset
+from ..dataset.cursor import UNKNOWN
+from ..dataset.schedule import Position
+from ..loader import Loader
+from ..plan.steps import ceil_div
+
+IdFunction = Callable[[Any], Any]
+
+# The columns of a sighting: a 128-bit id, the record's position if it is known, and the worker.
+ID, POSITION, WORKER = slice(0, 2), slice(2, 4), 4
+
+
+def words_of(text: str) -> list[int]:
+    digest = hashlib.blake2b(text.encode("utf-8", "backslashreplace"), digest_size=16).digest()
+    return np.frombuffer(digest, np.int64).tolist()
+
+
+class Observation:
+    def __init__(self, loader: Any, id_fn: IdFunction | None, num_iters: int | None) -> None:
+        self._id_fn = id_fn
+        self._rows = array("q")
+        self._labels: list[str | None] = []
+        self.counts: Counter[str] = Counter()
+        self.steps = 0
+        self.dataset: TFRecordDataset | None = None
+        self._url_words: list[int] = []
+
+        # MpDeviceLoader only moves batches, and would hide an error of the loader inside it.
+        if type(loader).__name__ == "MpDeviceLoader":
+            loader = loader._loader
+        regroup = None
+        if (
+            isinstance(loader, DataLoader)
+            and isinstance(loader.dataset, TFRecordDataset)
+            and not id_fn
+        ):
+            # Only our Loader carries each sample's origin past `to_tuple`. The split is the same.
+            regroup = loader.batch_size and (loader.batch_size, loader.drop_last)
+            names = ("num_workers", "multiprocessing_context", "worker_init_fn")
+            loader = Loader(loader.dataset, **{name: getattr(loader, name) for name in names})
+            num_iters = num_iters and num_iters * (regroup[0] if regroup else 1)
+        elif isinstance(loader, TFRecordDataset):
+            loader = Loader(loader)
+
+        with closing(self._arrivals(loader)) as arrivals:
+            for batch, tag, worker in islice(arrivals, num_iters):
+                self._note(batch, tag, worker)
+                self.steps += 1
+            self.is_whole_epoch = next(arrivals, None) is None
+        self.sightings = np.frombuffer(self._rows, np.int64).reshape(-1, 5)
+        if regroup:
+            self._regroup(*regroup)
+
+    def label(self, row: int) -> str:
+        return self._labels[row] or self.record_name(row) or ""
+
+    def record_name(self, row: int) -> str | None:
+        word, number = self.sightings[row, POSITION].tolist()
+        if self.dataset is None or number == UNKNOWN:
+            return None
+        return f"{self.dataset._recipe.catalog.names[self._url_words.index(word)]} record {number}"
+
+    def _arrivals(self, loader: Any) -> Any:
+        if isinstance(loader, Loader):
+            return self._from_ours(loader)
+        if not isinstance(loader, DataLoader):
+            return ((batch, None, UNKNOWN) for batch in loader)
+        loader = copy.copy(loader)
+        loader.collate_fn, loader._iterator = _WithWorker(loader.collate_fn), None
+        return ((batch, None, worker) for batch, worker in loader)
+
+    def _from_ours(self, loader: Loader) -> Iterator[tuple[Any, Any, int]]:
+        if isinstance(loader.dataset, TFRecordDataset):
+            self.dataset = loader.dataset
+            self._url_words = [words_of(url)[0] for url in self.dataset._recipe.catalog.urls]
+        progress = loader._progress
+        start = progress.start
+        progress.move_to(Position(start.epoch))
+        try:
+            for batch, note in loader._parcels():
+                yield batch, note.tag, note.worker
+        finally:
+            for name in ("dropped", "filtered", "padded", "repeats", "evened", "cut_short"):
+                self.counts[name] += progress.total(name)
+            loader._end_pass()
+            progress.move_to(start)  # training starts where it would have without the check
+
+    def _note(self, batch: Any, tag: Any, worker: int) -> None:
+        origins = None if tag is None else np.reshape(tag, (-1, 4))[:, :2].tolist()
+        if origins is not None and any(
+            not 0 <= shard < len(self._url_words) for shard, _ in origins
+        ):
+            origins = None
+        if origins == []:
+            return  # only padding, or the repeat that evens out ranks
+        if origins is None:
+            labels = _labels_of(batch, self._id_fn or _keys, None)
+            for label in labels:
+                self._rows.extend([*words_of(label), 0, UNKNOWN, worker])
+            self._labels += [label[:200] for label in labels]
+            return
+        positions = [[self._url_words[shard], number] for shard, number in origins]
+        if self._id_fn is None:
+            for position in positions:
+                self._rows.extend([*position, *position, worker])
+            self._labels += [None] * len(positions)
+            return
+        labels = _labels_of(batch, self._id_fn, not isinstance(tag, np.ndarray))
+        if len(labels) < len(positions):
+            raise ValueError(
+                f"id_fn gave {len(labels)} ids for a batch of {len(positions)} samples."
+            )
+        for label, position in zip(labels, positions, strict=False):  # padding comes last
+            self._rows.extend([*words_of(label), *position, worker])
+            self._labels.append(label[:200])
+
+    def _regroup(self, size: int, drop_last: bool) -> None:
+        """Counts steps as a DataLoader does that batches each worker's samples itself."""
+        keep, self.steps = np.ones(len(self.sightings), bool), 0
+        for worker in np.unique(self.sightings[:, WORKER]):
+            rows = np.flatnonzero(self.sightings[:, WORKER] == worker)
+            steps = len(rows) // size if drop_last else ceil_div(len(rows), size)
+            keep[rows[steps * size :]] = False
+            self.steps += steps
+        self.counts["dropped"] += int((~keep).sum())
+        self.sightings = self.sightings[keep]
+        self._labels = [label for label, kept in zip(self._labels, keep, strict=True) if kept]
+
+
+class _WithWorker:
+    def __init__(self, collate: Callable[[Any], Any]) -> None:
+        self._collate = collate
+
+    def __call__(self, samples: Any) -> tuple[Any, int]:
+        worker = get_worker_info()
+        return self._collate(samples), worker.id if worker else 0
+
+
+def _has_mask(batch: Any) -> bool:
+    return isinstance(batch, Mapping) and "__mask__" in batch
+
+
+def _keys(batch: Any) -> Any:
+    if not isinstance(batch, Mapping) or batch.get("__key__") is None:
+        raise ValueError(
+            "These batches don't say which samples they hold. Keep `__key__` in them, or pass "
+            "id_fn=, a function from a batch to its ids."
+        )
+    keys, urls = batch["__key__"], batch.get("__url__")
+    if urls is None:
+        return keys
+    return (
+        f"{urls} {keys}"
+        if isinstance(keys, str)
+        else [f"{u} {k}" for u, k in zip(urls, keys, strict=True)]
+    )
+
+
+def _labels_of(batch: Any, id_fn: IdFunction, is_one: bool | None) -> list[str]:
+    ids = _plain(id_fn(batch))
+    if is_one or not isinstance(ids, list):
+        ids = [ids]
+    elif _has_mask(batch):
+        ids = [
+            each for each, is_real in zip(ids, batch["__mask__"].tolist(), strict=True) if is_real
+        ]
+    return [each if isinstance(each, str) else repr(each) for each in ids]
+
+
+def _plain(value: Any) -> Any:
+    """Python values, whose `repr` is whole and exact, unlike an array's."""
+    if isinstance(value, (torch.Tensor, np.ndarray, np.generic)):
+        return value.tolist()
+    if isinstance(value, (str, bytes, Mapping)) or not hasattr(value, "__iter__"):
+        return value
+    return [_plain(each) for each in value]

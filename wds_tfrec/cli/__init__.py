@@ -9,12 +9,13 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import NoReturn
 
 from .. import __version__
 from ..errors import printable
 
 # Each is a module here with `add_arguments` and `run`; its docstring is its help.
-_COMMANDS = ("check",)
+_COMMANDS = ("inspect", "preview", "verify", "index", "check")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -38,8 +39,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        if "unrecognized" in message or "required: URLS" in message:
+            message += " (put -- before a file whose name starts with a dash)"
+        super().error(printable(message))
+
+
 def _run(argv: Sequence[str] | None) -> int:
-    parser = argparse.ArgumentParser(prog="wds-tfrec", description=__doc__)
+    parser = _Parser(prog="wds-tfrec", description=__doc__)
     parser.add_argument("--version", action="store_true", help="show the version and active code")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     for name in _COMMANDS:

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
+from collections.abc import Sequence
 from typing import Any
+
+from ..storage import local_path
 
 
 def add_data_arguments(parser: argparse.ArgumentParser, *, required: bool = True) -> None:
@@ -21,6 +25,34 @@ def add_data_arguments(parser: argparse.ArgumentParser, *, required: bool = True
         help="""options for a remote store, such as '{"anon": true}'""",
     )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def output_path(name: str, suffixes: tuple[str, ...], shards: Sequence[str]) -> str:
+    """The path for `-o`, checked before the work so that none is wasted."""
+    path = local_path(name)
+    if path is None:
+        raise ValueError("-o takes a local file. Write it here, then copy it to the store.")
+    if not path.lower().endswith(suffixes):
+        raise ValueError(f"-o {name}: the name must end in {' or '.join(suffixes)}.")
+    if not os.path.isdir(folder := os.path.dirname(path) or "."):
+        raise FileNotFoundError(f"-o {name}: there is no folder {folder}.")
+    if not os.access(folder, os.W_OK):
+        raise PermissionError(f"-o {name}: the folder {folder} is read-only. Choose another.")
+    if os.path.exists(path):
+        if not os.path.isfile(path):
+            raise ValueError(f"-o {name} is a folder or a device. Give the name of a file.")
+        inputs = filter(os.path.exists, filter(None, map(local_path, shards)))
+        if any(os.path.samefile(path, shard) for shard in inputs):
+            raise ValueError(f"-o {name} is one of the shards. Choose another name.")
+    return path
+
+
+def print_json(result: dict[str, Any]) -> None:
+    print(json.dumps(result, indent=2, allow_nan=False))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _json_object(text: str) -> dict[str, Any]:

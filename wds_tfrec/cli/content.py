@@ -1,0 +1,145 @@
+"""Guesses what the bytes values of a feature hold."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import re
+import warnings
+from collections import Counter
+
+from ..errors import ParseError
+from ..features import dtypes, encodings
+from ..features.feature import MAX_BYTES
+from ..images import sniff
+
+PICTURES = {"JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF"}
+
+_CONTROL_BYTES = bytes([*range(0x09), *range(0x0E, 0x1B), *range(0x1C, 0x20)])
+_OTHER_PICTURE = re.compile(rb"BM....\0\0\0\0|II\*\0|MM\0\*", re.DOTALL)
+_TENSOR = re.compile(rb"\x08[\x01-\x17]\x12")  # a dtype, then a shape
+_ZLIB = (b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")
+_EXAMPLE_BYTES = 4096
+_WORK_TO_LOOK, _WORK_TO_OPEN = 600, 16_000
+
+
+class Span:
+    """The least and the greatest value that was added."""
+
+    def __init__(self) -> None:
+        self.ends: list = []
+
+    def add(self, *values: float) -> None:
+        if known := [*self.ends, *values]:
+            self.ends = [min(known), max(known)]
+
+    @property
+    def only(self) -> int | None:
+        return self.ends[0] if self.ends and self.ends[0] == self.ends[1] else None
+
+    def __str__(self) -> str:
+        return " to ".join(map(str, dict.fromkeys(self.ends)))
+
+
+class Content:
+    def __init__(self) -> None:
+        self.kinds: Counter[str] = Counter()
+        self.sizes, self.inflated = Span(), Span()
+        self.types: set[str] = set()  # the modes of pictures, and the dtypes of tensors
+        self.shapes: dict[int, list[Span]] = {}  # by rank; a picture's is (height, width)
+        self.example = b""  # the start of the first value that isn't empty, inflated
+
+    def add(self, values: list[bytes]) -> int:
+        """Returns the work that it was."""
+        self.sizes.add(*set(map(len, values)))
+        work = 0
+        if values and _is_text(b"\n".join(values)):
+            self.kinds["text"] += len(values)
+        else:
+            work = sum(map(self._add_one, values))
+        self.example = self.example or next(filter(None, values), b"")[:_EXAMPLE_BYTES]
+        return work
+
+    @property
+    def kind(self) -> str:
+        """One of "text", "picture", "tensor" and "zlib" if all values are that, else "binary"."""
+        kinds = {"picture" if kind in PICTURES else kind for kind in self.kinds}
+        return kinds.pop() if len(kinds) == 1 else "binary"
+
+    def describe(self) -> str:
+        shapes = self.shapes.values()
+        if self.kind == "text":
+            text = self.example.decode(errors="ignore")
+            return f"text, such as {text[:40]!r}{'...' if text[40:] else ''}"
+        if self.kind == "picture":
+            height, width = self.shapes[2]
+            formats, modes = ", ".join(sorted(self.kinds)), ", ".join(sorted(self.types))
+            return f"{formats}; {width} wide, {height} high; {modes}"
+        if self.kind == "tensor":
+            shown = " or ".join(f"[{', '.join(map(str, shape))}]" for shape in shapes)
+            return f"serialized tensor of {' or '.join(sorted(self.types))}, shape {shown}"
+        if self.kind == "zlib":
+            return f"zlib, inflating to {self.inflated} bytes"
+        if self.kinds.keys() & {"tensor", *PICTURES}:
+            return "mixed: " + ", ".join(f"{n} {kind}" for kind, n in self.kinds.most_common())
+        return f"binary, {self.sizes} bytes"
+
+    def _add_one(self, value: bytes) -> int:
+        kind, work = "binary", _WORK_TO_OPEN
+        with contextlib.suppress(ParseError):
+            if sniff(value) or _OTHER_PICTURE.match(value):
+                kind = self._add_picture(value)
+            elif _TENSOR.match(value) and (dtype := _tensor_dtype(value[:2])):
+                tensor = encodings.from_tensor(value, dtype, MAX_BYTES)
+                self._add_shape(dtype, tensor.shape)
+                kind, work = "tensor", work + tensor.nbytes
+            elif value.startswith(_ZLIB):
+                data = encodings.inflate([value], MAX_BYTES)
+                work += MAX_BYTES if data is None else len(data)
+                if data is not None:
+                    self.inflated.add(len(data))
+                    kind, self.example = "zlib", self.example or bytes(data[:_EXAMPLE_BYTES])
+            else:
+                kind, work = "text" if _is_text(value) else "binary", _WORK_TO_LOOK
+        self.kinds[kind] += 1
+        return work
+
+    def _add_picture(self, value: bytes) -> str:
+        """Reads only the header."""
+        import PIL.Image
+
+        formats = [(sniff(value) or ("bmp" if value.startswith(b"BM") else "tiff")).upper()]
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                warnings.simplefilter("error", PIL.Image.DecompressionBombWarning)
+                image = PIL.Image.open(io.BytesIO(value), formats=formats)
+        except Exception:  # Pillow's readers raise many types for bad data.
+            return "binary"
+        self._add_shape(image.mode, (image.height, image.width))
+        return formats[0]
+
+    def _add_shape(self, type_name: str, shape: tuple[int, ...]) -> None:
+        self.types.add(type_name)
+        spans = self.shapes.setdefault(len(shape), [Span() for _ in shape])
+        for span, length in zip(spans, shape, strict=True):
+            span.add(length)
+
+
+def _is_text(value: bytes) -> bool:
+    try:
+        value.decode()
+    except UnicodeDecodeError:
+        return False
+    return len(value.translate(None, _CONTROL_BYTES)) == len(value)
+
+
+@functools.cache
+def _tensor_dtype(dtype_field: bytes) -> str | None:
+    """The field alone is a sound tensor, which reads only as its own dtype."""
+    for dtype in dtypes.NAMES:
+        with contextlib.suppress(ParseError):
+            encodings.from_tensor(dtype_field, dtype, MAX_BYTES)
+            return dtype
+    return None

@@ -1,0 +1,100 @@
+"""Writes the `features=` declaration that fits all records of a survey."""
+
+from __future__ import annotations
+
+from ..errors import printable
+from ..format.example import LIST_PREFIX
+from .content import Content
+from .survey import Profile, RawArray, Survey, raw_array
+
+_RESERVED = ("__key__", "__url__", "__mask__")
+_IMAGE_MODES = {"L": "L", "RGBA": "RGBA", "P": "mask", "I;16": "mask16"}
+_LARGEST_SIDE = 16384
+_FEWEST_FOR_LENGTH = 20  # In a smaller sample, lists may well be equally long by chance.
+
+
+def declare(survey: Survey, is_complete: bool) -> str:
+    """Python source. Text from the data appears only inside string literals."""
+    lines, shapes = [], survey.stated_shapes()
+    for profile in survey.in_order():
+        key = profile.name
+        if profile.is_list and (
+            (False, key) in survey.profiles or key.startswith(LIST_PREFIX) or key in _RESERVED
+        ):
+            key = LIST_PREFIX + key
+        if len(profile.kinds) != 1:
+            kinds = " and ".join(sorted(profile.kinds))
+            lines.append(f"# {literal(key)} is left out: it holds {kinds or 'no values'}")
+        elif key in _RESERVED or (profile.is_list and (False, key) in survey.profiles):
+            lines.append(f"# {literal(key)} is left out: the name is taken")
+        else:
+            is_optional = profile.present < survey.examples
+            call, remark = _declare_one(
+                profile, raw_array(profile, shapes), is_optional, is_complete
+            )
+            lines.append(f"{literal(key)}: {call}," + (f"  # {remark}" if remark else ""))
+    if all(line.startswith("#") for line in lines):
+        return "\n".join([*lines, "features = None"])
+    body = "".join(f"    {line}\n" for line in lines)
+    return f"import wds_tfrec as wt\n\nfeatures = {{\n{body}}}"
+
+
+def literal(text: str) -> str:
+    return '"' + printable(text.replace("\\", "\\\\").replace('"', '\\"')) + '"'
+
+
+def _declare_one(
+    profile: Profile, raw: RawArray | None, is_optional: bool, is_complete: bool
+) -> tuple[str, str]:
+    (dtype,), content, length = profile.kinds, profile.content, profile.lengths.only
+    is_settled = is_complete or profile.present >= _FEWEST_FOR_LENGTH
+    shape: tuple[int, ...] | None
+    shape = () if length == 1 else (length,) if length and is_settled else (-1,)
+    encoding = default = remark = ""
+    if dtype == "bytes" and content.kind == "text":
+        # One stray byte among the records that weren't read would end a training run.
+        dtype, remark = ("str", "") if is_complete else ("bytes", 'or "str", if all is UTF-8')
+    elif dtype == "bytes" and length == 1 and (profile.is_list or not is_optional):
+        if content.kind == "picture" and not profile.is_list:
+            return _declare_image(content, is_settled)
+        if content.kind == "tensor" and len(content.types) == 1:
+            (dtype,), encoding, shape = content.types, "tensor", None
+            if len(content.shapes) == 1:
+                (spans,) = content.shapes.values()
+                shape = tuple((span.only or -1) if is_settled else -1 for span in spans)
+        elif raw or content.kind == "zlib":
+            dtype, shape = raw or ("uint8", (-1,))
+            shape = shape if is_settled or len(shape) > 1 else (-1,)
+            encoding, remark = "zlib" if content.kind == "zlib" else "raw", "check the dtype"
+    if is_optional:
+        default = "[]" if profile.is_list or shape else _stand_in(profile, dtype)
+        if default == "[]" and not profile.is_list:
+            shape = (-1,)
+    parts = [
+        literal(dtype),
+        "" if shape == () else str(shape),
+        default and f"default={default}",
+        encoding and f"encoding={literal(encoding)}",
+        "sequence=True" if profile.is_list else "",
+    ]
+    return f"wt.Feature({', '.join(filter(None, parts))})", remark
+
+
+def _stand_in(profile: Profile, dtype: str) -> str:
+    """The default for a single value, which should not pass for a stored one."""
+    if dtype == "int64":
+        return "-1" if profile.numbers.ends[0] >= 0 else "[]"
+    return {"float32": 'float("nan")', "str": '""', "bytes": 'b""'}[dtype]
+
+
+def _declare_image(content: Content, is_settled: bool) -> tuple[str, str]:
+    parts, remarks = [], []
+    sides = tuple(span.only for span in content.shapes[2])
+    if is_settled and all(side and side <= _LARGEST_SIDE for side in sides):
+        parts.append(str(sides))
+    else:
+        remarks.append('to batch it, give a size: wt.Image(224, crop="center")')
+    if len(content.types) == 1 and (mode := _IMAGE_MODES.get(min(content.types))):
+        parts.append(f'mode="{mode}"')
+        remarks.append("check the mode")
+    return f"wt.Image({', '.join(parts)})", "; ".join(remarks)

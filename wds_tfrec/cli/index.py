@@ -1,0 +1,81 @@
+"""Count the records of shards, and write a manifest that can be passed as `urls`."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import warnings
+from typing import TYPE_CHECKING
+
+from ..errors import DataError, printable
+from ..storage import Storage, local_path
+from .common import add_data_arguments, counted, output_path, print_json
+from .interrupts import stoppable_storage
+
+if TYPE_CHECKING:
+    from ..manifest import Extent
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_data_arguments(parser)
+    parser.add_argument("-o", "--output", required=True, metavar="FILE.json", help="the manifest")
+    parser.add_argument(
+        "--skip-damaged",
+        action="store_true",
+        help="count each piece of damage as one record, as reading does, and go on",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from ..manifest import Catalog, count_shards, write_manifest
+
+    with stoppable_storage(arguments.storage_options) as storage:
+        urls = Catalog.build(storage, arguments.urls).urls
+        path = output_path(arguments.output, (".json",), urls)
+        _check_files(path, urls)
+        if arguments.skip_damaged:
+            extents, damage = _count_past_damage(storage, urls)
+        else:
+            try:
+                extents, damage = count_shards(storage, urls, strict=True), []
+            except DataError as error:
+                raise ValueError(f"{error}. --skip-damaged counts past damage.") from None
+    write_manifest(path, urls, extents)
+    for problem in damage:
+        warnings.warn(f"{problem} (counted as one record)", stacklevel=1)
+    records = sum(extent.records for extent in extents)
+    if arguments.json:
+        print_json({"output": path, "shards": len(urls), "records": records, "damage": damage})
+    else:
+        totals = f"{counted(records, 'record')} in {counted(len(urls), 'shard')}"
+        print(f"Wrote {printable(path)}: {totals}.")
+    return 0
+
+
+def _check_files(output: str, urls: list[str]) -> None:
+    from ..manifest.files import FORMAT
+
+    if os.path.exists(output):
+        with open(output, "rb") as file:
+            head = file.read(4096)
+        # Such as the dataset_info.json beside the shards, which completion offers.
+        if head and not (f'"{FORMAT}"'.encode() in head and b"\0" not in head):
+            raise ValueError(f"-o {output} exists and is not a manifest. Choose another name.")
+    for path in filter(None, map(local_path, urls)):
+        if os.path.exists(path) and not os.path.isfile(path):
+            raise ValueError(f"{path} is not a regular file, so a manifest can't refer to it.")
+
+
+def _count_past_damage(storage: Storage, urls: list[str]) -> tuple[list[Extent], list[str]]:
+    from ..manifest import Extent, scan_shard
+    from ..manifest.counting import in_parallel
+
+    def count(url: str) -> tuple[Extent, list[str]]:
+        scan = scan_shard(storage, url)
+        for error in scan.damage:
+            if isinstance(error, OSError):  # may pass, and would leave a wrong count for good
+                raise error
+        return Extent.of(scan.offsets, scan.end, scan.compression), list(map(str, scan.damage))
+
+    results = list(in_parallel(count, urls))
+    return [extent for extent, _ in results], [line for _, lines in results for line in lines]

@@ -1,0 +1,145 @@
+"""What was seen of each feature."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import ParseError
+from ..format import Records
+from ..format.example import decode_example
+from .content import Content, Span
+
+_WORK_PER_VALUE, _WORK_PER_COLUMN = 300, 6000
+_LONGEST_DIGEST = 32  # Bytes values up to this size are more likely hashes than arrays.
+_SIDES = [re.compile(rf"(^|[/_])({name})$") for name in ("height", "width", "depth|channels")]
+
+
+class Profile:
+    """One feature or feature list. Lengths are those of a value, or of one step."""
+
+    def __init__(self, name: str, is_list: bool) -> None:
+        self.name, self.is_list = name, is_list
+        self.present = 0  # records that have it, with a kind or with steps
+        self.kinds: set[str] = set()
+        self.steps, self.lengths, self.numbers = Span(), Span(), Span()
+        self.content = Content()
+        self.constant: list[int] | None = None  # a few integers that all records share
+
+    def add(self, values: list[Any]) -> int:
+        """Takes the values of some records, and returns the work that it was."""
+        if self.is_list:
+            self.steps.add(*map(len, values))
+            self.present += len(values)
+            values = [step for steps in values for step in steps]
+        else:
+            values = [value for value in values if not isinstance(value, list) or value]
+            self.present += len(values)
+        arrays = [value for value in values if isinstance(value, np.ndarray)]
+        texts = [value for value in values if isinstance(value, bytes)]
+        lists = [value for value in values if isinstance(value, list)]
+        self.lengths.add(*set(map(len, arrays + lists)), *[1] * bool(texts))
+        texts += [text for value in lists for text in value]
+        work = _WORK_PER_COLUMN + _WORK_PER_VALUE * (len(values) + len(texts))
+        if arrays:
+            self._add_numbers(arrays)
+        if texts:
+            self.kinds.add("bytes")
+            work += self.content.add(texts)
+        return work
+
+    def _add_numbers(self, arrays: list[np.ndarray]) -> None:
+        is_first = not self.kinds
+        self.kinds.update(dtype.name for dtype in {array.dtype for array in arrays})
+        numbers = np.concatenate(arrays)
+        if numbers.dtype.kind == "f":
+            numbers = numbers[np.isfinite(numbers)]
+        if len(numbers):
+            ends = numbers.min(), numbers.max()
+            self.numbers.add(*(int(n) if n.dtype == "int64" else float(f"{n:.6g}") for n in ends))
+        if self.kinds == {"int64"} and self.lengths.only in range(1, 6):
+            first = arrays[0].tolist()
+            agrees = (is_first or first == self.constant) and (
+                numbers.reshape(-1, len(first)) == first
+            ).all()
+            self.constant = first if agrees else None
+        else:
+            self.constant = None
+
+
+class RawArray(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class Survey:
+    def __init__(self) -> None:
+        self.profiles: dict[tuple[bool, str], Profile] = {}
+        self.examples = 0
+        self.others = Content()  # records that are no Example
+
+    def add(self, records: Records) -> int:
+        """Returns the work that it was."""
+        columns: dict[tuple[bool, str], list[Any]] = defaultdict(list)
+        others = []
+        for payload in records:
+            try:
+                features, feature_lists = decode_example(payload)
+            except ParseError:
+                others.append(payload)
+                continue
+            for name, value in features.items():
+                columns[False, name].append(value)
+            for name, value in feature_lists.items():
+                columns[True, name].append(value)
+        self.examples += len(records) - len(others)
+        work = records.nbytes + _WORK_PER_VALUE * len(records) + self.others.add(others)
+        for (is_list, name), values in columns.items():
+            if (is_list, name) not in self.profiles:
+                self.profiles[is_list, name] = Profile(name, is_list)
+            work += self.profiles[is_list, name].add(values)
+        return work
+
+    def in_order(self) -> list[Profile]:
+        return [self.profiles[key] for key in sorted(self.profiles)]
+
+    def stated_shapes(self) -> list[list[int]]:
+        """What features such as "shape", or "height" and "width", say in all records."""
+        fixed = {p.name.lower(): p.constant for p in self.in_order() if p.constant}
+        shapes = [value for name, value in fixed.items() if name.endswith("shape")]
+        sides = [next((v for n, v in fixed.items() if side.search(n)), []) for side in _SIDES]
+        if sides[0] and sides[1]:
+            shapes.append([length for side in sides for length in side])
+        return [shape for shape in shapes if min(shape) > 0]
+
+
+def raw_array(profile: Profile, stated_shapes: list[list[int]]) -> RawArray | None:
+    """A guess at the array in values of one size. Nothing in a record says its dtype."""
+    content = profile.content
+    size = (content.inflated if content.kind == "zlib" else content.sizes).only
+    is_plain = content.kind == "binary" and content.kinds.keys() <= {"binary", "text", "zlib"}
+    if not size or profile.lengths.only != 1 or not (is_plain or content.kind == "zlib"):
+        return None
+    for shape in stated_shapes:
+        width, rest = divmod(size, math.prod(shape))
+        if not rest and width in (1, 2, 4, 8):
+            is_float = width > 2 and _holds_floats(content.example, width)
+            dtype = "uint8" if width == 1 else f"{'float' if is_float else 'int'}{8 * width}"
+            return RawArray(dtype, tuple(shape))
+    if size <= _LONGEST_DIGEST and is_plain:
+        return None
+    if size % 4 == 0 and _holds_floats(content.example, 4):
+        return RawArray("float32", (size // 4,))
+    return RawArray("uint8", (size,))
+
+
+def _holds_floats(data: bytes, width: int) -> bool:
+    """Other bytes, read as floats, are all over the range of exponents."""
+    sizes = np.abs(np.frombuffer(data, f"f{width}", len(data) // width))
+    with np.errstate(invalid="ignore"):
+        sizes = sizes[sizes != 0]
+        return bool(len(sizes) and ((sizes > 1e-12) & (sizes < 1e9)).all())

@@ -1,0 +1,105 @@
+"""Check every checksum of every shard, and a manifest's counts; the status is 1 if any is wrong."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from ..errors import DataError, printable
+from ..storage import Storage, redact
+from .common import add_data_arguments, counted, print_json
+from .interrupts import stoppable_storage
+
+if TYPE_CHECKING:
+    from ..manifest import Extent
+
+_CURE = "write it anew with `wds-tfrec index` if the shard is right"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_data_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from concurrent.futures import ThreadPoolExecutor
+
+    from tqdm import tqdm
+
+    from ..manifest import Catalog
+
+    damage: list[DataError] = []
+    records = damaged = empty = 0
+    with stoppable_storage(arguments.storage_options) as storage:
+        catalog = Catalog.build(storage, arguments.urls)
+        shards = len(catalog.urls)
+        with tqdm(unit="B", unit_scale=True, leave=False, disable=None) as bar:
+
+            def check(place: int) -> tuple[int, list[DataError]]:
+                extent = catalog.extents[place] if catalog.extents else None
+                return _check_shard(storage, catalog.urls[place], extent, bar.update)
+
+            bar.set_description_str(f"Verified 0 of {shards:,} shards")
+            pool = ThreadPoolExecutor(min(32, (os.cpu_count() or 1) + 4))
+            try:
+                for done, (sound, errors) in enumerate(pool.map(check, range(shards)), 1):
+                    records += sound
+                    damaged += bool(errors)
+                    empty += not (sound or errors)
+                    damage += errors
+                    bar.set_description_str(f"Verified {done:,} of {shards:,} shards", False)
+                    if errors and not arguments.json:
+                        bar.write("\n".join(printable(str(e)) for e in errors), sys.stdout)
+            finally:
+                pool.shutdown(cancel_futures=True)
+    if arguments.json:
+        found = [vars(error) for error in damage]
+        counts = {"shards": shards, "damaged_shards": damaged, "empty_shards": empty}
+        print_json({**counts, "records": records, "damage": found})
+    else:
+        verdict = f"{counted(len(damage), 'fault')} in {damaged:,} of" if damage else "No damage in"
+        empties = f" ({empty:,} empty)" if empty else ""
+        print(f"{verdict} {counted(shards, 'shard')}{empties}; {counted(records, 'sound record')}.")
+    return 1 if damage else 0
+
+
+def _check_shard(
+    storage: Storage, url: str, extent: Extent | None, advance: Callable[[int], object]
+) -> tuple[int, list[DataError]]:
+    """The number of sound records, and the faults."""
+    from ..format import RecordReader
+
+    name, sound, has_moved = redact(url), 0, False
+    errors: list[DataError] = []
+    try:
+        with RecordReader(storage.open(url), name) as reader:
+            while True:
+                try:
+                    if not (records := reader.read()):
+                        break
+                except DataError as error:
+                    errors.append(DataError(*error.args))  # its traceback would keep the buffers
+                    continue
+                sound += len(records)
+                advance(records.nbytes)
+                has_moved = has_moved or bool(extent and _has_moved(records.places(), extent))
+    except OSError as error:
+        reason = error.strerror or str(error).removeprefix(f"{printable(name)}: ")
+        return sound, [*errors, DataError(f"can't be read: {reason}", name)]
+    if extent and reader.number != extent.records:
+        found = f"has {counted(reader.number, 'record')}, but the manifest says {extent.records:,}"
+        errors.append(DataError(f"{found}; {_CURE}", name))
+    elif has_moved:
+        errors.append(DataError(f"its records are not where the manifest says; {_CURE}", name))
+    return sound, errors
+
+
+def _has_moved(places: Any, extent: Extent) -> bool:
+    marked = places[places[:, 1] % extent.stride == 0].tolist()
+    return any(
+        number // extent.stride < len(extent.offsets)
+        and extent.offsets[number // extent.stride] != offset
+        for _, number, offset, _ in marked
+    )

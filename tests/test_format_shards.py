@@ -19,10 +19,13 @@ from wds_tfrec.errors import DataError
 from wds_tfrec.format import frames, read_frame, source
 
 
-def test_every_sample_shard_reads_as_in_tensorflow(public):
-    with open(public.parent / "expected.tsv") as table:
+@pytest.mark.parametrize("samples", ["data", "public"])
+def test_every_sample_shard_reads_as_in_tensorflow(request, samples):
+    folder = request.getfixturevalue(samples)
+    folder = folder.parent if samples == "public" else folder
+    with open(folder / "expected.tsv") as table:
         for row in csv.DictReader(table, delimiter="\t"):
-            reader = open_reader((public.parent / row["file"]).read_bytes())
+            reader = open_reader((folder / row["file"]).read_bytes())
             payloads = list(reader)
             digest = hashlib.sha256(b"".join(payloads)).hexdigest()
             assert [row["file"], reader.compression, str(len(payloads)), digest] == [*row.values()]

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -121,6 +123,29 @@ def test_only_complete_shards_get_their_names(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out-0", "out-1"]
     assert read(tmp_path / "out-0") == [b"record"] * 2
     assert (tmp_path / "out-1").read_bytes() == b"older"
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_a_writer_that_is_never_closed_warns(tmp_path):
+    with pytest.warns(RuntimeWarning, match="never closed"):
+        TFRecordWriter(tmp_path / "out").write(b"record")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("size", [2000, 100_000], ids=["on closing", "on writing"])
+def test_a_write_that_fails_leaves_no_shard(tmp_path, size):
+    code = """if True:
+        import resource, sys
+        from wds_tfrec import ShardWriter
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+        with ShardWriter(sys.argv[1] + "/%d", maxcount=1) as writer:
+            try:
+                writer.write(bytes(int(sys.argv[2])))
+            except OSError as error:
+                print(error.strerror)
+        print(writer.paths)"""
+    printed = subprocess.check_output([sys.executable, "-c", code, tmp_path, str(size)], text=True)
+    assert (printed, [*tmp_path.iterdir()]) == ("File too large\n[]\n", [])
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 import uuid
+import warnings
+import weakref
 import zlib
 from typing import Any
 
@@ -34,6 +36,8 @@ class TFRecordWriter:
             zlib.compressobj(wbits=_WINDOW_BITS[compression]) if compression else None
         )
         self._file = open(self._partial, "xb")  # noqa: SIM115
+        unclosed = f"{self.path!r} was not written, since its writer was never closed; use `with`"
+        self._reminder = weakref.finalize(self, warnings.warn, unclosed, RuntimeWarning)
 
     def write(self, record: Any) -> None:
         """Takes a dict of features, the bytes of a record, or a protobuf message."""
@@ -70,6 +74,7 @@ class TFRecordWriter:
             self.close()
 
     def _discard(self) -> None:
+        self._reminder.detach()
         with contextlib.suppress(OSError):
             self._file.close()
         with contextlib.suppress(FileNotFoundError):
@@ -120,7 +125,11 @@ class ShardWriter:
         if self._shard is None:
             path = self._pattern % len(self.paths)
             self._shard = TFRecordWriter(path, compression=self._compression)
-        self._shard.write(payload)
+        try:
+            self._shard.write(payload)
+        except BaseException:
+            self._shard, self._closed = None, True  # it has discarded itself
+            raise
         self._count += 1
         self._size += size
         if self._count >= self._maxcount:
@@ -140,10 +149,10 @@ class ShardWriter:
         self.close()
 
     def _finish_shard(self) -> None:
-        if self._shard:
-            self._shard.close()
-            self.paths.append(self._shard.path)
-        self._shard, self._count, self._size = None, 0, 0
+        shard, self._shard, self._count, self._size = self._shard, None, 0, 0
+        if shard:
+            shard.close()
+            self.paths.append(shard.path)
 
 
 def _check_compression(compression: str | None) -> None:

@@ -1,0 +1,102 @@
+"""Measures wds_tfrec beside its peers, and prints Markdown. Run it on an idle machine."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import platform
+import shlex
+import signal
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from processes import HERE, megabytes, prepare, python_for
+from race import race
+from report import markdown
+from sections import SECTIONS
+from workloads import CACHE, OURS, WORKLOADS
+
+GROUPS = {"rates": list(WORKLOADS), "undeclared": ["undeclared-tokens", "undeclared-tabular"]}
+
+
+def parse_options() -> argparse.Namespace:
+    names = [*GROUPS, *WORKLOADS, *SECTIONS]
+    parser = argparse.ArgumentParser(
+        "scripts/benchmark",
+        description=__doc__,
+        epilog=f"Data is made once, in {CACHE} (set WDS_TFREC_BENCHMARK_CACHE to move it).",
+    )
+    add = parser.add_argument
+    add("names", nargs="*", metavar="NAME", help=f"{', '.join(names)} (default: all)")
+    add("--runs", type=int, default=5, help="runs per figure; leaks takes 40 epochs for each (5)")
+    add("--seconds", type=float, default=1.2, help="length of a run, and of the warm-up (1.2)")
+    add("--cores", type=numbers, default=[1, 2], help="numbers of cores to pin to (1,2)")
+    add("--only", choices=["ours"], help="leave out the peers' rates")
+    add("--json", type=Path, metavar="FILE", help="also save the results")
+    add("--chart", metavar="FILE", help="draw the rates, as .png or .svg")
+    add("--redraw", type=Path, metavar="FILE", help="measure nothing, and show saved results")
+    options = parser.parse_intermixed_args()
+    if unknown := set(options.names) - set(names):
+        parser.error(f"unknown: {', '.join(sorted(unknown))}. Choose from {', '.join(names)}")
+    if min(options.runs, options.seconds, *options.cores) <= 0:
+        parser.error("--runs, --seconds and --cores must be positive")
+    if not options.redraw and max(options.cores) > (usable := len(os.sched_getaffinity(0))):
+        parser.error(f"--cores can be at most {usable} here")
+    return options
+
+
+def numbers(text: str) -> list[int]:
+    return sorted(set(map(int, text.split(","))))
+
+
+def hardware() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    models = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return (
+        f"{next(models, platform.machine())}, {os.cpu_count()} cores, "
+        f"{megabytes('MemTotal', 'meminfo') / 1000:.0f} GB, Linux, "
+        f"Python {platform.python_version()}, torch {version('torch')}"
+    )
+
+
+def measure(options: argparse.Namespace) -> dict[str, Any]:
+    command = shlex.join(["scripts/benchmark", *sys.argv[1:]])
+    results = {"command": command, "hardware": hardware(), "rates": [], "sections": {}}
+    results |= {"runs": options.runs, "seconds": options.seconds}
+    chosen = options.names or ["rates", *SECTIONS]
+    for name in dict.fromkeys(each for group in chosen for each in GROUPS.get(group, [group])):
+        print(f"measuring {name}", file=sys.stderr)
+        if name in SECTIONS:
+            results["sections"][name] = SECTIONS[name](options)
+        else:
+            prepare(WORKLOADS[name].data)
+            entries = [
+                {"workload": name, "loader": loader, "cores": cores}
+                for cores in options.cores
+                for loader in [OURS, *([] if options.only else WORKLOADS[name].peers)]
+            ]
+            results["rates"] += race(entries, options.runs, options.seconds)
+        if options.json:  # as it goes, so that a failure loses little
+            options.json.write_text(json.dumps(results, indent=1) + "\n")
+    return results
+
+
+def main() -> None:
+    options = parse_options()
+    for number in signal.SIGTERM, signal.SIGHUP:  # unwind, or frozen runners would stay for ever
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    results = json.loads(options.redraw.read_text()) if options.redraw else measure(options)
+    print(markdown(results), flush=True)
+    if options.chart:
+        if not results["rates"]:
+            raise SystemExit("--chart draws the rates, and none were measured.")
+        command = [python_for("chart"), str(HERE / "chart.py"), options.chart]
+        subprocess.run(command, input=json.dumps(results["rates"]), text=True, check=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -182,10 +182,7 @@ fill_scalars_with(uint64_t gather(uint64_t word, uint64_t bits, size_t n), const
                 output->rows_done > row)
                 break;
             output->rows_done = row + 1;
-            uint8_t *cell = output->data + row * column->itemsize;
-            memcpy(cell, &value, 8);
-            __builtin_prefetch(cell + CACHE_LINE,
-                               1); /* too many columns for the hardware to follow */
+            memcpy(output->data + row * column->itemsize, &value, 8);
             filled++;
         } else if ((nesting & 0xffff) != (LENGTH_TAG(2) | (n + 4) << 8)) {
             break;

@@ -75,4 +75,5 @@ def _show_version() -> int:
 
 
 def _say(level: str, message: object) -> None:
-    print(f"wds-tfrec: {level}: {printable(str(message))}", file=sys.stderr)
+    line = str(message).replace("\n  ", " | ")  # such as the lines that a pipe: command wrote
+    print(f"wds-tfrec: {level}: {printable(line)}", file=sys.stderr)

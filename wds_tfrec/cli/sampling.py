@@ -16,7 +16,7 @@ from ..manifest import Catalog
 from ..storage import Storage, local_path, parent, redact, resolve
 
 # Work is counted in bytes read, or what takes as long. It is not timed, so that results repeat.
-_LOCAL = 48 << 20, 8, 256 << 10  # in all; shards to spread it over; to open a shard
+_LOCAL = 24 << 20, 8, 128 << 10  # in all; shards to spread it over; to open a shard
 _REMOTE = 12 << 20, 4, 1 << 20
 _RECORDS_AT_ONCE = 256
 _SHARDS_MEASURED = 1000
@@ -121,7 +121,7 @@ class Sample:
         """Notes how many records lie in how many bytes of the file."""
         is_plain, step = reader.compression == "none", reader.number // 8 + 1
         # Inflating reads ahead, which only a longer stretch makes a small error.
-        while not is_plain and stream.tell() < 2 << 20 and reader.offset < 16 << 20:
+        while not is_plain and stream.tell() < 2 << 20 and reader.offset < 8 << 20:
             if not reader.skip(step):
                 break
         self._counted_records += reader.number

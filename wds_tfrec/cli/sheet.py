@@ -86,7 +86,9 @@ def draw_sheet(tiles: list[Tile], size: int) -> PIL.Image.Image:
             )
         else:
             draw.text((left + 4, top + 4), _fit(draw, "can't be decoded", size - 4), "red")
-        lines = [(text, "black") for text in tile.labels.values()] + [(tile.key, "#777777")]
+        lines = [(text, "black") for text in tile.labels.values()] + [
+            (f"record {tile.key}", "#777777")
+        ]
         for line, (text, colour) in enumerate(lines):
             draw.text((left, top + size + 2 + line * _LINE), _fit(draw, text, size), colour)
     return sheet

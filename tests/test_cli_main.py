@@ -1,0 +1,103 @@
+import contextlib
+import fcntl
+import os
+import pty
+import signal
+import struct
+import subprocess
+import sys
+import termios
+
+import pytest
+
+import wds_tfrec as wt
+from wds_tfrec.cli import main
+
+COMMAND = [sys.executable, "-m", "wds_tfrec"]
+READERS = [["inspect"], ["preview", "-o", "s.png"], ["verify"], ["index", "-o", "m.json"]]
+
+
+def test_version_names_the_active_code(capsys):
+    assert main(["--version"]) == 0
+    first, *others = capsys.readouterr().out.splitlines()
+    assert first == f"wds-tfrec {wt.__version__}"
+    assert {"records", "crc32c", "jpeg"} <= {line.split(":")[0].strip() for line in others}
+
+
+def test_no_command_shows_the_help(capsys):
+    assert main([]) == 2
+    assert "inspect" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", READERS)
+@pytest.mark.parametrize("url", ["absent\x1b[2J\n", ".", "a{1..", "broken.json"])
+def test_a_mistake_is_one_plain_line(command, url, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "broken.json").write_text("{")
+    assert main([*command, url]) == 2
+    output = capsys.readouterr()
+    assert output.out == ""
+    assert output.err.startswith("wds-tfrec: error: ") and output.err[:-1].isprintable()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["x", "--storage-options", "{'secret': 'hush'}"], "not valid JSON"),
+        (["x", "--storage-options", '["hush"]'], "must be a JSON object"),
+        (["x", "-E\x1b.tfrecord"], r"-E\x1b.tfrecord (put -- before"),
+    ],
+)
+def test_bad_arguments(arguments, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["inspect", *arguments])
+    error = capsys.readouterr().err
+    assert message in error and "hush" not in error
+
+
+def test_a_warning_is_one_line_and_any_encoding_will_do(data):
+    environment = os.environ | {"WDS_TFREC_NO_NATIVE": "1", "PYTHONIOENCODING": "ascii"}
+    environment.pop("_WDS_TFREC_WARNED", None)
+    command = [*COMMAND, "inspect", data / "values.tfrecord"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    (warning,) = done.stderr.splitlines()
+    assert warning.startswith("wds-tfrec: warning: ")
+    assert r'"\u540d\u524d/x.y": wt.Feature' in done.stdout
+
+
+def test_a_closed_pipe_ends_quietly(data):
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [*COMMAND, "inspect", data / "values.tfrecord"]
+    done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE)
+    os.close(writing)
+    assert (done.returncode, done.stderr) == (141, b"")
+
+
+@pytest.mark.parametrize(
+    ("command", "progress"),
+    [(["inspect", "--all"], b"Reading"), (["verify"], b"Verified"), (["index"], b"Counting")],
+)
+def test_a_terminal_shows_progress_and_ctrl_c_ends_an_endless_shard(
+    command, progress, data, tmp_path
+):
+    terminal, device = pty.openpty()
+    fcntl.ioctl(device, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
+    url = f"pipe:while cat '{data}/images.tfrecord'; do sleep 0.05; done"
+    output = ["-o", tmp_path / "m.json"] if command == ["index"] else []
+    with subprocess.Popen([*COMMAND, *command, *output, url], stderr=device) as process:
+        os.close(device)
+        try:
+            shown = b""
+            while progress not in shown:
+                shown += os.read(terminal, 1000)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(60) == 130
+        finally:
+            process.kill()
+    with contextlib.suppress(OSError):
+        while text := os.read(terminal, 1000):
+            shown += text
+    os.close(terminal)
+    assert b"\n" not in shown
+    assert not os.listdir(tmp_path)

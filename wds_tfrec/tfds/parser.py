@@ -1,0 +1,205 @@
+"""The parser that a `features.json` describes."""
+
+from __future__ import annotations
+
+import copy
+import io
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..errors import ParseError, printable
+from ..features import Padding, Parser, make_parser
+from ..features.padding import LENGTH_SUFFIX
+from ..format import Records
+from ..format.example import decode_example
+from ..storage import Storage, parent, resolve
+from ..storage.urls import shown
+from .leaf import Leaf
+from .schema import Steps, build, leaves, map_leaves
+
+_MAX_LABEL_BYTES = 128 << 20
+
+
+def tfds_features(
+    json_path: str | os.PathLike[str],
+    *,
+    only: str | Iterable[str] | None = None,
+    decode_images: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
+) -> TfdsParser:
+    """A `features.json` as a value for `features=`, with `class_names` from the files beside it."""
+    storage, url = Storage(storage_options=storage_options), os.fspath(json_path)
+    tree = read_tree(storage.read_json(url), url)
+    return TfdsParser(tree, only, decode_images, read_class_names(storage, parent(url), tree))
+
+
+def read_tree(description: Any, url: str) -> dict[str, Any]:
+    try:
+        tree = build(description)
+    except (KeyError, TypeError, AttributeError, ValueError, RecursionError) as error:
+        reason = f"{error} is missing or unknown" if isinstance(error, KeyError) else str(error)
+        raise ValueError(
+            f"{shown(url)} is not a features.json as TFDS writes it: {printable(reason)}."
+        ) from error
+    if not (isinstance(tree, dict) and any(leaves(tree))):
+        raise ValueError(f"{shown(url)} must describe a dict of features, as a sample is one.")
+    return tree
+
+
+def read_class_names(storage: Storage, folder: str, tree: Any) -> dict[str, list[str]]:
+    found = {}
+    for leaf in leaves(tree):
+        if leaf.classes is None:
+            continue
+        url = resolve(folder, "-".join(leaf.path).replace("/", ".") + ".labels.txt")
+        try:
+            content = io.BytesIO(storage.read_bytes(url, limit=_MAX_LABEL_BYTES))
+            names = [
+                line.strip() for line in io.TextIOWrapper(content, "utf-8-sig") if line.strip()
+            ]
+            if leaf.classes not in (0, len(names)):
+                raise ValueError(f"it has {len(names)} names for {leaf.classes} classes")
+            found[leaf.key] = names
+        except FileNotFoundError:
+            pass  # the classes have only numbers
+        except (OSError, ValueError) as error:  # the records are of use without the names
+            warnings.warn(
+                f"class_names lacks {leaf.key!r}, since {shown(url)} can't be used ({error}). "
+                "It should be UTF-8 text with one name on each line.",
+                stacklevel=3,
+            )
+    return found
+
+
+class TfdsParser(Parser):
+    """Parses the stored features as declared ones, and then nests and decodes them."""
+
+    batchable = True
+
+    def __init__(
+        self,
+        tree: dict[str, Any],
+        only: str | Iterable[str] | None,
+        decode_images: bool,
+        class_names: dict[str, list[str]],
+    ) -> None:
+        self.class_names = class_names
+        self._described = [leaf.key for leaf in leaves(tree)]
+        if only is not None:
+            tree = _narrowed(tree, [only] if isinstance(only, str) else list(only))
+        if not decode_images:
+            tree = map_leaves(
+                tree, lambda x: Leaf(x.path, x.lengths) if x.encoding == "image" else x
+            )
+        self._tree = tree
+        strict, lenient = _declare(tree, lenient=False), _declare(tree, lenient=True)
+        self._expected = {key for key, feature in strict.items() if feature.default is None}
+        self._strict, self._lenient = make_parser(strict), make_parser(lenient)
+        self._added: list[str] = []
+        self.heavy = any(leaf.encoding == "image" for leaf in leaves(tree))
+
+    def sample(self, payload: bytes, seed: int) -> dict[str, Any]:
+        return {key: column[0] for key, column in self.columns(Records([payload]), None).items()}
+
+    def columns(self, records: Records, seeds: np.ndarray | None) -> dict[str, Any]:
+        stored = self._stored(records)
+        columns = {}
+        for name, node in self._tree.items():
+            if isinstance(node, Leaf) and node.is_column:
+                columns[name] = node.finish(stored[name])
+                continue
+            columns[name] = column = []
+            try:
+                for row in range(len(records)):
+                    column.append(_read(node, stored, row))
+            except ParseError as error:
+                raise ParseError(str(error), len(column)) from None
+        return columns | {key: stored[key] for key in self._added}
+
+    def padded(self, padding: Padding) -> Parser | None:
+        for key in padding.lengths:
+            node = self._tree.get(key)
+            if not (isinstance(node, Leaf) and node.is_column) or node.dtype == "uint64":
+                return None
+        strict, lenient = self._strict.padded(padding), self._lenient.padded(padding)
+        if not (strict and lenient):
+            return None
+        parser = copy.copy(self)
+        parser._strict, parser._lenient = strict, lenient
+        parser._added = [key + LENGTH_SUFFIX for key in padding.lengths]
+        return parser
+
+    def _stored(self, records: Records) -> dict[str, Any]:
+        try:
+            return self._strict.columns(records, None)
+        except ParseError:
+            pass
+        # Optional text and empty sequences may be left out, and features.json doesn't say where.
+        # But with the wrong features.json, that would give empty samples and no error.
+        for row, payload in enumerate(records):
+            try:
+                names = decode_example(payload)[0].keys()
+            except ParseError as error:
+                raise ParseError(str(error), row) from None
+            if missing := sorted(self._expected - names):
+                others = [n for n in names if not any(_is_under(n, k) for k in self._described)]
+                if others:
+                    raise ParseError(
+                        f"features.json does not fit the record, which lacks {missing[:10]} and "
+                        f"has {sorted(others)[:10]}; only= can leave features out",
+                        row,
+                    )
+        return self._lenient.columns(records, None)
+
+
+def _is_under(key: str, branch: str) -> bool:
+    return key == branch or key.startswith(f"{branch}/")
+
+
+def _narrowed(tree: dict[str, Any], names: list[str]) -> dict[str, Any]:
+    keys = [leaf.key for leaf in leaves(tree)]
+    unknown = [name for name in names if not any(_is_under(key, name) for key in keys)]
+    if unknown or not names:
+        raise ValueError(f"only= has {unknown or 'no names'}, but the features are {keys}.")
+    return map_leaves(tree, lambda x: x if any(_is_under(x.key, name) for name in names) else None)
+
+
+def _declare(tree: dict[str, Any], lenient: bool) -> dict[str, Any]:
+    features = {}
+    for leaf in leaves(tree):
+        try:
+            features.update(leaf.declare(lenient))
+        except (ValueError, OverflowError) as error:
+            raise ValueError(
+                f"The TFDS feature {leaf.key!r} can't be read: {error}. Leave it out with only=, "
+                "or declare the stored features with features=."
+            ) from None
+    return features
+
+
+def _read(node: Any, stored: dict[str, Any], row: int) -> Any:
+    if isinstance(node, dict):
+        return {name: _read(child, stored, row) for name, child in node.items()}
+    if isinstance(node, Steps):
+        return _as_steps(_read(node.step, stored, row), node.key, node.depth)
+    return node.read(stored, row)
+
+
+def _as_steps(values: Any, key: str, depth: int) -> list[Any]:
+    """From dicts of sequences to sequences of dicts, through `depth` + 1 levels."""
+    counts = {len(sequence) for sequence in leaves(values)}
+    if len(counts) > 1:
+        raise ParseError(f"the features under {key!r} differ in length: {sorted(counts)}")
+    steps = _unzip(values, max(counts, default=0))
+    return [_as_steps(step, key, depth - 1) for step in steps] if depth else steps
+
+
+def _unzip(values: Any, count: int) -> list[Any]:
+    if not isinstance(values, dict):
+        return list(values)
+    columns = {name: _unzip(child, count) for name, child in values.items()}
+    return [{name: column[i] for name, column in columns.items()} for i in range(count)]

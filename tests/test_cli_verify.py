@@ -3,7 +3,7 @@ import os
 from pathlib import Path
 
 import pytest
-from servers import HttpServer
+from servers import HttpServer, gcs_options
 from shards import write_shards
 
 from wds_tfrec.cli import main
@@ -70,3 +70,11 @@ def test_a_missing_remote_shard_does_not_hide_the_others(verify, tmp_path):
     assert [fault["url"] for fault in report["damage"]] == [server.url + "/part-002.tfrecord"]
     assert report["records"] == 7
     assert "hush" not in json.dumps(report)
+
+
+def test_storage_options_reach_the_store(verify, tmp_path):
+    pytest.importorskip("gcsfs")
+    write_shards(tmp_path / "bucket", [3])
+    with HttpServer(tmp_path) as server:
+        options = json.dumps(gcs_options(server.url))
+        assert verify("gs://bucket/part-000.tfrecord", "--storage-options", options)["records"] == 3

@@ -33,7 +33,9 @@ def steps(loader):
 
 
 def flat(nested):
-    return [value for part in nested for value in (flat(part) if isinstance(part, list) else [part])]
+    return [
+        value for part in nested for value in (flat(part) if isinstance(part, list) else [part])
+    ]
 
 
 def plain(item):

@@ -84,7 +84,8 @@ class IndexedDataset(Dataset[Any]):
         return np.append(scan.offsets, scan.end)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_parser": cloudpickle.dumps((self._parser, self._transform))}
+        functions = cloudpickle.dumps((self._parser, self._transform))
+        return {**vars(self), "_parser": functions, "_transform": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

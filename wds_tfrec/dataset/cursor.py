@@ -67,6 +67,7 @@ class Cursor:
             yield value
             if not self._is_settled:
                 self._tally.counts["filtered"] += rows_in(self._tag)
+                self._tally.counts["map_dropped"] += not self._stage.filters
 
     def rng(self) -> np.random.Generator:
         rows = np.reshape(self._tag, (-1, 4))

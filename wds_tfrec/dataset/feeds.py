@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
+Opened = tuple[int, Iterator[Any]]  # how many items were skipped, and the others
+
 
 class ItemFeed:
     def __init__(self, items: Iterator[Any]) -> None:

@@ -24,6 +24,15 @@ from ..stages.verbs import (
 Hook = Callable[[list[str]], list[str]]
 S = TypeVar("S")
 
+_VERBS: dict[type, str] = {
+    Shuffle: "shuffle",
+    Batch: "batched",
+    Unbatch: "unbatched",
+    Compose: "compose",
+    Epoch: "with_epoch",
+    Repeat: "repeat",
+}
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -62,6 +71,11 @@ class Recipe:
 
     def place(self, kind: type) -> int | None:
         return next((i for i, stage in enumerate(self.stages) if isinstance(stage, kind)), None)
+
+    def label(self, place: int) -> str:
+        """Names a stage for seeds, so that adding a stage of another kind changes no order."""
+        names = [*map(name_of, self.stages), "end"]
+        return f"{names[place]} {names[:place].count(names[place])}"
 
     @property
     def shuffles_shards(self) -> bool:
@@ -131,6 +145,10 @@ class Recipe:
         return " ".join(filter(None, words))
 
 
+def name_of(stage: Stage) -> str:
+    return stage.name if isinstance(stage, EachItem) else _VERBS[type(stage)]
+
+
 def _commutes(stage: Stage) -> bool:
     return isinstance(stage, Repeat) or (isinstance(stage, EachItem) and not stage.user_code)
 
@@ -150,4 +168,4 @@ def _describe(stage: Stage) -> str:
             return f"repeat({stage.times or ''})"
         case EachItem():
             return stage.name if stage.filters else ""
-    return "compose" if isinstance(stage, Compose) else "unbatched"
+    return name_of(stage)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..manifest.catalog import CURES
-from ..plan.steps import Cut, Layout, Tail, ceil_div, dealt
+from ..plan.steps import Cut, Layout, Tail, dealt
 from ..stages.verbs import Batch, Compose, Epoch, Repeat, Unbatch, is_strict
 from .recipe import Recipe
 from .sharing import Lap, Sharing
@@ -29,7 +29,8 @@ class Position:
     earlier: tuple[Stint, ...] = ()
     received: tuple[int, ...] = ()  # by the training loop, from each worker
     dropped: bool = False  # whether a sample was lost on the way here
-    is_own: bool = True  # if not, `dropped` speaks of another rank
+    map_dropped: bool = False  # whether that was by a `map` that returned None
+    is_own: bool = True  # if not, these two speak of another rank
 
 
 class Schedule:
@@ -48,6 +49,7 @@ class Schedule:
         counting = [p for p in (self.batcher_place, recipe.place(Epoch)) if p is not None]
         self.folds_repeat = bool(repeat and repeat.times and all(at < p for p in counting))
         self.times = (repeat and self.folds_repeat and repeat.times) or 1
+        self.rounds_after_batching = (repeat and not self.folds_repeat and repeat.times) or 1
 
     def is_equal_by_counts(self, ranks: int) -> bool:
         """Whether the counts decide the steps of all ranks."""
@@ -145,6 +147,10 @@ class Schedule:
         batch = self.batch if place < (self.batcher_place or 0) else 1
         return Cut(stage.items, 1, self.layout.workers, batch, "free").size(0, worker)
 
+    def rows_per_item(self, place: int) -> int:
+        """The samples in an item that reaches the stage at `place`."""
+        return self.batch if self.batcher_place is not None and self.batcher_place < place else 1
+
     def quota(self) -> int | None:
         """The items that this worker must deliver to keep the ranks in step, if any."""
         recipe = self.recipe
@@ -193,10 +199,7 @@ class Schedule:
             match stage:
                 case Batch():
                     before.append(None if stage.pad else count)
-                    if count is not None:
-                        count = (
-                            ceil_div(count, stage.size) if stage.partial else count // stage.size
-                        )
+                    count = count and stage.batches_of(count)
                 case Unbatch():
                     count = before.pop() if before else None
                 case Epoch():

@@ -24,9 +24,12 @@ if TYPE_CHECKING:
 class Lap(NamedTuple):
     """One pass over the data. Each has a plan of its own."""
 
-    path: tuple[tuple[int, int], ...] = ()  # (stage, round) for each stage that went round again
+    path: tuple[tuple[str, int], ...] = ()  # (stage, round) for each stage that went round again
     part: int = 0  # the round of a repeat that only lengthens the line
     borrows: bool = False  # the consumer's own share gave nothing, so it reads all the data
+
+    def again(self, stage: str, number: int) -> Lap:
+        return self._replace(path=(*self.path, (stage, number))) if number else self
 
 
 class Sharing:

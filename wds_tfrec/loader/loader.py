@@ -35,6 +35,10 @@ _REFUSED = {
     "generator": "use the dataset's seed=",
     "in_order": "batches must come in order to be repeatable",
 }
+_MAP_DROPPED = (
+    "A map dropped a sample by returning None. Other ranks can't know of that, so to resume "
+    "exactly this rank needs its own state. Drop with .select(...), and rank 0's is enough."
+)
 
 
 class Loader:
@@ -208,6 +212,12 @@ class Loader:
         for each in (note, *note.following):
             for message in each.warnings:
                 self._warn(message)
+        if (
+            self._progress.map_dropped
+            and _MAP_DROPPED not in self._warned
+            and self._rank().ranks > 1
+        ):
+            self._warn(_MAP_DROPPED)
 
     def _warn(self, message: str) -> None:
         if message not in self._warned:

@@ -23,14 +23,15 @@ class Progress:
     def move_to(self, position: Position) -> None:
         self.start = position  # of the next pass
         self._received = list(position.received or [0] * self._workers)
-        self._dropped = position.dropped
+        self._dropped, self.map_dropped = position.dropped, position.map_dropped
 
     def set_epoch(self, epoch: int) -> None:
         self.move_to(self.start if epoch == self.start.epoch else Position(epoch))
 
     @property
     def position(self) -> Position:
-        return replace(self.start, received=tuple(self._received), dropped=self._dropped)
+        drops = {"dropped": self._dropped, "map_dropped": self.map_dropped}
+        return replace(self.start, received=tuple(self._received), **drops)
 
     def begin_pass(self) -> int:
         """Returns how many batches an abandoned pass had delivered."""
@@ -47,6 +48,7 @@ class Progress:
             self._received[note.worker] += 1
             self._batches += 1
             self._dropped |= bool(note.counts.get("skips") or note.counts.get("filtered"))
+            self.map_dropped |= bool(note.counts.get("map_dropped"))
         self._last_arrival = perf_counter()
         if note.is_last:
             self.move_to(Position(self.start.epoch + 1))

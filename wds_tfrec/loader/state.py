@@ -30,6 +30,7 @@ def save(recipe: Recipe | None, layout: Layout, position: Position) -> dict[str,
         "received": list(position.received or [0] * layout.workers),
         "earlier": [list(stint) for stint in position.earlier],
         "dropped": position.dropped or not position.is_own,
+        "map_dropped": position.map_dropped,
     }
 
 
@@ -55,7 +56,8 @@ def load(recipe: Recipe | None, layout: Layout, state: Mapping[str, Any]) -> Pos
                 f"it is rank {saved.rank}'s and this is rank {layout.rank}. Their steps are not "
                 "fixed to be equal, so each rank must save and load its own state"
             )
-        return Position(epoch, earlier, received, state["dropped"], is_own or not recipe.may_drop)
+        drops = state["dropped"], state["map_dropped"]
+        return Position(epoch, earlier, received, *drops, is_own=is_own or not recipe.may_drop)
 
     if obstacle := _obstacle_to_another_layout(recipe, state, is_fixed):
         _refuse(
@@ -64,7 +66,8 @@ def load(recipe: Recipe | None, layout: Layout, state: Mapping[str, Any]) -> Pos
             "from the end of an epoch"
         )
     steps = sum(received)
-    assert received == tuple(dealt(steps, w, saved.workers) for w in range(saved.workers))
+    if received != tuple(dealt(steps, w, saved.workers) for w in range(saved.workers)):
+        _refuse(f"its workers did not deliver in turn ({received}), so it needs the saved layout")
     return Position(epoch, (*earlier, Stint(saved.ranks, saved.workers, steps)))
 
 
@@ -102,12 +105,13 @@ def _check_form(state: Any) -> None:
     if state["version"] != VERSION:
         _refuse(f"its version is {state['version']!r}, and this release reads version {VERSION}")
     names = {"data", "seed", "order", "epoch", "rank", "ranks", "received", "earlier", "dropped"}
-    if lacking := names - set(state):
+    if lacking := {*names, "map_dropped"} - set(state):
         _refuse(f"it lacks {sorted(lacking)}")
     if not (
         are_counts([state["epoch"], state["rank"] or 0])
         and are_counts([state["ranks"]], 1)
         and are_counts(state["received"])
+        and state["received"]
         and isinstance(state["earlier"], (list, tuple))
         and all(are_counts(s) and len(s) == 3 and all(s[:2]) for s in state["earlier"])
     ):

@@ -55,6 +55,9 @@ class Batch:
     def user_code(self) -> bool:
         return self.collate not in (None, collate)
 
+    def batches_of(self, items: int) -> int:
+        return -(-items // self.size) if self.partial else items // self.size
+
 
 @dataclass(frozen=True)
 class Unbatch:

@@ -1,0 +1,30 @@
+"""Loaders as users write them, for `wds-tfrec check --pipeline`."""
+
+import os
+
+import torch.distributed as dist
+import webdataset as wds
+from torch.utils.data import DataLoader
+
+import wds_tfrec as wt
+
+
+def tuples(urls):
+    return wt.Loader(
+        wt.TFRecordDataset(urls).shuffle(9).to_tuple("label").batched(8, partial=False)
+    )
+
+
+def forgets_shards(urls):
+    return wt.TFRecordDataset(urls, shard_selection=lambda u: u[dist.get_rank() :: 3]).to_tuple(
+        "label"
+    )
+
+
+def fails_on_one_rank(urls):
+    return wt.TFRecordDataset(urls).map(lambda sample: 1 / (1 - dist.get_rank()) and sample)
+
+
+def unsplit_tar():
+    dataset = wds.WebDataset(os.environ["TAR"], shardshuffle=False, nodesplitter=None)
+    return DataLoader(dataset, batch_size=2)

@@ -1,0 +1,43 @@
+"""Runs real jobs: scripts, torchrun, and the command line."""
+
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+from conftest import skip_outside_ci
+
+TESTS = Path(__file__).parent
+XLA = {"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": "8", "XLA_THREAD_POOL_SIZE": "16"}
+
+
+def python(*arguments, status=0, **environment):
+    path = os.pathsep.join(map(str, [TESTS, TESTS / "jobs", TESTS.parent]))
+    environment = {**os.environ, "PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo", **environment}
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=380,
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def torchrun(ranks, *arguments, **options):
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return python(
+        "-m",
+        "torch.distributed.run",
+        *rendezvous,
+        f"--nproc-per-node={ranks}",
+        *arguments,
+        **options,
+    )
+
+
+def need_xla():
+    if not find_spec("torch_xla"):
+        skip_outside_ci("torch_xla is not installed")

@@ -1,0 +1,32 @@
+"""Real ranks under torchrun, with two workers each and an all-reduce in every step."""
+
+import json
+
+from processes import TESTS, torchrun
+from shards import UNEVEN, flat, write_shards
+
+JOB = TESTS / "jobs" / "gloo_ranks.py"
+
+
+def logged(folder, ranks):
+    return [
+        list(map(json.loads, log.read_text().splitlines()))
+        for log in folder.glob(f"ranks-{ranks}-*")
+    ]
+
+
+def test_uneven_shards_hang_nothing_and_each_record_counts_once(tmp_path):
+    write_shards(tmp_path / "d", UNEVEN)
+    result = json.loads(torchrun(3, JOB, tmp_path / "d" / "*", tmp_path).stdout)
+    assert result == {"len": 43, "gathered": ["rank 1", "rank 2", "rank 2"]}
+    assert [len(rank) for rank in logged(tmp_path, 3)] == [43] * 3
+    assert sorted(flat(logged(tmp_path, 3))) == list(range(1011))
+
+
+def test_a_job_killed_on_four_ranks_continues_on_three(tmp_path):
+    write_shards(tmp_path / "d", UNEVEN)
+    assert "SIGKILL" in torchrun(4, JOB, tmp_path / "d" / "*", tmp_path, 9, status=1).stderr
+    assert [len(rank) for rank in logged(tmp_path, 4)] == [9] * 4
+    torchrun(3, JOB, tmp_path / "d" / "*", tmp_path)
+    up_to_the_checkpoint = [rank[:5] for rank in logged(tmp_path, 4)]
+    assert sorted(flat([up_to_the_checkpoint, logged(tmp_path, 3)])) == list(range(1011))

@@ -1,0 +1,268 @@
+"""The table of steps in docs/epochs.md, row by row."""
+
+import warnings
+from collections import Counter
+from itertools import islice
+
+import pytest
+import webdataset as wds
+from shards import ID, UNEVEN, flat, ids, steps, write_shards
+
+import wds_tfrec as wt
+
+N = sum(UNEVEN)
+both_paths = pytest.mark.parametrize("features", [None, ID], ids=["general", "fast"])
+
+
+@pytest.fixture(scope="module")
+def urls(tmp_path_factory):
+    return write_shards(tmp_path_factory.mktemp("uneven"), UNEVEN)
+
+
+def loaders(urls, ranks, chain, workers=0, **options):
+    datasets = [wt.TFRecordDataset(urls, rank=r, world_size=ranks, **options) for r in range(ranks)]
+    return [wt.Loader(chain(dataset), num_workers=workers) for dataset in datasets]
+
+
+def epoch(loaders):
+    result = [steps(loader) for loader in loaders]
+    assert [len(rank) for rank in result] == [len(loader) for loader in loaders]
+    return result
+
+
+def total(loaders, counter):
+    return sum(loader.stats()[counter] for loader in loaders)
+
+
+def piped(urls):
+    return [f"pipe:cat {url}" for url in urls if not url.endswith("001.tfrecord")]
+
+
+@both_paths
+@pytest.mark.parametrize("ranks, workers", [(1, 0), (1, 2), (3, 0), (3, 2)])
+def test_partial_false_drops_other_records_each_epoch(urls, features, ranks, workers):
+    group = loaders(
+        urls, ranks, lambda d: d.shuffle(50).batched(20, partial=False), workers, features=features
+    )
+    dropped = set()
+    for _ in range(3):
+        result = epoch(group)
+        assert {len(rank) for rank in result} == {N // (20 * ranks)}
+        assert len(set(flat(result))) == len(flat(result)) == N - N % (20 * ranks)
+        assert total(group, "dropped") == N % (20 * ranks)
+        dropped.add(frozenset(range(N)) - set(flat(result)))
+    assert len(dropped) == 3
+
+
+@both_paths
+@pytest.mark.parametrize("ranks, size", [(1, 16), (3, 16), (10, 101), (8, 1000)])
+def test_pad_scores_each_record_once_in_one_shape(urls, features, ranks, size):
+    group = loaders(urls, ranks, lambda d: d.batched(size, pad=True), features=features)
+    batches = [list(loader) for loader in group]
+    count = -(-N // (size * ranks))
+    assert {len(rank) for rank in batches} == {count} == {len(loader) for loader in group}
+    assert {len(batch[key]) for batch in flat(batches) for key in batch} == {size}
+    assert sorted(flat([ids(batch) for batch in flat(batches)])) == list(range(N))
+    assert total(group, "padded") == count * size * ranks - N
+
+
+@both_paths
+def test_fewer_records_than_ranks(tmp_path, features):
+    few = write_shards(tmp_path, [3])
+    assert epoch(loaders(few, 5, lambda d: d.batched(4, pad=True), features=features)) == [
+        [[0]],
+        [[1]],
+        [[2]],
+        [[]],
+        [[]],
+    ]
+    with pytest.raises(ValueError, match="pad=True"):
+        list(loaders(few, 5, lambda d: d.batched(4), features=features)[0])
+    with pytest.warns(UserWarning, match="no steps"):
+        assert not flat(epoch(loaders(few, 5, lambda d: d.batched(4, partial=False))))
+
+
+@both_paths
+@pytest.mark.parametrize("workers", [0, 2])
+def test_partial_true_shortens_the_last_two_steps(urls, features, workers):
+    result = epoch(loaders(urls, 2, lambda d: d.batched(101), workers, features=features))
+    assert [list(map(len, rank)) for rank in result] == [[101] * 5 + [1], [101] * 4 + [51, 50]]
+    assert sorted(flat(result)) == list(range(N))
+
+
+def test_unbatched_ranks_are_evened_by_fewer_repeats_than_ranks(urls):
+    group = loaders(urls, 4, lambda d: d.shuffle(10))
+    with pytest.warns(UserWarning, match="repeats one"):
+        result = epoch(group)
+    assert [len(rank) for rank in result] == [253] * 4
+    assert set(flat(result)) == set(range(N))
+    assert total(group, "repeats") == 1
+
+
+@both_paths
+@pytest.mark.parametrize("workers", [0, 3])
+def test_with_epoch_counts_items_per_rank_at_its_place(urls, features, workers):
+    after = epoch(
+        loaders(
+            urls, 2, lambda d: d.shuffle(9).batched(8).with_epoch(7), workers, features=features
+        )
+    )
+    before = epoch(
+        loaders(
+            urls, 2, lambda d: d.shuffle(9).with_epoch(50).batched(8), workers, features=features
+        )
+    )
+    assert [list(map(len, rank)) for rank in after] == [[8] * 7] * 2
+    assert [list(map(len, rank)) for rank in before] == [[8] * 6 + [2]] * 2
+    assert len(set(flat(after))) == 112
+    assert len(set(flat(before))) == 100
+
+
+def test_with_epoch_fills_and_plans_afresh(urls):
+    [loader] = loaders(urls, 1, lambda d: d.with_epoch(2 * N + 5))
+    assert flat(steps(loader)) == [*range(N), *range(N), *range(5)]
+    assert loader.stats()["repeats"] == N + 5
+    [loader] = loaders(urls[2], 1, lambda d: d.shuffle(10).with_epoch(100))
+    assert max(flat([steps(loader) for _ in range(6)])) > 500  # not only the start of the shard
+
+
+def test_cutting_without_shuffling_warns(urls):
+    with pytest.warns(UserWarning, match="same records"):
+        assert flat(steps(wt.TFRecordDataset(urls).with_epoch(3))) == [0, 1, 2]
+
+
+def test_a_filter_gives_masked_rows_or_repeats(urls):
+    def keep(sample):
+        return sample["id"] < 400  # nothing at all for the last rank
+
+    padded = epoch(loaders(urls, 3, lambda d: d.select(keep).batched(16, pad=True), features=ID))
+    assert sorted(flat(padded)) == list(range(400))
+    group = loaders(urls, 3, lambda d: d.select(keep).batched(16), features=ID)
+    with pytest.warns(UserWarning, match="Over 1%") as caught:
+        result = epoch(group)
+    assert len(caught) == 2  # one for each rank that ran short
+    assert set(flat(result)) == set(range(400))
+    assert total(group, "repeats") == N - 400
+
+
+def test_a_few_repeats_pass_without_a_warning(urls):
+    group = loaders(urls, 3, lambda d: d.select(lambda s: s["id"] != 5).batched(16))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert len(flat(epoch(group))) == N
+    assert total(group, "repeats") == 1
+
+
+def test_dropping_whole_batches_keeps_steps_equal(urls):
+    group = loaders(
+        urls, 3, lambda d: d.batched(16).select(lambda b: b["id"][0] != 16), features=ID
+    )
+    with pytest.warns(UserWarning, match="Over 1%"):
+        assert [len(rank) for rank in epoch(group)] == [22] * 3
+
+
+def test_compose_on_several_ranks_needs_a_fixed_length(urls):
+    def halve(samples):
+        return islice(samples, 0, None, 2)
+
+    with pytest.raises(ValueError, match="with_epoch.*equal_steps=False"):
+        list(loaders(urls, 2, lambda d: d.compose(halve).batched(4))[0])
+    fixed = epoch(loaders(urls, 2, lambda d: d.compose(halve).batched(4).with_epoch(70)))
+    assert [len(rank) for rank in fixed] == [70, 70]
+    free = loaders(urls, 2, lambda d: d.compose(halve), equal_steps=False)
+    assert len(flat([steps(loader) for loader in free])) == 506
+    with pytest.raises(TypeError, match="with_length"):
+        len(free[0])
+
+
+def test_unknown_counts_on_several_ranks(urls):
+    [loader, _] = loaders(piped(urls), 2, lambda d: d.batched(4))
+    with pytest.raises(ValueError, match="wds-tfrec index.*counts=.*with_epoch.*equal_steps=False"):
+        next(iter(loader))
+    with pytest.raises(TypeError, match="wds-tfrec index"):
+        len(loader)
+    for cure in ({"counts": [1, 997, 13]}, {"counts": "scan"}):
+        assert sorted(flat(epoch(loaders(piped(urls), 2, lambda d: d.batched(4), **cure)))) == list(
+            range(N)
+        )
+    free = loaders(piped(urls), 2, lambda d: d.batched(4), equal_steps=False)
+    assert sorted(flat([steps(loader) for loader in free])) == list(range(N))
+    for loader in loaders(piped(urls), 2, lambda d: d.repeat().batched(4)):
+        assert len(steps(islice(loader, 300))) == 300
+
+
+def test_with_epoch_and_pad_evaluate_exactly_without_counts(urls):
+    result = epoch(loaders(piped(urls), 2, lambda d: d.batched(100, pad=True).with_epoch(12)))
+    assert sorted(flat(result)) == list(range(N))
+    with pytest.raises(ValueError, match="never drops"):
+        epoch(loaders(piped(urls), 2, lambda d: d.batched(100, pad=True).with_epoch(9)))
+
+
+def test_uneven_shards_split_by_shards_are_loud(urls):
+    with pytest.raises(ValueError, match="never drops"):
+        epoch(loaders(urls, 2, lambda d: d.batched(10, pad=True), split_by="shards"))
+    group = loaders(urls, 2, lambda d: d.batched(10), split_by="shards")
+    with pytest.warns(UserWarning) as caught:
+        result = epoch(group)
+    assert {str(w.message)[:10] for w in caught} == {"The shards", "Over 1% of"}
+    assert total(group, "dropped") == N - len(set(flat(result))) == total(group, "repeats")
+
+
+def test_a_lone_rank_that_filters_repeats_nothing(urls):
+    [loader] = loaders(
+        urls, 1, lambda d: d.select(lambda s: s["id"] % 2).batched(10), 2, features=ID
+    )
+    assert sorted(flat(result := steps(loader))) == list(range(1, N, 2))
+    assert len(result) <= len(loader) == 102
+
+
+@both_paths
+@pytest.mark.parametrize("ranks, workers", [(1, 0), (4, 0), (2, 3)])
+def test_repeat_gives_each_record_that_often(urls, features, ranks, workers):
+    for chain in (lambda d: d.shuffle(30).repeat(3).batched(16), lambda d: d.batched(16).repeat(3)):
+        result = epoch(loaders(urls, ranks, chain, workers, features=features))
+        assert len({len(rank) for rank in result}) == 1
+        assert Counter(flat(result)) == dict.fromkeys(range(N), 3)
+
+
+def test_each_pass_of_a_repeat_is_whole_and_new(urls):
+    order = flat(steps(islice(wt.TFRecordDataset(urls).repeat().shuffle(100), 2 * N)))
+    assert sorted(order[:N]) == sorted(order[N:]) == list(range(N))
+    assert order[:N] != order[N:]
+
+
+@pytest.mark.parametrize(
+    "chain",
+    [
+        lambda d: d.select(lambda s: False).repeat(),
+        lambda d: d.select(lambda s: False).repeat(2),
+        lambda d: d.select(lambda s: False).with_epoch(5),
+        lambda d: d.batched(2000, partial=False).repeat(),
+    ],
+)
+def test_repeating_an_empty_stream_raises(urls, chain):
+    with pytest.raises(ValueError, match="empty stream"):
+        next(iter(chain(wt.TFRecordDataset(urls))))
+
+
+@pytest.mark.parametrize(
+    "chain",
+    [
+        lambda d: d.batched(7).unbatched().shuffle(20).batched(16),
+        lambda d: d.listed(7).unbatched().batched(16),
+        lambda d: d.batched(8).listed(3).map(lambda group: {"id": flat([ids(b) for b in group])}),
+        lambda d: d.map(dict, handler=wds.warn_and_continue).shuffle(20).batched(16),
+    ],
+)
+def test_regrouping_keeps_steps_equal_and_records_single(urls, chain):
+    result = epoch(loaders(urls, 3, chain, 2))
+    assert len({len(rank) for rank in result}) == 1
+    assert sorted(flat(result)) == list(range(N))
+
+
+def test_length_only_sets_len(urls):
+    for dataset in (wt.TFRecordDataset(urls, length=5), wt.TFRecordDataset(urls).with_length(5)):
+        assert len(dataset) == 5
+        assert len(steps(dataset)) == N
+    with pytest.raises(TypeError, match="for ever"):
+        len(wt.TFRecordDataset(urls).repeat())

@@ -11,9 +11,13 @@ import signal
 import subprocess
 import sys
 from importlib.metadata import version
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
+from statistics import median
 from typing import Any
 
+from pipelines import forms
 from processes import HERE, megabytes, prepare, python_for
 from race import race
 from report import markdown
@@ -33,7 +37,7 @@ def parse_options() -> argparse.Namespace:
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help=f"{', '.join(names)} (default: all)")
     add("--runs", type=int, default=5, help="runs per figure; leaks takes 40 epochs for each (5)")
-    add("--seconds", type=float, default=1.2, help="length of a run, and of the warm-up (1.2)")
+    add("--seconds", type=float, default=1.0, help="length of a run, and of the warm-up (1)")
     add("--cores", type=numbers, default=[1, 2], help="numbers of cores to pin to (1,2)")
     add("--only", choices=["ours"], help="leave out the peers' rates")
     add("--json", type=Path, metavar="FILE", help="also save the results")
@@ -63,9 +67,28 @@ def hardware() -> str:
     )
 
 
+def rates(name: str, options: argparse.Namespace) -> list[dict[str, Any]]:
+    """Each loader's best form, for each number of cores."""
+    work = WORKLOADS[name]
+    prepare(work.data)
+    entries = [
+        {"workload": name, "loader": loader, "cores": cores, **form}
+        for cores in options.cores
+        for loader in [OURS, *([] if options.only else work.peers)]
+        for form in forms(work, loader, cores)
+    ]
+    groups = groupby(race(entries, options.runs, options.seconds), itemgetter("loader", "cores"))
+    return [max(group, key=lambda result: median(result["rates"])) for _, group in groups]
+
+
 def measure(options: argparse.Namespace) -> dict[str, Any]:
     command = shlex.join(["scripts/benchmark", *sys.argv[1:]])
-    results = {"command": command, "hardware": hardware(), "rates": [], "sections": {}}
+    results: dict[str, Any] = {
+        "command": command,
+        "hardware": hardware(),
+        "rates": [],
+        "sections": {},
+    }
     results |= {"runs": options.runs, "seconds": options.seconds}
     chosen = options.names or ["rates", *SECTIONS]
     for name in dict.fromkeys(each for group in chosen for each in GROUPS.get(group, [group])):
@@ -73,13 +96,7 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
         if name in SECTIONS:
             results["sections"][name] = SECTIONS[name](options)
         else:
-            prepare(WORKLOADS[name].data)
-            entries = [
-                {"workload": name, "loader": loader, "cores": cores}
-                for cores in options.cores
-                for loader in [OURS, *([] if options.only else WORKLOADS[name].peers)]
-            ]
-            results["rates"] += race(entries, options.runs, options.seconds)
+            results["rates"] += rates(name, options)
         if options.json:  # as it goes, so that a failure loses little
             options.json.write_text(json.dumps(results, indent=1) + "\n")
     return results
@@ -87,7 +104,7 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
 
 def main() -> None:
     options = parse_options()
-    for number in signal.SIGTERM, signal.SIGHUP:  # unwind, or frozen runners would stay for ever
+    for number in signal.SIGTERM, signal.SIGHUP:  # unwind, which ends the runners
         signal.signal(number, lambda number, _: sys.exit(128 + number))
     results = json.loads(options.redraw.read_text()) if options.redraw else measure(options)
     print(markdown(results), flush=True)

@@ -39,7 +39,9 @@ def ours(work: Workload, urls: list[str], cores: int) -> Batches:
     return wt.Loader(dataset, num_workers=_workers(cores))
 
 
-def tf_data(work: Workload, urls: list[str], cores: int) -> Batches:
+def tf_data(
+    work: Workload, urls: list[str], cores: int, buffer_mb: int = 8, readers: int | None = None
+) -> Batches:
     import tensorflow as tf
 
     auto = tf.data.AUTOTUNE
@@ -62,12 +64,13 @@ def tf_data(work: Workload, urls: list[str], cores: int) -> Batches:
         window = tf.concat([start[:2], size[:2]], 0)
         image = tf.io.decode_and_crop_jpeg(sample["image"], window, channels=3)
         image = tf.image.resize(image, (224, 224))
-        return {**sample, "image": tf.image.random_flip_left_right(tf.cast(image, tf.uint8))}
+        return {**sample, "image": tf.cast(tf.image.random_flip_left_right(image), tf.uint8)}
 
     records = tf.data.TFRecordDataset(
         tf.data.Dataset.from_tensor_slices(urls).shuffle(len(urls)).repeat(),
         compression_type="GZIP" if work.data.endswith("gzip") else "",
-        buffer_size=8 << 20,
+        buffer_size=buffer_mb << 20,
+        num_parallel_reads=readers,
     ).shuffle(work.shuffle)
     parallel = {"num_parallel_calls": auto, "deterministic": False}
     if "image" in work.columns:
@@ -76,6 +79,14 @@ def tf_data(work: Workload, urls: list[str], cores: int) -> Batches:
         batches = records.batch(work.batch, drop_remainder=True)
         batches = batches.map(lambda batch: tf.io.parse_example(batch, features), **parallel)
     return batches.prefetch(auto).as_numpy_iterator()
+
+
+def forms(work: Workload, loader: str, cores: int) -> list[dict[str, int]]:
+    """Options of a pipeline whose best choice depends on the machine, so that all are measured."""
+    if loader != "tf.data" or "image" in work.columns:
+        return [{}]
+    parallel = [{"buffer_mb": 1, "readers": cores}] if cores > 1 else []
+    return [{"buffer_mb": 8}, {"buffer_mb": 1}, *parallel]
 
 
 def dali(work: Workload, urls: list[str], cores: int) -> Batches:
@@ -89,7 +100,8 @@ def dali(work: Workload, urls: list[str], cores: int) -> Batches:
         for name, (dtype, shape) in work.columns.items()
     }
 
-    @pipeline_def(batch_size=work.batch, num_threads=cores, device_id=None, seed=0)
+    # The static executor is the faster one on a CPU.
+    @pipeline_def(batch_size=work.batch, num_threads=cores, device_id=None, exec_dynamic=False)
     def graph() -> tuple[Any, ...]:
         sample = fn.readers.tfrecord(
             path=urls,
@@ -100,10 +112,14 @@ def dali(work: Workload, urls: list[str], cores: int) -> Batches:
         )
         if "image" in sample:
             image = fn.decoders.image_random_crop(
-                sample["image"], random_area=(0.08, 1), random_aspect_ratio=(3 / 4, 4 / 3)
+                sample["image"],
+                random_area=(0.08, 1),
+                random_aspect_ratio=(3 / 4, 4 / 3),
+                use_fast_idct=True,
             )
-            image = fn.resize(image, size=(224, 224))
-            sample["image"] = fn.flip(image, horizontal=fn.random.coin_flip())
+            sample["image"] = fn.resize_crop_mirror(
+                image, size=(224, 224), mirror=fn.random.coin_flip(), antialias=False
+            )
         return tuple(sample[name] for name in work.columns)
 
     pipeline = graph()
@@ -164,7 +180,7 @@ def _workers(cores: int) -> int:
 
 
 # A loader's pipeline, and the module whose import is not charged to it.
-LOADERS = {
+LOADERS: dict[str, tuple[Callable[..., Batches], str]] = {
     OURS: (ours, "wds_tfrec.loader"),
     "tf.data": (tf_data, "tensorflow"),
     "DALI": (dali, "nvidia.dali"),

@@ -43,7 +43,7 @@ def overlay(package: str) -> str:
 
 def _variables(packages: list[str]) -> dict[str, str]:
     path = filter(None, [*map(overlay, packages), os.environ.get("PYTHONPATH")])
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(path), "TF_CPP_MIN_LOG_LEVEL": "2"}
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(path), "TF_CPP_MIN_LOG_LEVEL": "3"}
 
 
 def prepare(data: str) -> None:
@@ -65,14 +65,17 @@ class Child:
         packages = [loader] * (loader in ("tfrecord", "webdataset"))
         packages += ["pillow-simd"] * arguments.get("workload", "").endswith("simd")
         self._name = f"{function} {arguments}"
-        pinned = sorted(os.sched_getaffinity(0))[:cores]
+
+        def set_apart() -> None:  # before any library sizes its thread pool
+            os.setpgid(0, 0)
+            os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+
         self.process = subprocess.Popen(
             [python_for(loader), __file__, function, json.dumps(arguments)],
             env=_variables(packages),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            start_new_session=True,
-            preexec_fn=lambda: os.sched_setaffinity(0, pinned),  # before any pool takes its size
+            preexec_fn=set_apart,
         )
 
     def receive(self) -> Any:

@@ -14,6 +14,7 @@ import sys
 import time
 from array import array
 from contextlib import ExitStack
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -75,20 +76,24 @@ def _rates(arrivals: list[float], turns: list[tuple[float, float]]) -> list[floa
     ]
 
 
-def run(workload: str, loader: str, cores: int, server: str | None = None) -> None:
+def run(workload: str, loader: str, cores: int, server: str | None = None, **form: int) -> None:
     """A runner: reports after its imports, after its first batch, and when it gets SIGUSR1."""
     work, (pipeline, module) = WORKLOADS[workload], LOADERS[loader]
     importlib.import_module(module)
+    package = module.removesuffix(".loader")
+    versions = [f"{loader} {getattr(sys.modules[package], '__version__', 0) or version(package)}"]
     if "image" in work.columns and (loader == "webdataset" or not work.declared):
         importlib.import_module("torchvision.transforms.v2")
+        pillow = "pillow-simd" if workload.endswith("simd") else "Pillow"
+        versions.append(f"{pillow} {sys.modules['PIL'].__version__}")
     urls = [f"{server}/{Path(path).name}" if server else path for path in shards(work.data)]
     asked: list[float] = []
     signal.signal(signal.SIGUSR1, lambda *_: asked.append(time.monotonic()))
-    send({"import_mb": reset_peak(), "version": _version(module)})
+    send({"import_mb": reset_peak(), "versions": versions})
     sys.stdin.read()
 
     start = time.monotonic()
-    batches = iter(pipeline(work, urls, cores))
+    batches = iter(pipeline(work, urls, cores, **form))
     first = next(batches)
     send({"first_batch_s": time.monotonic() - start})
     _check(first, work)
@@ -110,10 +115,3 @@ def _check(batch: dict[str, Any], work: Workload) -> None:
         found = str(batch[name].dtype).removeprefix("torch."), tuple(batch[name].shape)
         if found not in [(dtype, (work.batch, *each)) for each in shapes]:
             raise SystemExit(f"{name} is {found}, not {work.batch} of {dtype} {shape}")
-
-
-def _version(module: str) -> str:
-    from importlib.metadata import version
-
-    package = sys.modules[module.removesuffix(".loader")]
-    return getattr(package, "__version__", None) or version(module)

@@ -48,7 +48,8 @@ def rate_tables(results: list[dict[str, Any]]) -> tuple[list[Row], list[Row]]:
         speed = speeds.setdefault((name, loader), {"workload": name, "loader": loader})
         speed[f"records/s, {label}"] = spread(result["rates"])
         ours, ratio = rates.get((name, OURS, cores)), f"{OURS} / peer, {label}"
-        speed[ratio] = ""
+        if any(other != OURS for _, other, _ in rates):
+            speed[ratio] = ""  # so that the column stands beside its rates
         if ours and loader != OURS:
             speed[ratio] = _against(ours / rates[key], work.peers[loader] if cores == 1 else None)
         if cores > 1 and (alone := rates.get((name, loader, 1))):
@@ -65,7 +66,7 @@ def markdown(results: dict[str, Any]) -> str:
     parts = [f"`{results['command']}` on {results['hardware']}."]
     if rates := results["rates"]:
         speeds, costs = rate_tables(rates)
-        versions = ", ".join(dict.fromkeys(f"{r['loader']} {r['version']}" for r in rates))
+        versions = ", ".join(dict.fromkeys(each for r in rates for each in r["versions"]))
         parts += [
             "## rates",
             f"Median (lowest-highest) of {results['runs']} runs of {results['seconds']:g} s, taken "

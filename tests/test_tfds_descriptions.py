@@ -136,7 +136,7 @@ def test_an_absent_sequence_is_empty_unless_the_record_is_of_another_dataset(loa
     [
         (old_image(), {"x": png([[1]])}, {"x": b"no"}, "'x'.*not an image"),
         (old_tensor("int8"), {"x": 1}, {"x": 300}, "'x'.*300"),
-        (old_tensor("int8"), {"x": 1}, {}, "'x' is missing"),
+        (old_tensor("int8"), {"x": 1}, {}, "does not fit the record, which lacks .'x'"),
         (old_tensor("int8"), {"x": 1}, b"\xff", "not an Example"),
         (
             old_tensor("int8", [None, None], encoding="bytes"),

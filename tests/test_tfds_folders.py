@@ -127,7 +127,7 @@ def test_other_file_formats(zoo, file_format):
     edit_info(zoo, fileFormat=file_format)
     with pytest.raises(ValueError, match=f"stored as '{file_format}'.*convert_format"):
         wt.from_tfds(zoo, "train")
-    edit_info(zoo, alternativeFileFormats=["tfrecord"])
+    edit_info(zoo, alternativeFileFormats=["TFRecord"])
     assert texts(zoo) == TEXTS
 
 
@@ -162,6 +162,7 @@ def test_bad_dataset_info(zoo, split, message):
         ("val", {}, r"no split 'val'.*\['train', 'test'\]"),
         ("train[:5]", {}, "past the 4 records"),
         ("train[:1%]", {}, "selects no records"),
+        ("train[3:2]+test", {}, "ends before it starts"),
         ("train[::2]", {}, "not of a form"),
         ("train[1]", {}, "not of a form"),
         ("train[:0.5]", {}, "not of a form"),

@@ -293,8 +293,10 @@ def selected(builder, split):
         parts = builder.info.splits[split].file_instructions
     except (ValueError, NotImplementedError):
         return []
-    # A slice that ends before it starts can get a negative count.
-    return [(part.basename(), part.skip, part.take) for part in parts if part.take > 0]
+    [bounds] = tfds.core.splits.AbstractSplit.from_spec(split).to_absolute(builder.info.splits)
+    if bounds.to is not None and bounds.to < (bounds.from_ or 0):
+        return []  # TFDS gets a negative count, which it may take for "the rest of the shard"
+    return [(part.basename(), part.skip, part.take) for part in parts]
 
 
 results = {}

@@ -106,7 +106,7 @@ def _read_info(storage: Storage, folder: str) -> dict[str, Any]:
             f"{shown(url)} does not describe a prepared dataset: {printable(reason)}. "
             "TFRecordDataset can read the shards without it."
         ) from error
-    if "tfrecord" not in formats:
+    if "tfrecord" not in (str(name).lower() for name in formats):
         raise ValueError(
             f"{shown(folder)} is stored as {formats[0]!r}, and only TFRecord can be read. Prepare "
             'it with file_format="tfrecord", or run `tfds convert_format`.'

@@ -98,6 +98,7 @@ class TfdsParser(Parser):
         self._tree = tree
         strict, lenient = _declare(tree, lenient=False), _declare(tree, lenient=True)
         self._expected = {key for key, feature in strict.items() if feature.default is None}
+        self._required = {key for key, feature in lenient.items() if feature.default is None}
         self._strict, self._lenient = make_parser(strict), make_parser(lenient)
         self._added: list[str] = []
         self.heavy = any(leaf.encoding == "image" for leaf in leaves(tree))
@@ -145,12 +146,12 @@ class TfdsParser(Parser):
                 names = decode_example(payload)[0].keys()
             except ParseError as error:
                 raise ParseError(str(error), row) from None
-            if missing := sorted(self._expected - names):
+            if missing := self._expected - names:
                 others = [n for n in names if not any(_is_under(n, k) for k in self._described)]
-                if others:
+                if others or missing & self._required:
                     raise ParseError(
-                        f"features.json does not fit the record, which lacks {missing[:10]} and "
-                        f"has {sorted(others)[:10]}; only= can leave features out",
+                        f"features.json does not fit the record, which lacks {sorted(missing)[:10]}"
+                        f" and has {sorted(others or names)[:10]}; only= can leave features out",
                         row,
                     )
         return self._lenient.columns(records, None)

@@ -59,4 +59,7 @@ def _slice(term: str, shards: Mapping[str, list[int]]) -> dict[str, range]:
         start, stop = (
             None if bound is None else round(bound * total / 100) for bound in (start, stop)
         )
-    return {name: range(total)[start:stop]}
+    records = range(total)[start:stop]
+    if records.stop < records.start:
+        raise ValueError(f"The split {term!r} ends before it starts.")
+    return {name: records}

@@ -50,11 +50,17 @@ def planning(ranks: int, workers: int) -> dict[str, float]:
     urls = [f"http://127.0.0.1/train-{shard:06}.tfrecord" for shard in range(100_000)]
     dataset = TFRecordDataset(urls, counts=[100_000] * len(urls), rank=ranks - 1, world_size=ranks)
     recipe = dataset.shuffle(10_000).batched(256)._recipe
+    built = time.monotonic()
     schedule = Schedule(recipe, Layout(ranks - 1, ranks, workers - 1, workers), Position(0))
     lanes = schedule.sharing.order(Lap()).lanes()
     seconds, records = time.monotonic() - start, sum(len(v.numbers) for x in lanes for v in x)
     assert abs(records - 10**10 / ranks / workers) <= 256
-    return {"records": records, "seconds": seconds, "mb": peak() - before}
+    return {
+        "records": records,
+        "building": built - start,
+        "seconds": seconds,
+        "mb": peak() - before,
+    }
 
 
 def volumes(records: int) -> dict[str, float]:

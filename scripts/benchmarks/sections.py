@@ -35,7 +35,8 @@ def planning(options: Namespace) -> Table:
     for ranks in 1, 8, 4096:
         found = call("probes.planning", 1, ranks=ranks, workers=8)
         row = {"ranks x workers": f"{ranks:,} x 8", "its records": f"{found['records']:,}"}
-        row |= {"seconds": f"{found['seconds']:.2f}", "MB": f"{found['mb']:.0f}"}
+        row["building the dataset, s"] = f"{found['building']:.2f}"
+        row |= {"with the plan, s": f"{found['seconds']:.2f}", "MB": f"{found['mb']:.0f}"}
         row["target"] = verdict("under 1 s and 100 MB", found["seconds"] < 1 and found["mb"] < 100)
         rows.append(row)
     return "One consumer's plan for 100,000 shards of 10 billion records, from the URLs on.", rows

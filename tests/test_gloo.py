@@ -17,7 +17,7 @@ def logged(folder, ranks):
 
 def test_uneven_shards_hang_nothing_and_each_record_counts_once(tmp_path):
     write_shards(tmp_path / "d", UNEVEN)
-    result = json.loads(torchrun(3, JOB, tmp_path / "d" / "*", tmp_path).stdout)
+    result = json.loads(torchrun(3, JOB, tmp_path / "d" / "*", tmp_path).stdout.splitlines()[-1])
     assert result == {"len": 43, "gathered": ["rank 1", "rank 2", "rank 2"]}
     assert [len(rank) for rank in logged(tmp_path, 3)] == [43] * 3
     assert sorted(flat(logged(tmp_path, 3))) == list(range(1011))

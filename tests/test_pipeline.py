@@ -335,3 +335,15 @@ def test_the_rank_comes_from_the_environment_last(urls, monkeypatch):
     for wrong in ({"rank": 1}, {"rank": 2, "world_size": 2}):
         with pytest.raises(ValueError, match="go together"):
             wt.TFRecordDataset(urls, **wrong)
+
+
+def test_nested_values_are_padded_batched_and_unbatched(urls):
+    def nest(sample):
+        return {"objects": {"box": np.ones((sample["id"] % 2 + 1, 2), np.int8), "none": {}}}
+
+    dataset = wt.TFRecordDataset(urls, features=ID).map(nest).pad_to({"objects/box": 2})
+    assert plain(next(iter(dataset.batched(3).unbatched()))) == {
+        "objects": {"box": ("torch.int8", [[1, 1], [0, 0]]), "none": {}},
+        "objects/box/length": ("torch.int64", 1),
+        "__key__": "0:0",
+    }

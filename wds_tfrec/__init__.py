@@ -52,11 +52,11 @@ if TYPE_CHECKING:
     from .dataset import TFRecordDataset
     from .errors import DataError
     from .features import Feature
+    from .for_webdataset import split_by_core, tfrecord_to_samples
     from .images import Image
     from .indexed import IndexedDataset
     from .loader import Loader
     from .stages.decoding import decode
-    from .for_webdataset import split_by_core, tfrecord_to_samples
     from .tfds import from_tfds, tfds_features
     from .writers import ShardWriter, TFRecordWriter
 

@@ -68,7 +68,8 @@ def to_xla_device(
                 skeleton, tensors = split(batch)
                 keys = top_level_keys(skeleton)
                 named = {
-                    keys.get(i, (i,)): t.as_subclass(torch.Tensor) for i, t in enumerate(tensors)
+                    keys.get(i, f"tensor {i}"): t.as_subclass(torch.Tensor)
+                    for i, t in enumerate(tensors)
                 }
                 for key, tensor in named.items():
                     _check_divides(

@@ -36,7 +36,7 @@ def check_uniqueness(
     counts: Counter[str] = sum((counts for _, counts, _ in summaries), Counter())
 
     ids, times = np.unique(sightings[:, ID], axis=0, return_counts=True)
-    missing, missing_examples, dropped = None, [], counts["dropped"]
+    missing, missing_examples, dropped = None, list[str](), counts["dropped"]
     if all(summary[2] for summary in summaries) and (sightings[:, POSITION][:, 1] != UNKNOWN).all():
         absent, missing_examples = _absent(seen, sightings[:, POSITION])
         # with_epoch leaves out whatever does not fit, which can't be told from a loss.

@@ -53,9 +53,7 @@ class Report:
             lines.append(f"Found {self.missing} missing records. No one received, among others:")
             lines += [f"  {name}" for name in self.missing_examples]
         elif self.missing is None:
-            lines.append(
-                "Missing records were not looked for: that takes a whole epoch of a TFRecordDataset."
-            )
+            lines.append("Missing records: not known, short of a whole epoch of a TFRecordDataset.")
         if self.ok:
             lines.append("All examples unique.")
         return "\n".join(map(printable, lines))

@@ -6,8 +6,11 @@ import json
 import os
 import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
+from typing import Any
 
 from ..errors import printable
 from ..storage import Storage
@@ -35,23 +38,8 @@ def run(arguments: Namespace) -> int:
     if arguments.urls and not arguments.pipeline:
         Storage(storage_options=arguments.storage_options).expand(arguments.urls)  # fail early
 
-    from ..backends import launching
-    from ..check.job import check_on_rank
-
-    work, speaks = partial(check_on_rank, arguments), True
-    if launching.is_under_torchrun() and arguments.backend != "xla":
-        result, speaks = launching.in_process_group(work), os.environ["RANK"] == "0"
-    elif arguments.backend != "torch" and find_spec("torch_xla"):
-        result = launching.on_xla_cores(work, arguments.num_cores, _say)
-    elif arguments.backend == "xla":
-        raise ValueError(
-            "torch_xla is not installed. Install the xla extra, or use --backend torch."
-        )
-    else:
-        ranks = arguments.num_cores or 8
-        _say(f"{'' if arguments.backend else 'No torch_xla. '}Using {ranks} gloo ranks.")
-        result = launching.on_gloo_ranks(work, ranks)
-
+    with _only_the_report_on_stdout():
+        result, speaks = _launch(arguments)
     if isinstance(result, str):
         if speaks:
             _say("wds-tfrec check: " + "\n".join(map(printable, result.splitlines())))
@@ -59,6 +47,38 @@ def run(arguments: Namespace) -> int:
     if speaks:
         print(json.dumps(result.to_dict(), indent=2) if arguments.json else result)
     return 0 if result.ok else 1
+
+
+def _launch(arguments: Namespace) -> tuple[Any, bool]:
+    """What the ranks found, and whether this process is the one to print it."""
+    from ..backends import launching
+    from ..check.job import check_on_rank
+
+    work = partial(check_on_rank, arguments)
+    if launching.is_under_torchrun() and arguments.backend != "xla":
+        return launching.in_process_group(work), os.environ["RANK"] == "0"
+    if arguments.backend != "torch" and find_spec("torch_xla"):
+        if launching.is_under_torchrun():
+            raise ValueError("--backend xla starts its own replicas: run it without torchrun.")
+        return launching.on_xla_cores(work, arguments.num_cores, _say), True
+    if arguments.backend == "xla":
+        raise ValueError("torch_xla is not installed. Install it, or use --backend torch.")
+    ranks = arguments.num_cores or 8
+    _say(f"{'' if arguments.backend else 'No torch_xla. '}Using {ranks} gloo ranks.")
+    return launching.on_gloo_ranks(work, ranks), True
+
+
+@contextmanager
+def _only_the_report_on_stdout() -> Iterator[None]:
+    """gloo prints from C++, and a user's pipeline may print too."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 def _say(message: str) -> None:

@@ -210,7 +210,7 @@ class TFRecordDataset(IterableDataset[Any]):
         return self._then(*map(verbs.Compose, stages))
 
     def with_epoch(self, nsamples: int = -1, nbatches: int = -1) -> TFRecordDataset:
-        """Cuts or fills an epoch to this many items per rank, counted at this place in the chain."""
+        """Cuts or fills an epoch to so many items per rank, counted at this place in the chain."""
         return self._then(verbs.Epoch(at_least(1, max(nsamples, nbatches), "with_epoch's count")))
 
     def with_length(self, n: int, silent: bool = True) -> TFRecordDataset:

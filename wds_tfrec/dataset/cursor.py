@@ -62,8 +62,8 @@ class Cursor:
             yield self._tag, value
 
     def __iter__(self) -> Iterator[Any]:
-        for self._tag, value in self._items:
-            self._is_settled = False
+        for tag, value in self._items:
+            self._tag, self._is_settled = tag, False
             yield value
             if not self._is_settled:
                 self._tally.counts["filtered"] += rows_in(self._tag)

@@ -50,7 +50,7 @@ def with_epoch(run: Run, place: int, lap: Lap, skip: int) -> Opened:
                 counts["repeats"] += len(rows) if is_columns else rows_in(rows[0][0])
             left -= len(rows)
             yield rows if is_columns else rows[0]
-        if not len(own.take(1)) or (recipe.first(Repeat) and run.source.completed_a_lap):
+        if not len(own.take(1)) or (recipe.has(Repeat) and run.source.completed_a_lap):
             return
         counts["cut_short"] += 1
         _count_unread(run, quota * schedule.rows_per_item(place))

@@ -62,12 +62,15 @@ class Recipe:
             raise ValueError(
                 "max_bytes limits encoded records: put this shuffle first in the chain."
             )
-        if isinstance(stage, (Epoch, Repeat)) and self.first(type(stage)):
+        if isinstance(stage, (Epoch, Repeat)) and self.has(type(stage)):
             raise ValueError("A chain can have one with_epoch and one repeat.")
         return replace(self, stages=(*self.stages, stage))
 
     def first(self, kind: type[S]) -> S | None:
         return next((stage for stage in self.stages if isinstance(stage, kind)), None)
+
+    def has(self, kind: type) -> bool:
+        return self.place(kind) is not None
 
     def place(self, kind: type) -> int | None:
         return next((i for i, stage in enumerate(self.stages) if isinstance(stage, kind)), None)
@@ -80,7 +83,7 @@ class Recipe:
     @property
     def shuffles_shards(self) -> bool:
         if self.shardshuffle is None:
-            return bool(self.window or self.first(Shuffle))
+            return bool(self.window or self.has(Shuffle))
         return self.shardshuffle
 
     @property

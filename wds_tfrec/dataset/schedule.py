@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..manifest.catalog import CURES
-from ..plan.steps import Cut, Layout, Tail, dealt
+from ..plan.steps import Cut, Layout, Tail
 from ..stages.verbs import Batch, Compose, Epoch, Repeat, Unbatch, is_strict
 from .recipe import Recipe
 from .sharing import Lap, Sharing
@@ -58,7 +58,7 @@ class Schedule:
             ranks > 1
             and recipe.equal_steps
             and recipe.can_count
-            and not (recipe.is_endless or recipe.first(Epoch))
+            and not (recipe.is_endless or recipe.has(Epoch))
         )
 
     @property
@@ -66,13 +66,13 @@ class Schedule:
         """Whether all ranks take the same steps, whatever the data and the stages do."""
         if self.recipe.is_endless:
             return True
-        if self.recipe.first(Epoch) or self.is_equal_by_counts(self.layout.ranks):
+        if self.recipe.has(Epoch) or self.is_equal_by_counts(self.layout.ranks):
             return self._follow(0, self.layout.worker) is not None
         return False
 
     def check(self) -> list[str]:
         """Raises where ranks could end up with unequal steps, or returns what to warn of."""
-        recipe, notices = self.recipe, []
+        recipe, notices = self.recipe, list[str]()
         if self.layout.ranks == 1:
             return notices
         if recipe.selected is not None and len(set(recipe.selected)) == len(recipe.catalog.urls):
@@ -83,7 +83,7 @@ class Schedule:
         if self.has_fixed_quotas or not recipe.equal_steps:
             return notices
         cure = "end the chain with with_epoch(steps), or pass equal_steps=False"
-        if recipe.can_count or recipe.first(Epoch):
+        if recipe.can_count or recipe.has(Epoch):
             raise ValueError(
                 "compose, or unbatched without its batched, may change the number of items, and a "
                 f"rank that runs out makes the others hang: {cure}."
@@ -117,7 +117,7 @@ class Schedule:
         """Whether the line starts at a random record, so that shares and dropped tails vary."""
         recipe, layout = self.recipe, self.layout
         ranks, workers, _ = (*self.position.earlier, (layout.ranks, layout.workers, 0))[0]
-        drops_tail = recipe.first(Epoch) or (recipe.batcher and not recipe.batcher.partial)
+        drops_tail = recipe.has(Epoch) or (recipe.batcher and not recipe.batcher.partial)
         # A lone consumer has no share to vary, and is spared the counting in its first epoch.
         matters = ranks * workers > 1 or (drops_tail and self.position.epoch)
         return bool(recipe.shuffles_shards and matters)
@@ -128,7 +128,7 @@ class Schedule:
         if self.is_equal_by_counts(ranks):
             tail = "fill" if not batcher or batcher.pad else "short" if batcher.partial else "drop"
         # Batches run on from one pass into the next, so there even shares beat whole batches.
-        flows_on = self.recipe.is_endless and not self.recipe.first(Epoch)
+        flows_on = self.recipe.is_endless and not self.recipe.has(Epoch)
         flows_on &= (self.recipe.place(Repeat) or 0) < (self.batcher_place or 0)
         return Cut(records * self.times, ranks, workers, 1 if flows_on else self.batch, tail)
 
@@ -175,7 +175,7 @@ class Schedule:
 
     def _items(self, worker: int) -> int | None:
         recipe, rank = self.recipe, self.layout.rank
-        if self._follow(0, worker) is None or recipe.first(Epoch):
+        if self._follow(0, worker) is None or recipe.has(Epoch):
             return self._follow(0, worker)
         if self.is_equal_by_counts(self.layout.ranks):
             return self._follow(self.cut.quota(rank, worker) * self.batch, worker)
@@ -187,7 +187,7 @@ class Schedule:
         # Each pass deals whole shards anew, so only the first one's size is known here.
         return (
             None
-            if recipe.first(Repeat)
+            if recipe.has(Repeat)
             else self._follow(self.sharing.size_by_shards(worker), worker)
         )
 
@@ -215,10 +215,9 @@ class Schedule:
         recipe, place = self.recipe, self.recipe.place(Epoch)
         if self.is_equal_by_counts(self.layout.ranks):
             return self.cut.quota(self.layout.rank, self.layout.worker)
-        if place is None or recipe.first(Repeat) or place < (self.batcher_place or 0):
+        if place is None or recipe.has(Repeat) or place < (self.batcher_place or 0):
             return None
         between = recipe.stages[(self.batcher_place or 0) + 1 : place]
         if any(isinstance(stage, (Batch, Compose)) for stage in between):
             return None
-        epoch = recipe.first(Epoch)
-        return epoch and dealt(epoch.items, self.layout.worker, self.layout.workers)
+        return self.epoch_quota(place, self.layout.worker)

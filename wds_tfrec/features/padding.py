@@ -38,11 +38,17 @@ class Padding:
             raise ParseError("pad_to needs dict samples, so put it before to_tuple and batched")
         padded = dict(sample)
         for key in self.lengths:
-            if key not in sample:
-                raise ParseError(f"pad_to: there is no {key!r}; the sample has {list(sample)}")
+            holder, name = padded, key
+            # "objects/bbox" also names a value in a nested dict, as TFDS samples have them.
+            while name not in holder:
+                outer, _, name = name.partition("/")
+                if not isinstance(holder.get(outer), Mapping):
+                    raise ParseError(f"pad_to: there is no {key!r}; the sample has {list(sample)}")
+                holder[outer] = dict(holder[outer])
+                holder = holder[outer]
             if key + LENGTH_SUFFIX in sample:
                 raise ParseError(f"pad_to would overwrite {key + LENGTH_SUFFIX!r}; rename it first")
-            padded[key], padded[key + LENGTH_SUFFIX] = self.pad(key, sample[key])
+            holder[name], padded[key + LENGTH_SUFFIX] = self.pad(key, holder[name])
         return padded
 
     def pad(self, key: str, values: Any) -> tuple[Any, np.int64]:

@@ -38,7 +38,7 @@ class WorkerTraceback(Exception):
     """Where in a worker process an error was raised."""
 
 
-def pack(parcel: Parcel) -> tuple[Any, ...]:
+def pack(parcel: Any) -> tuple[Any, ...]:
     """Puts all tensors of a batch into one buffer, since each transfer has a fixed cost."""
     batch, note = parcel
     try:

@@ -30,8 +30,10 @@ class Progress:
 
     @property
     def position(self) -> Position:
-        drops = {"dropped": self._dropped, "map_dropped": self.map_dropped}
-        return replace(self.start, received=tuple(self._received), **drops)
+        received = tuple(self._received)
+        return replace(
+            self.start, received=received, dropped=self._dropped, map_dropped=self.map_dropped
+        )
 
     def begin_pass(self) -> int:
         """Returns how many batches an abandoned pass had delivered."""

@@ -7,7 +7,6 @@ import fcntl
 import hashlib
 import json
 import os
-import stat
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -47,6 +46,10 @@ class Extent(NamedTuple):
         return (mark * self.stride, self.offsets[mark]) if mark > 0 else (0, 0)
 
 
+class _UncountableError(ValueError, TypeError):
+    """A TypeError too, which tells `list(dataset)` that there is no length to ask for."""
+
+
 class ShardScan(NamedTuple):
     offsets: np.ndarray
     end: int
@@ -61,8 +64,9 @@ def scan_shard(storage: Storage, url: str, max_record_size: int = MAX_RECORD_SIZ
         ) as reader:
             scan = reader.scan()
             return ShardScan(scan.offsets, scan.end, reader.compression, scan.damage)
-    except OSError as error:
-        # Counted as one lost record, so that just one consumer meets the error again.
+    except FileNotFoundError as error:
+        # Counted as one lost record, so that just one consumer meets the error again. Any other
+        # OSError may pass, and ranks that disagreed on a count would lose records.
         return ShardScan(np.zeros(1, np.int64), 0, None, [error])
 
 
@@ -84,7 +88,10 @@ def count_shards(
     storage: Storage, urls: Sequence[str], *, strict: bool, max_record_size: int = MAX_RECORD_SIZE
 ) -> list[Extent]:
     """Raises at damage if `strict`. Otherwise it takes record numbers, as it does in reading."""
-    cache = _Cache(urls)
+    for path in filter(None, map(local_path, urls)):
+        if Path(path).is_fifo():
+            raise _UncountableError(f"Counting would use up the pipe {path!r}. Pass counts=.")
+    cache = _Cache(storage, urls)
 
     def count(url: str) -> Extent:
         scan = scan_shard(storage, url, max_record_size)
@@ -108,16 +115,20 @@ def count_shards(
 
 
 class _Cache:
-    """One JSON file for each folder of local shards. It is only a saving, so it never fails."""
+    """One JSON file for each folder of shards. It is only a saving, so it never fails."""
 
-    def __init__(self, urls: Sequence[str]) -> None:
+    def __init__(self, storage: Storage, urls: Sequence[str]) -> None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
         self._root = Path(os.environ.get("WDS_TFREC_CACHE") or home / "wds_tfrec") / "counts-1"
-        self._shards: dict[str, tuple[str, str, list[int]]] = {}
-        for url in urls:
-            if (path := local_path(url)) and (stamp := _stamp(path)):
-                folder, name = os.path.split(os.path.abspath(path))
-                self._shards[url] = folder, name, stamp
+        self._shards: dict[str, tuple[str, str, list[Any]]] = {}
+
+        def identify(url: str) -> None:
+            with contextlib.suppress(OSError):
+                if version := storage.version(url):
+                    self._shards[url] = (*os.path.split(version[0]), version[1])
+
+        run = map if all(map(local_path, urls)) else in_parallel
+        list(run(identify, urls))
         self._folders: dict[str, dict[str, Any]] = {}
         self._changed: set[str] = set()
 
@@ -158,18 +169,6 @@ class _Cache:
 
     def _file(self, folder: str) -> Path:
         return self._root / f"{hashlib.sha256(os.fsencode(folder)).hexdigest()[:32]}.json"
-
-
-def _stamp(path: str) -> list[int] | None:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    if stat.S_ISFIFO(status.st_mode):
-        raise TypeError(
-            f"Counting would use up {path}, which is a pipe. Give its count by counts=."
-        )
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
 
 
 def replace_file(path: Path, text: str) -> None:

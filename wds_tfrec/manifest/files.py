@@ -24,7 +24,7 @@ def write_manifest(
 ) -> None:
     paths = [local_path(url) for url in urls]
     places = [os.path.abspath(p) if p else redact(u) for p, u in zip(paths, urls, strict=True)]
-    shared = os.path.commonprefix(places)
+    shared = os.path.commonprefix(places)  # noqa: RUF071, since commonpath mangles URLs
     folder = "" if shared.startswith("pipe:") else shared[: shared.rfind("/") + 1]
     if folder.endswith("//"):  # only the scheme is shared
         folder = ""
@@ -58,7 +58,7 @@ class Manifest(NamedTuple):
         if content.get("version") != VERSION:
             raise ValueError(
                 f"{shown} has format version {content.get('version')!r}, and this release reads "
-                f"version {VERSION}. Upgrade wds_tfrec."
+                f"version {VERSION}. Upgrade wds_tfrec, or run `wds-tfrec index` again."
             )
         shards = content.get("shards")
         if not isinstance(shards, list) or not shards:

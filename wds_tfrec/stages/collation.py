@@ -53,8 +53,8 @@ def _collate_numbers(samples: Sequence[Any], name: str) -> Any:
 def _ragged(samples: Sequence[Any], name: str) -> ValueError:
     shapes = sorted({tuple(getattr(s, "shape", None) or np.shape(s)) for s in samples})
     return ValueError(
-        f"Can't batch sample{name}: its shapes differ, from {shapes[0]} to {shapes[-1]}. Declare it "
-        "as Feature(dtype, (-1,)) and add .pad_to({key: length}), declare an image with "
+        f"Can't batch sample{name}: its shapes differ, from {shapes[0]} to {shapes[-1]}. Declare "
+        "it as Feature(dtype, (-1,)) and add .pad_to({key: length}), declare an image with "
         "Image(size), or keep the samples apart with .listed(n)."
     )
 
@@ -69,14 +69,22 @@ def with_mask(batch: Any, real: int, size: int, *, listed: bool) -> Any:
 
 
 def rows_of(batch: Any) -> Iterator[Any]:
-    if isinstance(batch, dict):
-        # webdataset's `map` puts a `__key__` of None into a dict that had none.
-        columns = {key: _cells(column) for key, column in batch.items() if column is not None}
-        return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
-    if isinstance(batch, (tuple, list)):
-        return zip(*map(_cells, batch), strict=True)
-    return iter(batch)
+    batch = tuple(batch) if isinstance(batch, list) else batch
+    if len(lengths := _lengths(batch)) != 1:
+        raise ValueError(f"unbatched needs columns of one length, and these have {sorted(lengths)}")
+    return (_row(batch, number) for number in range(lengths.pop()))
 
 
-def _cells(column: Any) -> Iterator[Any]:
-    return iter(column) if isinstance(column, list) else rows_of(column)
+def _lengths(column: Any) -> set[int]:
+    if isinstance(column, (dict, tuple)):
+        return set().union(*map(_lengths, column.values() if isinstance(column, dict) else column))
+    # webdataset's `map` puts a `__key__` of None into a dict that had none.
+    return set() if column is None else {len(column)}
+
+
+def _row(column: Any, number: int) -> Any:
+    if isinstance(column, dict):
+        return {key: _row(inner, number) for key, inner in column.items()}
+    if isinstance(column, tuple):
+        return tuple(_row(inner, number) for inner in column)
+    return None if column is None else column[number]

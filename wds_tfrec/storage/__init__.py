@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import io
 import itertools
 import json
@@ -87,6 +88,17 @@ class Storage:
         if (path := local_path(url)) is not None:
             return os.path.exists(path)
         return not url.startswith("pipe:") and self._remote(url).exists()
+
+    def version(self, url: str) -> tuple[str, list[Any]] | None:
+        """Where a shard is, and what changes when it does; None if there is no telling."""
+        if (path := local_path(url)) is not None:
+            found = os.stat(path)
+            stamp = [found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino]
+            return os.path.abspath(path), stamp
+        if url.startswith("pipe:") or not (reply := self._remote(url).probe()).version:
+            return None
+        location = hashlib.sha256(self._location(url).encode()).hexdigest()
+        return f"{redact(parent(url))}/{location}", [reply.size, reply.version]
 
     def list_folder(self, url: str) -> list[str]:
         """The sorted names of the files and folders in a folder."""

@@ -100,7 +100,7 @@ class Download:
         self._client, self._url, self._retries, self._timeout = client, url, retries, timeout
         self.size = UNKNOWN_SIZE
         self.encoding: str | None = None  # None until a reply has come
-        self._version: str | None = None
+        self.version: str | None = None
         self._furthest = 0
         # Where Range is ignored or the size is unknown, ranges take turns on one response.
         self._in_turns = False
@@ -163,9 +163,9 @@ class Download:
         encoding = header("content-encoding", "").lower()
         span = re.fullmatch(r"bytes[ =](\d+)-(-?\d+)/(\d+|\*)", header("content-range", ""))
         if self.encoding is None:
-            self._version, self.encoding = version, encoding
+            self.version, self.encoding = version, encoding
             self._in_turns = not span or span[3] == "*"
-        elif (version, encoding) != (self._version, self.encoding):
+        elif (version, encoding) != (self.version, self.encoding):
             raise ValueError(_CHANGED)
         if span:
             if span[3] != "*":

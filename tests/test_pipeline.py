@@ -347,3 +347,19 @@ def test_nested_values_are_padded_batched_and_unbatched(urls):
         "objects/box/length": ("torch.int64", 1),
         "__key__": "0:0",
     }
+
+
+def test_a_large_buffer_mixes_more_shards(tmp_path):
+    dataset = wt.TFRecordDataset(write_shards(tmp_path, [50] * 40)).shuffle(640)
+    assert len(next(iter(dataset.batched(640)))["label"].unique()) == 40
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_handler_that_stops_does_so_at_the_damaged_record(tmp_path, threads):
+    urls = write_shards(tmp_path, [30] * 3, first=200)
+    with open(urls[1], "r+b") as file:
+        file.seek(len(file.read()) // 30 * 4 + 20)
+        file.write(b"!")
+    dataset = wt.TFRecordDataset(urls, interleave=3, handler=wds.ignore_and_stop)
+    expected = [200 + 30 * shard + number for number in range(5) for shard in range(3)][:13]
+    assert flat(steps(wt.Loader(dataset, num_threads=threads))) == expected

@@ -31,6 +31,10 @@ class BlockFeed:
         self._block: Any = ()
         self._used = 0
 
+    @property
+    def block_size(self) -> int:
+        return len(self._block)
+
     def ready(self) -> int:
         """The rows at hand, after fetching a block if there were none. 0 means the end."""
         while self._used == len(self._block):

@@ -26,6 +26,7 @@ class Reading:
         self._recipe, self._catalog = recipe, recipe.catalog
         self._streams: set[Any] = set()
         self._is_closed = False
+        self.inflates = False  # whether a compressed shard has been met
 
     def lane(self, visits: list[Visit], share: int) -> Iterator[Piece]:
         """`share` is the size of the consumer's whole share."""
@@ -110,6 +111,7 @@ class Reading:
         first, stop = (int(numbers[0]), int(numbers[-1]) + 1) if len(numbers) else (0, 0)
         step = numbers.step if isinstance(numbers, range) else None
         sharers = (step or 1) if expected == UNCOUNTED else expected // max(share, 1)
+        self.inflates |= reader.compression != "none"
         if sharers >= _MANY_SHARERS and reader.compression != "none":
             yield (
                 "Several consumers share one compressed shard, and each must inflate it from the "

@@ -44,7 +44,7 @@ class Recipe:
     handler: Handler
     split_by: str
     equal_steps: bool
-    interleave: int
+    interleave: int | None
     verify: bool
     max_record_size: int
     max_skips: int
@@ -85,6 +85,16 @@ class Recipe:
         if self.shardshuffle is None:
             return bool(self.window or self.has(Shuffle))
         return self.shardshuffle
+
+    @property
+    def lanes(self) -> int:
+        """How many shards a consumer reads at once."""
+        if self.interleave or not self.shuffles_shards:
+            return self.interleave or 1
+        # A large buffer holds whole shards, and only more lanes mix it further. Remote lanes are
+        # dear, since each reads megabytes ahead.
+        size = self.window.size if self.window and not self.window.max_bytes else 0
+        return min(max(size // 16, 8), 64 if self.catalog.is_local else 8)
 
     @property
     def has_hook(self) -> bool:
@@ -129,6 +139,11 @@ class Recipe:
         )
 
     @property
+    def ends_in_tensors(self) -> bool:
+        """Whether the items hold no NumPy values, because our own collation made them."""
+        return bool(self.batcher and self.batcher.collate) and not self.runs_user_code
+
+    @property
     def runs_user_code(self) -> bool:
         return self.parser_is_user_code or any(
             isinstance(stage, Compose) or getattr(stage, "user_code", False)
@@ -139,7 +154,8 @@ class Recipe:
         """All that decides which samples come when. Saved states hold it, and compare it."""
         words = [
             "records" if self.by_records else "shards",
-            f"interleave({self.interleave})" if self.shuffles_shards else "",
+            "shardshuffle" if self.shuffles_shards else "",
+            f"interleave({self.lanes})",
             "" if self.equal_steps else "unequal",
             "" if self.selected is None else "shard_selection",
             "shard_shuffle" if self.shard_shuffle else "",

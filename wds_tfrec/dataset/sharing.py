@@ -73,8 +73,7 @@ class Sharing:
     def _order(self, lap: Lap, stint: int, visits: list[Visit], rank: int, worker: int) -> Order:
         recipe, window = self._recipe, self._recipe.window
         seed = self.seed(lap, "window", window and window.seed, stint, rank, worker)
-        interleave = recipe.interleave if recipe.shuffles_shards else 1
-        return Order(visits, interleave, window.size if window else 1, seed)
+        return Order(visits, recipe.lanes, window.size if window else 1, seed)
 
     def _shards(self, lap: Lap, *salt: int, among: Sequence[int] | None = None) -> np.ndarray:
         shards = (

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
-from itertools import count
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import chain, count
 from typing import Any
 
 import numpy as np
@@ -23,12 +24,8 @@ from .tally import Tally
 from .threads import Pool
 
 _PIECE_BYTES = 1 << 20
-# Images take far longer than their size says, and a thread should get only a few at a time.
-_HEAVY_BYTES = 1 << 18
-
-
-class _Stopped(Exception):
-    """The handler asked to end the stream."""
+_TASK_BYTES = 2 << 20
+_MAX_TASK_BATCHES = 16
 
 
 class Source:
@@ -63,23 +60,21 @@ class Source:
     def samples(self, feed: BlockFeed, lap: Lap) -> Iterator[tuple[list[int], dict[str, Any]]]:
         parser, names = self._recipe.parser, self._recipe.catalog.names
 
-        def inputs() -> Iterator[tuple[list[int], bytes, int]]:
-            for records in feed.rest():
-                places = records.places()
-                seeds = self._seeds(lap, places).tolist() if parser.random else [0] * len(places)
-                yield from zip(places.tolist(), records, seeds, strict=True)
+        def parse(records: Records) -> Iterator[tuple[list[int], Any]]:
+            places = records.places()
+            seeds = self._seeds(lap, places).tolist() if parser.random else [0] * len(places)
+            for place, payload, seed in zip(places.tolist(), records, seeds, strict=True):
+                try:
+                    sample: Any = parser.sample(payload, seed)
+                except Exception as error:
+                    sample = error
+                yield place, sample
 
-        def parse(item: tuple[list[int], bytes, int]) -> tuple[list[int], Any]:
-            try:
-                return item[0], parser.sample(item[1], item[2])
-            except Exception as error:
-                return item[0], error
-
-        if parser.heavy:
-            parsed = self._pool.map(parse, inputs(), lambda item: len(item[1]) + _HEAVY_BYTES)
-        else:
-            parsed = map(parse, inputs())
-        for place, sample in parsed:
+        groups: Iterator[Iterable[tuple[list[int], Any]]] = map(parse, feed.rest())
+        if parser.heavy and self._pool:
+            few = (r[at : at + 4] for r in feed.rest() for at in range(0, len(r), 4))
+            groups = self._pool.map(lambda records: list(parse(records)), few)
+        for place, sample in chain.from_iterable(groups):
             if not isinstance(sample, Exception):
                 sample["__url__"], sample["__key__"] = names[place[0]], key_of(place[0], place[1])
                 yield place, sample
@@ -89,11 +84,15 @@ class Source:
     def columns(self, feed: BlockFeed, lap: Lap, parser: Parser, batch: int) -> Iterator[Columns]:
         """Parses in blocks that are the batches themselves, unless a record is lost."""
 
+        most = _MAX_TASK_BATCHES if self._pool and not parser.heavy else 1
+
         def inputs() -> Iterator[Records]:
             wanted = batch - self._rows % batch
             while len(records := feed.take(wanted)):
                 yield records
-                wanted = batch
+                # A thread gets several small batches at once, which `batched` then slices apart.
+                fitting = _TASK_BYTES * len(records) // (batch * records.nbytes + 1)
+                wanted = batch * max(min(fitting, most), 1)
 
         def parse(records: Records) -> Iterator[Columns | Exception]:
             places = records.places()
@@ -110,10 +109,7 @@ class Source:
                     if len(half):
                         yield from parse(half)
 
-        extra = _HEAVY_BYTES * batch if parser.heavy else 0
-        for blocks in self._pool.map(
-            lambda r: list(parse(r)), inputs(), lambda r: r.nbytes + extra
-        ):
+        for blocks in self._pool.map(lambda records: list(parse(records)), inputs()):
             for block in blocks:
                 if not isinstance(block, Exception):
                     self._rows += len(block)
@@ -133,7 +129,7 @@ class Source:
     def _goes_on(self, error: Exception) -> bool:
         return self._tally.handle(self._recipe.handler, error)
 
-    def _checked(self, pieces: Iterator[Piece]) -> Iterator[Records]:
+    def _checked(self, pieces: Iterator[Piece], stop: Callable[[], None]) -> Iterator[Records]:
         for piece in pieces:
             if isinstance(piece, str):
                 self._tally.warn(piece)
@@ -142,24 +138,33 @@ class Source:
                 self._tally.counts["bytes"] += piece.nbytes
                 yield piece
             elif not self._goes_on(piece):
-                raise _Stopped
+                return stop()
 
     def _interleaved(self, order: Order, start: int, total: int) -> Iterator[Records]:
-        lanes = []
-        for visits in order.lanes_from(start):
+        lanes: dict[int, BlockFeed] = {}
+        stopped: set[int] = set()  # lanes in which the handler asked to end the stream
+        for number, visits in enumerate(order.lanes_from(start)):
             pieces = self._reading.lane(visits, min(total, UNCOUNTED))
-            pieces = self._pool.ahead(pieces, lambda piece: getattr(piece, "nbytes", 0))
-            lanes.append(BlockFeed(self._checked(pieces), Records.concat))
-        try:
-            while lanes := [lane for lane in lanes if lane.ready()]:
-                rounds = min(lane.ready() for lane in lanes)
-                if len(lanes) == 1:
-                    yield lanes[0].take(rounds)
-                else:
-                    in_turn = np.arange(rounds * len(lanes)).reshape(-1, rounds).T.ravel()
-                    yield Records.concat([lane.take(rounds) for lane in lanes]).take(in_turn)
-        except _Stopped:
-            return
+            pieces = self._pool.ahead(pieces, lambda: self._reading.inflates)
+            lanes[number] = BlockFeed(
+                self._checked(pieces, partial(stopped.add, number)), Records.concat
+            )
+        while lanes := {n: lane for n, lane in lanes.items() if lane.ready() or n in stopped}:
+            # As many rounds as the shortest block is long, so that each lane reads at most once.
+            rounds = min(lane.block_size for lane in lanes.values()) or 1
+            parts = [lane.take(rounds) for lane in lanes.values()]
+            if len(parts) == 1:
+                yield parts[0]
+            else:
+                sizes, turns = np.array([len(part) for part in parts]), np.arange(rounds)[:, None]
+                is_there = (turns < sizes).ravel()
+                if stopped:
+                    is_stop = (turns >= sizes) & [n in stopped for n in lanes]
+                    is_there &= np.cumsum(is_stop) == 0
+                places = (turns + (np.cumsum(sizes) - sizes)).ravel()
+                yield Records.concat(parts).take(places[is_there])
+            if stopped:
+                return
         self.completed_a_lap = True
 
     def _shuffled(self, blocks: Iterator[Records], order: Order, start: int) -> Iterator[Records]:

@@ -1,17 +1,23 @@
-"""Runs our own work ahead of its consumer. Results and errors keep their order."""
+"""Runs our own work ahead of its consumer. Results and errors keep their order.
+
+Each time a pool thread takes the GIL, the consumer loses tens of microseconds. So a task should
+be a millisecond or more of work, in as few compiled calls as possible.
+"""
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from itertools import islice
+from typing import TypeVar
+
+from ..format import Records
 
 T = TypeVar("T")
 U = TypeVar("U")
 
-# Handing work to a thread costs about as much as parsing 50 KB, so it goes in large pieces.
-TASK_BYTES = 1 << 20
+_MAX_BYTES_AHEAD = 256 << 20
 
 
 class Pool:
@@ -21,60 +27,47 @@ class Pool:
         self._executor = ThreadPoolExecutor(threads, "wds_tfrec") if threads > 1 else None
         self._tasks = threads * depth
 
-    def ahead(self, items: Iterator[T], nbytes: Callable[[T], int]) -> Iterator[T]:
-        """Starts on `items` at once, and stays one task ahead."""
-        if (executor := self._executor) is None:
-            return items
+    def __bool__(self) -> bool:
+        return self._executor is not None
 
-        def results(task: Future[tuple[list[T], Exception | None]]) -> Iterator[T]:
-            while True:
-                group, error = task.result()
-                if group and not error:
-                    task = executor.submit(_group, items, nbytes, TASK_BYTES)
-                yield from group
-                if error:
-                    raise error
-                if not group:
-                    return
-
-        return results(executor.submit(_group, items, nbytes, TASK_BYTES))
-
-    def map(
-        self, work: Callable[[T], U], items: Iterator[T], nbytes: Callable[[T], int]
-    ) -> Iterator[U]:
-        """`work` must not raise."""
-        if self._executor is None:
-            yield from map(work, items)
+    def ahead(self, items: Iterator[T], is_slow: Callable[[], bool]) -> Iterator[T]:
+        """Stays one item ahead, from the moment that this is worth a thread."""
+        for item in items:
+            if self._executor and is_slow():
+                break
+            yield item
+        else:
             return
-        pending: deque[Future[list[U]]] = deque()
+        ready = [item]
+        while ready:
+            task = self._executor.submit(list, islice(items, 1))
+            yield ready.pop()
+            ready = task.result()
+
+    def map(self, work: Callable[[Records], U], blocks: Iterator[Records]) -> Iterator[U]:
+        if self._executor is None:
+            yield from map(work, blocks)
+            return
+        pending: deque[tuple[Future[U], int]] = deque()
+        error: Exception | None = None
         while True:
-            group, error = _group(items, nbytes, TASK_BYTES)
-            if group:
-                pending.append(self._executor.submit(list, map(work, group)))
-            is_last = error or not group
-            while len(pending) > (0 if is_last else self._tasks):
-                yield from pending.popleft().result()
-            if error:
-                raise error
-            if is_last:
-                return
+            try:
+                records = next(blocks, None)
+            except Exception as raised:
+                records, error = None, raised
+            if records is None:
+                break
+            pending.append((self._executor.submit(work, records), records.nbytes))
+            while len(pending) > self._tasks or (
+                len(pending) > 1 and sum(nbytes for _, nbytes in pending) > _MAX_BYTES_AHEAD
+            ):
+                yield pending.popleft()[0].result()
+        while pending:
+            yield pending.popleft()[0].result()
+        if error:
+            raise error
 
     def close(self) -> None:
         if self._executor:
             # No waiting: the garbage collector may call this on one of the pool's own threads.
             self._executor.shutdown(wait=False, cancel_futures=True)
-
-
-def _group(
-    items: Iterator[T], nbytes: Callable[[Any], int], limit: int
-) -> tuple[list[T], Exception | None]:
-    group = []
-    try:
-        for item in items:
-            group.append(item)
-            # The constant bounds a group of errors, or of records that are empty.
-            if (limit := limit - nbytes(item) - 4096) <= 0:
-                break
-    except Exception as error:
-        return group, error
-    return group, None

@@ -170,6 +170,7 @@ class Loader:
             schedule = Schedule(recipe, layout, position)
             schedule.check()
             _ = schedule.counts  # once here, and not in every worker
+            recipe.catalog.storage.preload(recipe.catalog.urls[0])
         delivery.check_sharding(self._xla_options, layout.ranks)
         with closing(with_last_marked(self._from_workers(layout))) as parcels:
             if self.device and self._is_xla:
@@ -192,6 +193,8 @@ class Loader:
             )
         shift.prepare(Rank(layout.rank, layout.ranks), self._progress.start)
         if not self.num_workers:
+            if (recipe := self._recipe()) and recipe.ends_in_tensors:
+                return iter(shift)
             return ((map_tensors(batch, lambda tensor: tensor), note) for batch, note in shift)
         if not self._workers:
             workers = DataLoader(

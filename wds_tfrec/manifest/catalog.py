@@ -99,7 +99,7 @@ def _local_facts(url: str, with_content: bool) -> list[Any]:
 
 
 def _is_manifest(url: str) -> bool:
-    return not url.startswith("pipe:") and redact(url).lower().endswith(".json")
+    return ".json" in url and not url.startswith("pipe:") and redact(url).endswith(".json")
 
 
 def _with_manifests_opened(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import io
@@ -49,6 +50,12 @@ class Storage:
     def expand(self, urls: patterns.Urls) -> list[str]:
         """The shards that patterns name, in the order given; each glob is sorted."""
         return patterns.expand(urls, functools.cache(lambda url: self._remote(url).list()))
+
+    def preload(self, url: str) -> None:
+        """Imports a remote URL's client, so that forked workers don't each do so in every epoch."""
+        if local_path(url) is None and not url.startswith("pipe:"):
+            with contextlib.suppress(OSError):  # reading will report it
+                self._remote(url).client()
 
     def open(self, url: str, offset: int = 0) -> io.RawIOBase:
         """The bytes of `url`, which is taken literally, from `offset` on.

@@ -26,6 +26,7 @@ _BRACE_TOKEN = re.compile(
 )
 _SHARDED_NAME = re.compile(r"(.+)@(\d+)(\.[A-Za-z][^/]*)?")
 _REMOTE_FOLDER = re.compile(r".*/|(gc?s|s3a?|https?)://[^/]*")
+_PLAIN_REMOTE = re.compile(r"(gs|s3|https?)://[\w.-]+(:\d+)?/[\w./=-]*\w")  # nothing to expand
 _REMOTE_GLOB = re.compile(r"([^/]+//[^/]*/(?:[^*?[]*/)?)([^/]*[*?[].*)")  # folder, wild rest
 
 
@@ -34,7 +35,7 @@ def expand(urls: Urls, listing: Listing) -> list[str]:
     single = isinstance(urls, (str, bytes)) or not isinstance(urls, Iterable)
     for item in [urls] if single else urls:  # type: ignore[union-attr]
         pattern = _as_text(item)
-        if _is_local_file(pattern):
+        if _PLAIN_REMOTE.fullmatch(pattern) or _is_local_file(pattern):
             shards.append(pattern)
             continue
         parts = _SEPARATOR.split(pattern)

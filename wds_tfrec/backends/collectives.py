@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from .ranks import Rank, RankFinder, process_group, xla_replica
 
 _SMALLEST_ROUND, _LARGEST_ROUND = 1 << 12, 1 << 20  # in int32 words
+_barriers: dict[int, threading.Barrier] = {}  # for the replicas that are threads of this process
 
 
 def gather(rows: Iterable[Any]) -> list[Any]:
@@ -73,10 +75,13 @@ def _over_xla(row: torch.Tensor) -> torch.Tensor:
     import torch_xla.core.xla_model as xm
 
     options: dict[str, Any] = {}
-    if torch_xla.runtime.device_type() == "CPU":  # where the plain call aborts
-        options = {"pin_layout": False, "channel_id": 1, "use_global_device_ids": False}
     # Pending work stays out of the collective's graph, which must be the same on all ranks.
-    torch_xla.sync()
+    torch_xla.sync(wait=True)
+    if torch_xla.runtime.device_type() == "CPU":
+        # There the plain call aborts, and so does any that waits long for a slower replica.
+        options = {"pin_layout": False, "channel_id": 1, "use_global_device_ids": False}
+        replicas = torch_xla.runtime.addressable_device_count()
+        _barriers.setdefault(replicas, threading.Barrier(replicas)).wait()
     rows = xm.all_gather(row.to(torch_xla.device()), **options)
     torch_xla.sync()
     return rows.cpu()

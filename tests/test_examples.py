@@ -95,7 +95,7 @@ def scores_of_one_process(toy, shards, steps):
     [
         pytest.param("xla", "torch_xla", [], XLA_CPUS, 8, "step-30.pt", id="xla"),
         pytest.param("ddp", "torch", TORCHRUN, {}, 2, "step-30.pt", id="ddp"),
-        pytest.param("lightning", "lightning", [], {}, 2, "step-30.ckpt", id="lightning"),
+        pytest.param("lightning", "lightning", TORCHRUN, {}, 2, "step-30.ckpt", id="lightning"),
         pytest.param("accelerate", "accelerate", TORCHRUN, {}, 2, "step-30", id="accelerate"),
     ],
 )

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 import webdataset as wds
+from processes import python
 from shards import ID, flat, plain, steps, write_shards
 from torch.utils.data import DataLoader
 
@@ -137,6 +138,7 @@ def test_keys_read_like_lists(urls, workers):
     keys = batch["__key__"]
     assert keys == ["0:0", "0:1"] == [keys[0], keys[-1]] == keys[:] == [] + keys  # noqa: RUF005
     assert batch["__url__"] == urls[:1] * 2
+    assert type(keys)(["a"]) == ["a"]  # as Lightning rebuilds it
     stock = DataLoader(
         wt.TFRecordDataset(urls, features=ID).batched(2), batch_size=None, num_workers=workers
     )
@@ -269,3 +271,18 @@ def test_batches_reach_cuda(dataset, workers):
     batches = list(wt.Loader(dataset, device="cuda", num_workers=workers))
     assert all(batch["id"].is_cuda for batch in batches)
     assert [b["id"].tolist() for b in batches] == steps(wt.Loader(dataset, num_workers=workers))
+
+
+def test_a_forked_child_can_load_after_its_parent_has(urls):
+    program = """
+import multiprocessing, sys, wds_tfrec as wt
+def load():
+    for workers in (0, 1):
+        print(len(list(wt.Loader(wt.TFRecordDataset(sys.argv[1]), num_workers=workers))), flush=True)
+load()
+child = multiprocessing.get_context("fork").Process(target=load)
+child.start()
+child.join(60)
+child.kill()
+"""
+    assert python("-c", program, urls[0]).stdout.split() == ["10"] * 4

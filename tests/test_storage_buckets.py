@@ -143,4 +143,4 @@ def test_a_missing_extra_is_named(module, scheme, extra):
     )
     root = Path(__file__).parent.parent
     done = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True, cwd=root)
-    assert f"pip install 'wds_tfrec[{extra}]'" in done.stderr
+    assert f"pip install {extra}fs, which is the extra wds_tfrec[{extra}]" in done.stderr

@@ -188,9 +188,7 @@ class Loader:
             shift, workers = self._workers
         else:
             dataset = self._batched(self.dataset) if self._recipe() else self.dataset
-            shift = Shift(
-                dataset, self._batched, self._threads, self._depth, shared=self.num_workers > 0
-            )
+            shift = Shift(dataset, self._batched, self._threads, self._depth)
         shift.prepare(Rank(layout.rank, layout.ranks), self._progress.start)
         if not self.num_workers:
             if (recipe := self._recipe()) and recipe.ends_in_tensors:

@@ -56,7 +56,7 @@ def pack(parcel: Any) -> tuple[Any, ...]:
             size += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
         else:
             slots.append(tensor.detach())
-    buffer: Any = bytearray(size) if size < _SHARED_FROM else _shared_bytes(size)
+    buffer: Any = bytearray(size) if size < _SHARED_FROM else shared_bytes(size)
     for target, tensor, slot in zip(_views(buffer, slots), tensors, slots, strict=True):
         if target is not slot:
             target.copy_(tensor)
@@ -72,9 +72,12 @@ def unpack(packed: tuple[Any, ...]) -> Parcel:
     return join(pickle.loads(pickled), _views(buffer, slots)), note
 
 
-def _shared_bytes(size: int) -> torch.Tensor:
-    # As torch's own collation does: `share_memory_()` would allocate twice, and copy.
-    return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(size))
+def shared_bytes(size: int) -> torch.Tensor:
+    # As torch's own collation does. `share_memory_()` would copy, on OpenMP threads that leave a
+    # forked child hanging.
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(
+        torch.UntypedStorage._new_shared(size)
+    )
 
 
 def _views(buffer: Any, slots: list[Any]) -> list[torch.Tensor]:

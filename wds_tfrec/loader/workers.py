@@ -7,26 +7,23 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import cloudpickle
-import torch
 from torch.utils.data import IterableDataset
 
 from ..backends.ranks import Rank, assumed
 from ..dataset import TFRecordDataset
 from ..dataset.chain import current_layout
 from ..dataset.schedule import Position
-from .parcels import Note, Parcel
+from .parcels import Note, Parcel, shared_bytes
 
-_MAILBOX_BYTES = 1 << 17
+_MAILBOX_BYTES = 1 << 15
 
 
 class Shift(IterableDataset[Parcel]):
     def __init__(
-        self, dataset: Any, batched: Callable[[Any], Any], threads: int, depth: int, *, shared: bool
+        self, dataset: Any, batched: Callable[[Any], Any], threads: int, depth: int
     ) -> None:
         self._dataset, self._batched, self._threads, self._depth = dataset, batched, threads, depth
-        self._mailbox = torch.zeros(_MAILBOX_BYTES, dtype=torch.uint8, device="cpu")
-        if shared:  # so that it reaches persistent workers
-            self._mailbox.share_memory_()
+        self._mailbox = shared_bytes(_MAILBOX_BYTES)  # which also reaches persistent workers
 
     def prepare(self, rank: Rank, position: Position) -> None:
         """Says what the next pass is."""

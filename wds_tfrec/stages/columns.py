@@ -71,6 +71,10 @@ class Names(Sequence[str]):
 
     __slots__ = ("_places", "_urls")
 
+    def __new__(cls, places: Any, *urls: Any) -> Any:
+        # Lightning, torch and others rebuild any sequence as `type(sequence)(items)`.
+        return super().__new__(cls) if urls else list(places)
+
     def __init__(self, places: np.ndarray, urls: Sequence[str] | dict[int, str] | None) -> None:
         self._places, self._urls = places, urls
 

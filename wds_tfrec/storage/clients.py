@@ -250,7 +250,7 @@ def client_for(url: str, options: Mapping[str, Any], timeout: float) -> Client:
     except ImportError as error:
         if kind not in _EXTRAS:
             raise
-        cure = f"pip install 'wds_tfrec[{_EXTRAS[kind]}]'"
+        cure = f"pip install {_EXTRAS[kind]}fs, which is the extra wds_tfrec[{_EXTRAS[kind]}]"
         raise ImportError(f"{protocol}:// needs an extra: {cure}") from error
     options = {**(filesystem._get_kwargs_from_urls(url) if kind is Client else {}), **options}
     key = (os.getpid(), protocol, timeout, repr(options))

@@ -96,14 +96,18 @@ static void narrow(uint8_t *restrict out, size_t itemsize, const int64_t *values
 }
 
 /* This and copy_bytes store the values that fit in the row, and count them all. */
-static ptrdiff_t copy_ints(const Column *column, const Values *values, uint8_t *row) {
+static ptrdiff_t copy_ints(const Column *column, const Values *values, uint8_t *row,
+                           bool may_spill) {
     int64_t chunk[CHUNK];
     size_t total = 0;
     for (size_t i = 0; i < values->count; i++)
         for (Span run = values->runs[i]; span_size(run);) {
-            ptrdiff_t count = decode_varints(&run, chunk, CHUNK);
-            if (count == MALFORMED || !in_range(column, chunk, count)) return MALFORMED;
-            if (total < column->size)
+            /* The decoder wants room to scribble in, and the next row is still to be written. */
+            bool in_place = may_spill && column->itemsize == 8 && total < column->size;
+            int64_t *out = in_place ? (int64_t *)row + total : chunk;
+            ptrdiff_t count = decode_varints(&run, out, in_place ? 2 * column->size - total : CHUNK);
+            if (count == MALFORMED || !in_range(column, out, count)) return MALFORMED;
+            if (!in_place && total < column->size)
                 narrow(row + total * column->itemsize, column->itemsize, chunk,
                        smaller(count, column->size - total));
             total += count;
@@ -134,7 +138,7 @@ static bool fill_absent(const Column *column, Output *output, size_t row) {
 }
 
 static bool fill_entry(const Column *column, Output *output, size_t row, const Entry *entry,
-                       Values *values) {
+                       bool may_spill, Values *values) {
     if (!column->kind) {
         output->entries[row] = *entry;
         return true;
@@ -144,7 +148,8 @@ static bool fill_entry(const Column *column, Output *output, size_t row, const E
     if (untyped && column->fallback) return fill_absent(column, output, row);
     if (!untyped && values->kind != column->kind) return false;
     uint8_t *data = row_data(column, output, row);
-    ptrdiff_t copied = (column->kind == INTS ? copy_ints : copy_bytes)(column, values, data);
+    ptrdiff_t copied = column->kind == INTS ? copy_ints(column, values, data, may_spill)
+                                            : copy_bytes(column, values, data);
     if (copied == MALFORMED) return false;
     size_t count = copied;
     if (!column->unit) return count == column->size;
@@ -242,7 +247,7 @@ static bool fill_row(const Schema *schema, Span payload, Output *outputs, size_t
         const Column *column = find_column(schema, entry.name, entry.is_list);
         if (!column) continue;
         Output *output = &outputs[column->index];
-        if (output->rows_done > row || !fill_entry(column, output, row, &entry, scratch))
+        if (output->rows_done > row || !fill_entry(column, output, row, &entry, may_spill, scratch))
             return false;
         output->rows_done = row + 1;
         filled++;

@@ -8,10 +8,7 @@
 
 /* Counted by the Records that hold it, under the GIL. */
 typedef struct Record {
-    union {
-        size_t holders;
-        struct Record *next_free;
-    };
+    size_t holders;
     int64_t shard, number, offset, size;
     PyObject *owner; /* the bytes object that has the payload, or NULL where it follows here */
     uint8_t payload[];

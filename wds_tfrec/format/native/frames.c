@@ -62,7 +62,7 @@ PyObject *split_frames(PyObject *module, PyObject *args) {
         for (Py_ssize_t i = 0; i < count; i++, at += load64(at) + OVERHEAD)
             records->items[i] = reuse_record(load64(at));
         Py_BEGIN_ALLOW_THREADS
-        copy_frames(buffer.buf, count, verify, &(Record){{0}, shard, number, offset}, records);
+        copy_frames(buffer.buf, count, verify, &(Record){0, shard, number, offset}, records);
         Py_END_ALLOW_THREADS
         for (Py_ssize_t i = Py_SIZE(records); i < count; i++) free(records->items[i]);
     }

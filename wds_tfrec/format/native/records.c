@@ -13,7 +13,11 @@ enum { MAX_POOLED = 0, POOL_BYTES = 0 };
 enum { MAX_POOLED = GRAIN * SIZE_CLASSES, POOL_BYTES = 16 << 20 };
 #endif
 
-static Record *pool[SIZE_CLASSES];
+/* Arrays, since following a list through freed records would miss the cache at every step. */
+static struct Stack {
+    Record **items;
+    size_t count, capacity;
+} pool[SIZE_CLASSES];
 static size_t pooled_bytes;
 
 static inline size_t block_size(size_t size) {
@@ -24,21 +28,27 @@ Record *allocate_record(size_t size) { return malloc(block_size(size)); }
 
 /* Like allocate_record, but needs the GIL, and gives NULL where the pool has none. */
 Record *reuse_record(size_t size) {
-    Record *record = size < MAX_POOLED ? pool[size / GRAIN] : NULL;
-    if (record) {
-        pool[size / GRAIN] = record->next_free;
-        pooled_bytes -= block_size(size);
-    }
-    return record;
+    if (size >= MAX_POOLED || !pool[size / GRAIN].count) return NULL;
+    struct Stack *stack = &pool[size / GRAIN];
+    pooled_bytes -= block_size(size);
+    return stack->items[--stack->count];
+}
+
+static bool make_room(struct Stack *stack) {
+    if (stack->count < stack->capacity) return true;
+    size_t capacity = 2 * stack->capacity + 64;
+    Record **items = realloc(stack->items, capacity * sizeof *items);
+    if (items) *stack = (struct Stack){items, stack->count, capacity};
+    return items;
 }
 
 static void free_record(Record *record, size_t size) {
-    if (size >= MAX_POOLED || pooled_bytes >= POOL_BYTES) {
+    if (size >= MAX_POOLED || pooled_bytes >= POOL_BYTES || !make_room(&pool[size / GRAIN])) {
         free(record);
         return;
     }
-    record->next_free = pool[size / GRAIN];
-    pool[size / GRAIN] = record;
+    struct Stack *stack = &pool[size / GRAIN];
+    stack->items[stack->count++] = record;
     pooled_bytes += block_size(size);
 }
 
@@ -90,7 +100,7 @@ static PyObject *records_new(PyTypeObject *type, PyObject *args, PyObject *keywo
             Py_DECREF(self);
             return size < 0 ? NULL : PyErr_NoMemory();
         }
-        *record = (Record){{0}, shard, number + i, offset, size, Py_NewRef(payload)};
+        *record = (Record){0, shard, number + i, offset, size, Py_NewRef(payload)};
         append_record(self, record);
         offset += size + 16;
     }

@@ -249,3 +249,50 @@ def test_skips_are_capped_and_a_handler_can_stop(tmp_path):
     loader = wt.Loader(wt.TFRecordDataset(path, max_skips=10, **lenient))
     assert (steps(loader), loader.stats()["skips"]) == ([[0], [11]], 10)
     assert steps(wt.TFRecordDataset(path, handler=wds.ignore_and_stop)) == [[0]]
+
+
+@pytest.mark.parametrize("start, size", [(8192, 4096), (31_000, 4096), (30_000, 70_000)])
+@pytest.mark.parametrize("ranks", [1, 2, 23])
+def test_a_hole_made_after_counting_costs_only_its_own_records(tmp_path, start, size, ranks):
+    [path] = write_shards(tmp_path, [4000], first=1000)
+    manifest, frame = indexed([path], tmp_path / "m.json"), os.path.getsize(path) // 4000
+    with open(path, "r+b") as file:
+        file.seek(start)
+        file.write(bytes(size))
+    hit = range(start // frame, (start + size - 1) // frame + 1)
+    found = everything(manifest, ranks, handler=wds.ignore_and_continue)
+    assert found == [1000 + number for number in range(4000) if number not in hit]
+
+
+@pytest.mark.parametrize(
+    "name, counts, rank, message",
+    [
+        ("gzip-no-trailer", 5, 0, "cut short"),
+        ("gzip-no-trailer", 5, 1, "cut short"),
+        ("lfs-pointer", 10, 1, "LFS"),
+    ],
+)
+def test_damage_is_not_mistaken_for_a_wrong_count(data, name, counts, rank, message):
+    options = {"counts": [counts], "rank": rank, "world_size": rank + 1}
+    with pytest.raises(wt.DataError, match=message):
+        list(wt.TFRecordDataset(data / "bad" / f"{name}.tfrecord", **options).listed(2))
+
+
+def test_a_dropped_tail_does_not_hide_a_wrong_count(tmp_path):
+    dataset = wt.TFRecordDataset(
+        write_shards(tmp_path, [25, 25]), counts=[25, 18], rank=0, world_size=2
+    )
+    with pytest.raises(wt.DataError, match="has 25 records, but its count is 18"):
+        list(dataset.batched(10, partial=False))
+
+
+def test_a_lost_shard_is_one_skip_and_all_its_records(tmp_path):
+    urls = [*write_shards(tmp_path, [5]), "pipe:false"]
+    loader = wt.Loader(wt.TFRecordDataset(urls, counts=[5, 900], handler=wds.ignore_and_continue))
+    assert (len(steps(loader)), loader.stats()["skips"], loader.stats()["lost"]) == (5, 1, 900)
+
+
+def test_the_cap_on_skips_holds_for_each_round_of_a_repeat(data):
+    options = {"handler": wds.ignore_and_continue, "max_skips": 1}
+    dataset = wt.TFRecordDataset(data / "bad" / "flipped-payload.tfrecord", **options)
+    assert len(list(dataset.repeat(5))) == 20

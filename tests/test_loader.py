@@ -125,8 +125,10 @@ def test_batches_keep_their_structure(urls, workers, size):
 
 
 def test_forty_columns_travel_in_one_buffer():
-    _, buffer, slots, *_ = pack(({n: torch.ones(4096) for n in range(40)}, Note(0)))
-    assert buffer.is_shared()
+    _, (piped, shared), slots, *_ = pack(
+        ({n: torch.ones(8192 if n else 16) for n in range(40)}, Note(0))
+    )
+    assert (len(piped), shared.is_shared(), len(shared)) == (64, True, 39 * 32768)
     assert not any(isinstance(slot, torch.Tensor) for slot in slots)
 
 
@@ -278,7 +280,8 @@ def test_a_forked_child_can_load_after_its_parent_has(urls):
 import multiprocessing, sys, wds_tfrec as wt
 def load():
     for workers in (0, 1):
-        print(len(list(wt.Loader(wt.TFRecordDataset(sys.argv[1]), num_workers=workers))), flush=True)
+        loader = wt.Loader(wt.TFRecordDataset(sys.argv[1]), num_workers=workers)
+        print(len(list(loader)), flush=True)
 load()
 child = multiprocessing.get_context("fork").Process(target=load)
 child.start()
@@ -286,3 +289,24 @@ child.join(60)
 child.kill()
 """
     assert python("-c", program, urls[0]).stdout.split() == ["10"] * 4
+
+
+def test_a_loader_follows_the_datasets_set_epoch_unless_a_state_comes_later(dataset):
+    loader = wt.Loader(dataset)
+    first, state = steps(loader), loader.state_dict()
+    dataset.set_epoch(0)
+    assert steps(loader) == first
+    dataset.set_epoch(7)
+    loader.load_state_dict(state)
+    assert (len(list(loader)), loader.epoch) == (6, 2)
+
+
+def test_workers_are_refused_for_a_plain_iterable():
+    assert list(wt.Loader([1, 2])) == [1, 2]
+    with pytest.raises(TypeError, match="num_workers=0"):
+        wt.Loader([1, 2], num_workers=2)
+
+
+def test_many_datasets_share_few_descriptors(urls):
+    before, datasets = len(os.listdir("/dev/fd")), [wt.TFRecordDataset(urls) for _ in range(300)]
+    assert len(os.listdir("/dev/fd")) <= before + len(datasets) // 100

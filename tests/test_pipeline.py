@@ -1,5 +1,6 @@
 """The verbs, decoding, hooks, and our stages inside webdataset's own pipelines."""
 
+import gzip
 import io
 import json
 import pickle
@@ -363,3 +364,55 @@ def test_a_handler_that_stops_does_so_at_the_damaged_record(tmp_path, threads):
     dataset = wt.TFRecordDataset(urls, interleave=3, handler=wds.ignore_and_stop)
     expected = [200 + 30 * shard + number for number in range(5) for shard in range(3)][:13]
     assert flat(steps(wt.Loader(dataset, num_threads=threads))) == expected
+
+
+def test_padding_never_turns_into_data(urls):
+    padded = wt.TFRecordDataset(urls[0], features=ID).batched(8, pad=True)
+    assert flat(steps(padded.unbatched())) == list(range(10))
+    assert [numbers[mask].tolist() for numbers, mask in padded.to_tuple("id")] == [
+        [*range(8)],
+        [8, 9],
+    ]
+
+
+def test_an_error_in_a_predicate_never_ends_the_epoch_quietly(urls):
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(wt.TFRecordDataset(urls).select(lambda _: next(iter(()))))
+
+
+def test_each_round_of_a_repeat_draws_anew(urls):
+    assert (
+        len(set(wt.TFRecordDataset(urls[0]).repeat(2).map(lambda _, rng: rng.random(), rng=True)))
+        == 20
+    )
+
+
+def test_hooks_tell_apart_a_url_that_is_listed_twice(urls):
+    dataset = wt.TFRecordDataset([urls[0], urls[0]], shard_selection=lambda given: given[1:])
+    assert next(iter(dataset))["__key__"] == "1:0"
+
+
+def test_decode_limits_what_it_inflates(tmp_path):
+    path = written(
+        tmp_path / "d",
+        [{"a.txt.gz": gzip.compress(b"hi")}, {"a.gz": gzip.compress(bytes(1 << 20)) * 257}],
+    )
+    samples = iter(wt.TFRecordDataset(path).decode())
+    assert next(samples)["a.txt.gz"] == "hi"
+    with pytest.raises(wt.DataError, match="record 1.*limit"):
+        next(samples)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"handler": "warn"},
+        {"max_skips": None},
+        {"split_by": "rows"},
+        {"interleave": 0},
+        {"length": -1},
+    ],
+)
+def test_wrong_options_fail_at_once(urls, options):
+    with pytest.raises((TypeError, ValueError), match=next(iter(options))):
+        wt.TFRecordDataset(urls, **options)

@@ -1,6 +1,7 @@
 """Whole pipelines on buckets and web servers, through real clients on loopback."""
 
 import json
+import shutil
 import signal
 
 import pytest
@@ -150,3 +151,25 @@ def test_the_second_epoch_comes_from_the_cache(tmp_path):
         server.log.clear()
         assert sorted(flat(steps(loader))) == list(range(120))
         assert not server.log
+
+
+def test_a_bad_download_does_not_stay_in_the_cache(tmp_path, data):
+    [path] = write_shards(tmp_path, [3])
+    dataset = wt.TFRecordDataset(f"pipe:cat {tmp_path}/object", cache_dir=tmp_path / "cache")
+    shutil.copy(data / "bad" / "error-page.tfrecord", tmp_path / "object")
+    with pytest.raises(wt.DataError, match="looks like"):
+        list(dataset)
+    shutil.copy(path, tmp_path / "object")
+    assert flat(steps(dataset)) == [0, 1, 2]
+
+
+def test_a_manifest_of_names_that_a_url_escapes(tmp_path):
+    shutil.move(write_shards(tmp_path, [3])[0], tmp_path / "a b=1.tfrecord")
+    with HttpServer(tmp_path) as server:
+        url, manifest = server.url + "/a%20b%3D1.tfrecord", tmp_path / "m.json"
+        assert main(["index", url, "-o", str(manifest)]) == 0
+        assert (
+            len(list(wt.TFRecordDataset(manifest)))
+            == len(wt.TFRecordDataset(url, index=manifest))
+            == 3
+        )

@@ -141,7 +141,8 @@ def test_a_replay_skips_the_stages_after_the_filter(urls):
     _, state = state_after(loader, 4)
     calls.clear()
     loader.load_state_dict(state)
-    assert len(flat(steps(loader))) == len(calls) == 10
+    assert len(flat(steps(loader))) == 10
+    assert len(calls) == 15  # and the last batch before the state, which is checked
 
 
 def ranks_of(urls, ranks, workers=0, chain=lambda d: d.shuffle(7).batched(2, pad=True), **options):
@@ -282,3 +283,49 @@ def test_states_of_version_1_continue_as_they_always_have(data):
         loader = wt.Loader(dataset.shuffle(6).batched(3, pad=True), num_workers=case["workers"])
         loader.load_state_dict(case["state"])
         assert [[ids(batch) for batch in loader] for _ in range(2)] == case["rest"]
+
+
+def test_damage_that_a_resume_passes_over_is_remembered(tmp_path):
+    paths = write_shards(tmp_path, [9, 9, 9])
+    with open(paths[1], "r+b") as file:
+        file.seek(232)
+        file.write(b"!")
+    dataset = wt.TFRecordDataset(paths, handler=wds.ignore_and_continue).shuffle(4).batched(1)
+    expected = steps(wt.Loader(dataset))
+    for first in range(1, 12):
+        loader, seen = wt.Loader(dataset), []
+        for count in (first, 13, None):
+            taken, state = state_after(loader, count)
+            seen += taken
+            loader.load_state_dict(state)
+        assert seen == expected
+
+
+def test_a_fault_that_has_gone_since_the_state_is_noticed(tmp_path):
+    paths = write_shards(tmp_path, [10, 10, 10])
+    piped = [f"pipe:cat {path}" for path in paths]
+
+    def loader(handler=wds.ignore_and_continue):
+        return wt.Loader(wt.TFRecordDataset(piped, handler=handler).batched(5))
+
+    (tmp_path / "part-000.tfrecord").rename(tmp_path / "away")
+    _, state = state_after(loader(), 2)
+    (tmp_path / "away").rename(paths[0])
+    (resumed := loader()).load_state_dict(state)
+    with pytest.raises(ValueError, match="other samples are dropped now"):
+        list(resumed)
+    with pytest.raises(ValueError, match="no such handler"):
+        loader(wds.reraise_exception).load_state_dict(state)
+
+
+def test_too_few_records_for_more_ranks_are_refused_on_loading(tmp_path):
+    paths, chain = write_shards(tmp_path, [34]), lambda d: d.batched(8)
+    _, state = state_after(ranks_of(paths, 2, chain=chain)[0], 2)
+    with pytest.raises(ValueError, match=r"2 records left.*4 ranks.*set_epoch\(1\)"):
+        ranks_of(paths, 4, chain=chain)[0].load_state_dict(state)
+
+
+def test_another_selection_is_refused(urls):
+    _, state = state_after(wt.Loader(wt.TFRecordDataset(urls, shard_selection=lambda u: u[2:3])), 2)
+    with pytest.raises(ValueError, match="shard_selection is '1 shards.*is '2 shards"):
+        wt.Loader(wt.TFRecordDataset(urls, shard_selection=lambda u: u[3:])).load_state_dict(state)

@@ -266,3 +266,32 @@ def test_length_only_sets_len(urls):
         assert len(steps(dataset)) == N
     with pytest.raises(TypeError, match="for ever"):
         len(wt.TFRecordDataset(urls).repeat())
+
+
+def test_a_filter_after_an_endless_repeat_cannot_starve_a_rank(tmp_path):
+    def chain(dataset):
+        return dataset.repeat().select(lambda s: s["label"][0] == 0).batched(4).with_epoch(3)
+
+    assert [len(rank) for rank in epoch(loaders(write_shards(tmp_path, [20, 20]), 2, chain))] == [
+        3,
+        3,
+    ]
+
+
+def test_a_short_worker_borrows_only_selected_shards(urls):
+    dataset = wt.TFRecordDataset(urls, shard_selection=lambda u: u[3:]).shuffle(5).with_epoch(100)
+    assert set(flat(steps(wt.Loader(dataset, num_workers=2)))) == set(range(998, N))
+
+
+def test_with_epoch_warns_of_repeats_that_a_filter_causes(urls):
+    with pytest.warns(UserWarning, match="Over 1%"):
+        list(wt.TFRecordDataset(urls).select(lambda s: s["id"] < 9).batched(5).with_epoch(10))
+
+
+def test_len_follows_the_loaders_epoch_and_batch_size(tmp_path):
+    paths = write_shards(tmp_path, [2, 20])
+    group = loaders(
+        paths, 2, lambda d: d.shuffle(4).batched(2), split_by="shards", equal_steps=False
+    )
+    assert {(len(group[0]), len(steps(group[0]))) for _ in range(8)} == {(1, 1), (10, 10)}
+    assert len(wt.Loader(wt.TFRecordDataset(paths, length=100), batch_size=10)) == 10

@@ -5,7 +5,8 @@ from __future__ import annotations
 import hashlib
 import os
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -13,11 +14,13 @@ from typing import Any
 import webdataset as wds
 
 from .backends.ranks import RankFinder
+from .dataset.tally import Tally
 from .errors import DataError, ParseError
 from .features import Parser, make_parser
 from .format import MAX_RECORD_SIZE, RecordReader
 from .stages.verbs import Handler
 from .storage import Storage, redact
+from .storage.urls import unsigned
 
 Stage = Callable[[Iterable[Any]], Iterator[Any]]
 
@@ -39,29 +42,30 @@ def tfrecord_to_samples(
     handler: Handler = wds.reraise_exception,
     verify: bool = True,
     max_record_size: int = MAX_RECORD_SIZE,
-    storage_options: Mapping[str, Any] | None = None,
-    cache_dir: str | os.PathLike[str] | None = None,
-    cache_size: float | None = None,
+    max_skips: int = 1000,
+    **storage_settings: Any,
 ) -> Stage:
     """Takes the place of `wds.tarfile_to_samples()`: shards in, samples out."""
-    storage = Storage(storage_options=storage_options, cache_dir=cache_dir, cache_size=cache_size)
-    options = {"verify": verify, "max_record_size": max_record_size}
-    return partial(_samples, storage, make_parser(features, parse), handler, options)
+    storage = Storage(**storage_settings)
+    options = {"verify": verify, "max_record_size": int(max_record_size)}
+    return partial(_samples, storage, make_parser(features, parse), handler, max_skips, options)
 
 
 def _samples(
     storage: Storage,
     parser: Parser,
     handler: Handler,
+    max_skips: int,
     options: dict[str, Any],
     shards: Iterable[Any],
 ) -> Iterator[dict[str, Any]]:
+    tally = Tally(warnings.warn, max_skips)
     for shard in shards:
         url = os.fspath(shard["url"] if isinstance(shard, dict) else shard)
         for sample in _samples_or_errors(storage, parser, options, url):
             if not isinstance(sample, Exception):
                 yield sample
-            elif not handler(sample):
+            elif not tally.handle(handler, sample):
                 return
 
 
@@ -70,13 +74,14 @@ def _samples_or_errors(
 ) -> Iterator[dict[str, Any] | Exception]:
     name = redact(url)
     # This stage never sees the whole list, so a hash stands for the shard's place in it.
-    place = hashlib.blake2b(os.fsencode(name), digest_size=8).hexdigest()
+    place = hashlib.blake2b(os.fsencode(unsigned(url)), digest_size=8).hexdigest()
     try:
         with RecordReader(storage.open(url), name, **options) as reader:
             while True:
                 try:
                     records = reader.read()
                 except DataError as error:
+                    storage.forget(url)
                     yield error
                     continue
                 if not len(records):

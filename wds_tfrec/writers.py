@@ -12,6 +12,7 @@ from typing import Any
 
 from .features.serialize import serialize
 from .format import frames
+from .storage import local_path
 
 _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "zlib": zlib.MAX_WBITS}
 
@@ -161,7 +162,6 @@ def _check_compression(compression: str | None) -> None:
 
 
 def _local_path(path: str | os.PathLike[str]) -> str:
-    path = os.fspath(path)
-    if "://" in path or path.startswith("pipe:"):
+    if (local := local_path(os.fspath(path))) is None:
         raise ValueError("writers take local paths, not URLs; write the shards, then upload them")
-    return os.path.expanduser(path)
+    return local

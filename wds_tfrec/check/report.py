@@ -54,7 +54,9 @@ class Report:
             lines += [f"  {name}" for name in self.missing_examples]
         elif self.missing is None:
             lines.append("Missing records: not known, short of a whole epoch of a TFRecordDataset.")
-        if self.ok:
+        if not self.delivered:
+            lines.append("No sample arrived, so there was nothing to compare.")
+        elif self.ok:
             lines.append("All examples unique.")
         return "\n".join(map(printable, lines))
 

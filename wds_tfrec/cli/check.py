@@ -39,7 +39,12 @@ def run(arguments: Namespace) -> int:
         Storage(storage_options=arguments.storage_options).expand(arguments.urls)  # fail early
 
     with _only_the_report_on_stdout():
-        result, speaks = _launch(arguments)
+        try:
+            result, speaks = _launch(arguments)
+        except (ValueError, OSError):
+            raise
+        except Exception as error:  # such as a rank's death, which must not pass for duplicates
+            result, speaks = f"the ranks did not finish: {error}", True
     if isinstance(result, str):
         if speaks:
             _say("wds-tfrec check: " + "\n".join(map(printable, result.splitlines())))

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from ..stages.collation import with_mask
+import numpy as np
+
+from ..errors import DataError
+from ..stages.collation import CollationError, with_mask
 from ..stages.columns import Columns
 from ..stages.verbs import Batch
 from . import quotas
-from .cursor import Item, joined
+from .cursor import Item, joined, located
 from .feeds import Opened
 from .randomness import seeded_aside
 from .sharing import Lap
@@ -33,7 +36,7 @@ def batched(run: Run, stage: Batch, place: int, lap: Lap, skip: int) -> Opened:
             if stage.partial or len(rows) == stage.size:
                 yield _batch(run, stage, rows, len(rows))
             else:
-                run.tally.counts["dropped"] += len(rows)
+                run.tally.counts["dropped"] += len(_origins(rows))
 
     return stage.batches_of(skipped), batches()
 
@@ -85,14 +88,21 @@ def _padded_to_quota(run: Run, stage: Batch, place: int, lap: Lap, skip: int, qu
 def _batch(run: Run, stage: Batch, rows: Any, real: int) -> Item:
     if stage.pad and len(rows) < stage.size:
         rows = rows + rows[-1:] * (stage.size - len(rows))
-    if isinstance(rows, Columns):
-        assert run.fast
-        tag, batch = rows.places[:real], run.fast.finish(rows.batch(run.recipe.catalog.names))
-    else:
-        tag, batch = joined([tag for tag, _ in rows[:real]]), [value for _, value in rows]
-        if stage.collate:
-            batch = stage.collate(batch)
+    tag = _origins(rows[:real] if real < len(rows) else rows)
+    try:
+        if isinstance(rows, Columns):
+            assert run.fast
+            batch = run.fast.finish(rows.batch(run.recipe.catalog.names))
+        else:
+            batch = (stage.collate or list)([value for _, value in rows])
+    except CollationError as error:
+        place = located(_origins(rows)[0].tolist(), run.recipe.catalog.names)
+        raise DataError(f"the batch that starts here is uneven. {error}", *place) from None
     if not stage.pad:
         return tag, batch
     run.tally.counts["padded"] += stage.size - real
     return tag, with_mask(batch, real, stage.size, listed=stage.collate is None)
+
+
+def _origins(rows: Any) -> np.ndarray:
+    return rows.places if isinstance(rows, Columns) else joined([tag for tag, _ in rows])

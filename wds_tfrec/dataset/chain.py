@@ -28,9 +28,10 @@ from ..storage import Storage
 from .recipe import Hook, Recipe
 from .run import Run
 from .schedule import Position, Schedule
-from .sharing import places_of
+from .sharing import places_chosen
 
 _EPOCH, _FINISHED, _WARNED = range(3)
+_spare_cells: dict[int, list[torch.Tensor]] = {}  # by process
 _RAISE = wds.reraise_exception
 
 
@@ -60,7 +61,7 @@ class TFRecordDataset(IterableDataset[Any]):
         length: int | None = None,
         interleave: int | None = None,
         verify: bool = True,
-        max_record_size: int = MAX_RECORD_SIZE,
+        max_record_size: float = MAX_RECORD_SIZE,
         max_skips: int = 1000,
         storage_options: Mapping[str, Any] | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
@@ -70,6 +71,8 @@ class TFRecordDataset(IterableDataset[Any]):
     ) -> None:
         if split_by not in ("auto", "records", "shards"):
             raise ValueError(f'split_by must be "auto", "records" or "shards", not {split_by!r}')
+        if not callable(handler):
+            raise TypeError(f"handler must be a function like wds.warn_and_continue: {handler!r}")
         if not isinstance(urls, Catalog):
             storage = Storage(
                 storage_options=storage_options,
@@ -90,12 +93,13 @@ class TFRecordDataset(IterableDataset[Any]):
             equal_steps=equal_steps,
             interleave=None if interleave is None else at_least(1, interleave, "interleave"),
             verify=verify,
-            max_record_size=max_record_size,
-            max_skips=max_skips,
+            max_record_size=int(max_record_size),
+            max_skips=at_least(0, max_skips, "max_skips"),
             length=None if length is None else at_least(0, length, "length"),
             shard_shuffle=shard_shuffle,
         )
         self._ranks = RankFinder(rank, world_size)
+        self._set_epoch_calls = 0
         self._start_at(0)
         self.shard_selection = shard_selection
 
@@ -124,7 +128,7 @@ class TFRecordDataset(IterableDataset[Any]):
         handler: Handler = _RAISE,
     ) -> TFRecordDataset:
         """Decodes images by their content, and `json`, `txt`, `npy` and the like by their key."""
-        decoder = SampleDecoder(specs, pre, post, only)
+        decoder = SampleDecoder(specs, pre, post, only, partial)
         custom = bool(pre or post) or not all(isinstance(spec, str) for spec in specs)
         return self._each("decode", wds.map, [decoder], {}, handler, user_code=custom)
 
@@ -151,7 +155,16 @@ class TFRecordDataset(IterableDataset[Any]):
         return self._each("map_tuple", wds.map_tuple, functions, {}, handler)
 
     def select(self, predicate: Callable[[Any], Any]) -> TFRecordDataset:
-        return self._then(EachItem("select", lambda items: filter(predicate, items), filters=True))
+        def apply(items: Any) -> Iterator[Any]:
+            for item in items:
+                try:
+                    is_kept = predicate(item)
+                except Exception as error:
+                    is_kept = not items.handle(error)
+                if is_kept:
+                    yield item
+
+        return self._then(EachItem("select", apply, filters=True))
 
     def rename(
         self, *, handler: Handler = _RAISE, keep: bool = True, **names: str
@@ -168,6 +181,9 @@ class TFRecordDataset(IterableDataset[Any]):
         missing_is_error: bool = True,
         none_is_error: bool | None = None,
     ) -> TFRecordDataset:
+        keys = tuple(keys[0].split()) if len(keys) == 1 and isinstance(keys[0], str) else keys
+        if self._recipe.ends_in_padded_batches and "__mask__" not in keys:
+            keys += ("__mask__",)
         options = {"missing_is_error": missing_is_error, "none_is_error": none_is_error}
         traits = {"user_code": False, "only_names": missing_is_error}
         return self._each("to_tuple", wds.to_tuple, keys, options, handler, **traits)
@@ -203,7 +219,7 @@ class TFRecordDataset(IterableDataset[Any]):
 
     def unbatched(self) -> TFRecordDataset:
         batchers = [stage for stage in self._recipe.stages if isinstance(stage, verbs.Batch)]
-        return self._then(verbs.Unbatch(listed=bool(batchers) and batchers[-1].collate is None))
+        return self._then(verbs.Unbatch(batchers[-1] if batchers else None))
 
     def compose(self, *stages: Any) -> TFRecordDataset:
         """Appends webdataset stages, or functions from an iterator to an iterator."""
@@ -215,6 +231,8 @@ class TFRecordDataset(IterableDataset[Any]):
 
     def with_length(self, n: int, silent: bool = True) -> TFRecordDataset:
         """Sets `len`, and nothing else."""
+        if not silent:
+            warnings.warn("with_length only sets len; with_epoch changes an epoch.", stacklevel=2)
         return self._with(replace(self._recipe, length=at_least(0, n, "the length")))
 
     def repeat(self, nepochs: int = -1, nbatches: int = -1) -> TFRecordDataset:
@@ -230,9 +248,7 @@ class TFRecordDataset(IterableDataset[Any]):
     @shard_selection.setter
     def shard_selection(self, hook: Hook | None) -> None:
         urls = self._recipe.catalog.urls
-        selected = (
-            None if hook is None else tuple(places_of(hook(list(urls)), urls, range(len(urls))))
-        )
+        selected = None if hook is None else tuple(places_chosen(hook, urls, range(len(urls))))
         self._recipe, self._selection = replace(self._recipe, selected=selected), hook
 
     @property
@@ -247,6 +263,7 @@ class TFRecordDataset(IterableDataset[Any]):
     def set_epoch(self, epoch: int) -> None:
         """For a stock DataLoader, whose workers it reaches even if they are persistent."""
         self._epoch = at_least(0, epoch, "the epoch")
+        self._set_epoch_calls += 1
         if self._owner != os.getpid():  # another rank's copy must not move this one's workers
             self._start_at(self._epoch)
         self._shared[_EPOCH], self._shared[_FINISHED] = self._epoch, False
@@ -257,7 +274,9 @@ class TFRecordDataset(IterableDataset[Any]):
 
     def __len__(self) -> int:
         """The items that this rank gets in an epoch."""
-        return self._length(self._ranks.find(), 1)
+        if self._recipe.length is not None:
+            return self._recipe.length
+        return Schedule(self._recipe, Layout(*self._ranks.find()), Position(self._epoch)).length()
 
     def __bool__(self) -> bool:
         return True  # or `if dataset:` would count the shards
@@ -280,11 +299,6 @@ class TFRecordDataset(IterableDataset[Any]):
 
     def _run(self, layout: Layout, position: Position, **options: Any) -> Run:
         return Run(Schedule(self._recipe, layout, position), **options)
-
-    def _length(self, rank: Rank, workers: int) -> int:
-        if self._recipe.length is not None:
-            return self._recipe.length
-        return Schedule(self._recipe, Layout(*rank, 0, workers), Position(self._epoch)).length()
 
     def _each(
         self,
@@ -313,7 +327,14 @@ class TFRecordDataset(IterableDataset[Any]):
 
     def _start_at(self, epoch: int) -> None:
         self._epoch, self._owner = epoch, os.getpid()
-        self._shared = torch.tensor([epoch, False, False], device="cpu").share_memory_()
+        # Cut from larger blocks, since each block of shared memory holds a file descriptor.
+        spare = _spare_cells.setdefault(self._owner, [])
+        try:
+            self._shared = spare.pop()
+        except IndexError:
+            block = torch.zeros(256, 3, dtype=torch.int64, device="cpu").share_memory_()
+            self._shared, *spare[:] = block
+        self._shared[_EPOCH] = epoch
 
     def __copy__(self) -> TFRecordDataset:
         dataset = object.__new__(type(self))

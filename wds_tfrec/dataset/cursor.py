@@ -31,6 +31,17 @@ def joined(tags: Sequence[Tag]) -> np.ndarray:
     return np.array(tags, np.int64).reshape(-1, 4)
 
 
+def located(tag: Tag, names: list[str]) -> tuple[str | None, int | None, int | None]:
+    """A sample's URL, record number and byte offset, as far as they are known."""
+    if not isinstance(tag, list) or not 0 <= tag[0] < len(names):
+        return None, None, None
+    return names[tag[0]], tag[1], None if tag[2] == UNKNOWN else tag[2]
+
+
+def digest(tag: Tag) -> int:
+    return derive(np.asarray(tag).tolist()) >> 32
+
+
 def recovered(value: Any, serial: int) -> Tag:
     """The origin as far as a sample's key still tells it. `serial` keeps its seed apart."""
     key = value.get("__key__") if isinstance(value, dict) else None
@@ -76,10 +87,7 @@ class Cursor:
 
     def handle(self, error: Exception) -> bool:
         self._is_settled = True
-        url = record = offset = None
-        if isinstance(self._tag, list) and 0 <= self._tag[0] < len(self._names):
-            url, record = self._names[self._tag[0]], self._tag[1]
-            offset = None if self._tag[2] == UNKNOWN else self._tag[2]
+        url, record, offset = located(self._tag, self._names)
         if isinstance(error, ParseError):
             cause, error = error.__cause__, DataError(str(error), url, record, offset)
             error.__cause__ = cause

@@ -47,7 +47,12 @@ def with_epoch(run: Run, place: int, lap: Lap, skip: int) -> Opened:
             if not len(rows := own.take(wanted)):
                 _refuse_to_repeat_padded(run, place)
                 rows = spare.take(wanted)
-                counts["repeats"] += len(rows) if is_columns else rows_in(rows[0][0])
+                repeats = len(rows) if is_columns else rows_in(rows[0][0])
+                # Filling up is what with_epoch is for; only losses make it worth a warning.
+                has_lost = counts["filtered"] or counts["skips"]
+                count_repeats(
+                    run, repeats, quota * schedule.rows_per_item(place) if has_lost else None
+                )
             left -= len(rows)
             yield rows if is_columns else rows[0]
         if not len(own.take(1)) or (recipe.has(Repeat) and run.source.completed_a_lap):
@@ -110,13 +115,13 @@ def stand_in(run: Run, end: int, lap: Lap) -> Any:
     return row
 
 
-def count_repeats(run: Run, rows: int, of_rows: int) -> None:
+def count_repeats(run: Run, rows: int, of_rows: int | None) -> None:
     run.tally.counts["repeats"] += rows
-    if run.tally.counts["repeats"] > of_rows / 100:
+    if of_rows and run.tally.counts["repeats"] > of_rows / 100:
         run.tally.warn(
             "Over 1% of a worker's samples are repeats: it ran short, through a filter, skipped "
-            "records or uneven shards, and the ranks must stay in step. To avoid repeats, use "
-            "batched(n, pad=True), a smaller with_epoch or equal_steps=False."
+            "records, uneven shards or a hook that leaves some out, and must keep to its steps. To "
+            "avoid repeats, use batched(n, pad=True), a smaller with_epoch or equal_steps=False."
         )
 
 
@@ -142,6 +147,11 @@ def count_planned_drops(run: Run) -> None:
         )
     if run.recipe.by_records and not (layout.rank or layout.worker):
         run.tally.counts["dropped"] += schedule.cut.dropped * schedule.rounds_after_batching
+        if not run.recipe.shuffles_shards:  # or the same tail would hide a wrong count for ever
+            line = schedule.sharing.line(Lap())
+            run.source.check_ends(
+                line.between(max(line.records - schedule.cut.dropped, 0), line.records)
+            )
 
 
 def _count_unread(run: Run, used: int) -> None:

@@ -57,7 +57,10 @@ class Recipe:
     def then(self, stage: Stage) -> Recipe:
         # A shuffle commutes with our own one-to-one stages, and is cheapest before them.
         if isinstance(stage, Shuffle) and not self.window and all(map(_commutes, self.stages)):
-            return replace(self, window=stage)
+            return replace(self, window=replace(stage, initial=None))
+        # The stream is the same, but each round gets its own seeds, and is seen if it is empty.
+        if isinstance(stage, EachItem) and self.stages and isinstance(self.stages[-1], Repeat):
+            return replace(self, stages=(*self.stages[:-1], stage, self.stages[-1]))
         if isinstance(stage, Shuffle) and stage.max_bytes:
             raise ValueError(
                 "max_bytes limits encoded records: put this shuffle first in the chain."
@@ -144,11 +147,13 @@ class Recipe:
         return bool(self.batcher and self.batcher.collate) and not self.runs_user_code
 
     @property
+    def ends_in_padded_batches(self) -> bool:
+        after = self.stages[(self.batcher_place or 0) + 1 :]
+        return bool(self.batcher and self.batcher.pad) and not any(map(_runs_user_code, after))
+
+    @property
     def runs_user_code(self) -> bool:
-        return self.parser_is_user_code or any(
-            isinstance(stage, Compose) or getattr(stage, "user_code", False)
-            for stage in self.stages
-        )
+        return self.parser_is_user_code or any(map(_runs_user_code, self.stages))
 
     def describe_order(self) -> str:
         """All that decides which samples come when. Saved states hold it, and compare it."""
@@ -166,6 +171,10 @@ class Recipe:
 
 def name_of(stage: Stage) -> str:
     return stage.name if isinstance(stage, EachItem) else _VERBS[type(stage)]
+
+
+def _runs_user_code(stage: Stage) -> bool:
+    return isinstance(stage, Compose) or getattr(stage, "user_code", False)
 
 
 def _commutes(stage: Stage) -> bool:

@@ -12,13 +12,14 @@ from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Any
 
+import numpy as np
 import webdataset as wds
 
 from ..stages.collation import rows_of
 from ..stages.columns import Columns
 from ..stages.verbs import Batch, Compose, EachItem, Epoch, Repeat, Shuffle, Unbatch, is_strict
 from . import batching, quotas
-from .cursor import Cursor, Item, recovered
+from .cursor import Cursor, Item, digest, recovered
 from .fastpath import plan_fast_path
 from .feeds import BlockFeed, Feed, ItemFeed, Opened
 from .randomness import seed_globals, snapshot
@@ -51,8 +52,12 @@ class Run:
                 self.tally.warn(notice)
             received = self.schedule.position.received
             skip = received[self.layout.worker] if received else 0
-            items = self._resumed(skip)
-            self.tally.counts.clear()
+            items = (
+                self._verified(skip)
+                if skip and self.schedule.position.last
+                else self._resumed(skip)
+            )
+            self.tally.forget_replay()
             quotas.count_planned_drops(self)
             needs_seeds = self.recipe.runs_user_code
             for step in count(skip):
@@ -96,6 +101,19 @@ class Run:
 
     def feed(self, end: int, items: Iterator[Any]) -> Feed:
         return BlockFeed(items, Columns.concat) if self.is_columns(end) else ItemFeed(items)
+
+    def _verified(self, skip: int) -> Iterator[Item]:
+        """Makes the last item once more, to see that the same samples were dropped before it."""
+        items = self._resumed(skip - 1)
+        self._seed_step(skip - 1)
+        tag, _ = next(items, ([], None))
+        if digest(tag) != self.schedule.position.last[self.layout.worker]:
+            raise ValueError(
+                "Can't resume exactly: other samples are dropped now than before the state was "
+                "saved, through a random filter or a fault that has come or gone. Start an epoch "
+                "afresh, with a new Loader and set_epoch."
+            )
+        return items
 
     def _resumed(self, skip: int) -> Iterator[Item]:
         before = snapshot()
@@ -161,9 +179,12 @@ def _composed(stage: Compose, items: Iterator[Item]) -> Iterator[Item]:
 
 
 def _unbatched(stage: Unbatch, items: Iterator[Item]) -> Iterator[Item]:
-    serials = count()
+    serials, made = count(), stage.undoes
     for tag, batch in items:
-        values = batch if stage.listed else list(rows_of(batch))
+        is_listed = made and made.collate is None
+        values = batch if is_listed else list(rows_of(batch))
+        if made and made.pad and len(values) == made.size and isinstance(tag, np.ndarray):
+            values = values[: len(tag)]
         if getattr(tag, "shape", None) == (len(values), 4):
             yield from zip(tag.tolist(), values, strict=True)
         else:

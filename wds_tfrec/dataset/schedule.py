@@ -31,6 +31,12 @@ class Position:
     dropped: bool = False  # whether a sample was lost on the way here
     map_dropped: bool = False  # whether that was by a `map` that returned None
     is_own: bool = True  # if not, these two speak of another rank
+    last: tuple[int, ...] = ()  # a digest of each worker's last item, where samples may be dropped
+
+    def is_ahead(self, worker: int) -> bool:
+        """Whether this worker has delivered in the round of steps that is under way."""
+        latest = [w for w, n in enumerate(self.received) if n == max(self.received)]
+        return bool(latest) and worker <= latest[-1] < len(self.received) - 1
 
 
 class Schedule:
@@ -67,8 +73,13 @@ class Schedule:
         if self.recipe.is_endless:
             return True
         if self.recipe.has(Epoch) or self.is_equal_by_counts(self.layout.ranks):
-            return self._follow(0, self.layout.worker) is not None
+            return self._keeps_count and (self.recipe.equal_steps or not self.recipe.may_drop)
         return False
+
+    @property
+    def _keeps_count(self) -> bool:
+        """Whether the number of items can be followed through all stages."""
+        return self._follow(0, 0) is not None
 
     def check(self) -> list[str]:
         """Raises where ranks could end up with unequal steps, or returns what to warn of."""
@@ -165,7 +176,7 @@ class Schedule:
         items = [self._items(worker) for worker in range(self.layout.workers)]
         if None not in items:
             return sum(filter(None, items))
-        if self._follow(0, 0) is None:
+        if not self._keeps_count:
             raise TypeError(f"The length is not known after compose or unbatched. {cure}")
         if self.recipe.has_hook:
             raise TypeError(
@@ -175,13 +186,13 @@ class Schedule:
 
     def _items(self, worker: int) -> int | None:
         recipe, rank = self.recipe, self.layout.rank
-        if self._follow(0, worker) is None or recipe.has(Epoch):
+        if not self._keeps_count or recipe.has(Epoch):
             return self._follow(0, worker)
         if self.is_equal_by_counts(self.layout.ranks):
             return self._follow(self.cut.quota(rank, worker) * self.batch, worker)
         if not recipe.can_count or recipe.has_hook:
             return None
-        self.counts = self._count()
+        self.counts = self._count()  # which a lone consumer would otherwise do without
         if recipe.by_records:
             return self._follow(self.cut.size(rank, worker), worker)
         # Each pass deals whole shards anew, so only the first one's size is known here.

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -14,8 +13,9 @@ from ..plan.order import Order, Visit, size
 from ..plan.seeds import derive, permutation
 from ..plan.shares import Line, Remainder, ShardLine, share_of_shards, whole_shards
 from ..plan.steps import ceil_div
-from ..storage import redact
+from ..storage.urls import shown
 from .randomness import seeded_aside
+from .recipe import Hook
 
 if TYPE_CHECKING:
     from .schedule import Schedule
@@ -43,7 +43,7 @@ class Sharing:
     def order(self, lap: Lap) -> Order:
         layout, counts = self._layout, self._schedule.counts
         if lap.borrows:
-            shards = self._shards(lap, layout.rank, layout.worker)
+            shards = self._shards(lap, layout.rank, layout.worker, among=self._recipe.selected)
             visits = whole_shards(shards.tolist(), counts)
         elif self._recipe.by_records and counts is not None:
             # Each record stands `times` in a row on the line, once for each round.
@@ -94,7 +94,7 @@ class Sharing:
 
         def ask() -> list[int]:
             with seeded_aside(self.seed(lap, "hook", layout.rank, layout.worker)):
-                return places_of(hook([urls[shard] for shard in shards]), urls, shards)
+                return places_chosen(hook, urls, shards)
 
         chosen = ask()
         if any(self._position.received) and any(ask() != chosen for _ in range(8)):
@@ -107,17 +107,22 @@ class Sharing:
         return list(filter(is_own, chosen)) if sorted(chosen) == sorted(shards) else chosen
 
 
-def places_of(chosen: Iterable[str], urls: Sequence[str], offered: Iterable[int]) -> list[int]:
-    """Where the URLs that a hook returned stand in the shard list."""
-    if chosen is None:
+class _Url(str):
+    """Knows its place in the shard list, in which a URL may stand twice."""
+
+    place = 0
+
+
+def places_chosen(hook: Hook, urls: Sequence[str], offered: Sequence[int]) -> list[int]:
+    given = [_Url(urls[place]) for place in offered]
+    for each, place in zip(given, offered, strict=True):
+        each.place = place
+    by_text: dict[str, _Url] = {url: url for url in given}
+    if (chosen := hook(list(given))) is None:
         raise TypeError("A shard hook must return a list of URLs, and this one returned None.")
-    places = defaultdict(list)
-    for place in offered:
-        places[urls[place]].append(place)
-    found = []
+    places = []
     for url in chosen:
-        if url not in places:
-            raise ValueError(f"A shard hook returned {redact(str(url))!r}, which it was not given.")
-        places[url].append(place := places[url].pop(0))  # a URL may be listed twice
-        found.append(place)
-    return found
+        if url not in by_text:
+            raise ValueError(f"A shard hook returned {shown(str(url))}, which it was not given.")
+        places.append((url if isinstance(url, _Url) else by_text[url]).place)
+    return places

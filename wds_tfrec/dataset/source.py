@@ -13,7 +13,7 @@ import numpy as np
 from ..errors import DataError, ParseError
 from ..features import Parser
 from ..format import Records
-from ..plan.order import UNCOUNTED, Order, size
+from ..plan.order import UNCOUNTED, Order, Visit, size
 from ..plan.seeds import record_seeds
 from ..stages.columns import Columns, key_of
 from .feeds import BlockFeed
@@ -44,6 +44,7 @@ class Source:
         """The lap's records after the first `skip`, and how many were skipped."""
         order, window = self._schedule.sharing.order(lap), self._recipe.window
         total, start = size(order.visits), 0
+        self._tally.skips_in_lap = 0
         if self._schedule.counts is not None:
             if lap == Lap():
                 self.share = total
@@ -117,6 +118,12 @@ class Source:
                 elif not self._goes_on(block):
                     return
 
+    def check_ends(self, visits: list[Visit]) -> None:
+        """Holds shards that no one reads to their end against their counts."""
+        ends = [Visit(shard, numbers[len(numbers) :]) for shard, numbers in visits]
+        for _ in self._checked(self._reading.lane(ends, UNCOUNTED), lambda: None):
+            pass
+
     def _seeds(self, lap: Lap, places: np.ndarray) -> np.ndarray:
         return record_seeds(self._schedule.sharing.seed(lap, "record"), places[:, 0], places[:, 1])
 
@@ -133,6 +140,8 @@ class Source:
         for piece in pieces:
             if isinstance(piece, str):
                 self._tally.warn(piece)
+            elif isinstance(piece, int):
+                self._tally.counts["lost"] += piece
             elif not isinstance(piece, Exception):
                 self._tally.counts["records"] += len(piece)
                 self._tally.counts["bytes"] += piece.nbytes

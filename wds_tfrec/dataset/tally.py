@@ -12,7 +12,7 @@ from ..stages.verbs import Handler
 
 T = TypeVar("T")
 
-COUNTERS = ("records", "bytes", "skips", "filtered", "repeats", "padded", "dropped")
+COUNTERS = ("records", "bytes", "skips", "lost", "filtered", "repeats", "padded", "dropped")
 
 
 class Tally:
@@ -22,6 +22,13 @@ class Tally:
         self._warn, self._warned = warn, set[str]()
         self._max_skips = max_skips
         self._timed = 0.0
+        self.skips_in_lap = 0
+
+    def forget_replay(self) -> None:
+        """What a resume passed over is not this pass's work, but a loss there shifts all after."""
+        losses = self.counts["skips"] + self.counts["filtered"]
+        self.counts.clear()
+        self.counts["lost_in_replay"] = losses
 
     def warn(self, message: str) -> None:
         if message not in self._warned:
@@ -32,9 +39,10 @@ class Tally:
         """Asks the handler whether to go on without whatever caused the error."""
         goes_on = handler(error)
         self.counts["skips"] += 1
-        if self.counts["skips"] > self._max_skips:
+        self.skips_in_lap += 1
+        if self.skips_in_lap > self._max_skips:
             raise DataError(
-                f"One worker skipped more than {self._max_skips} times in this epoch; raise "
+                f"One worker skipped more than {self._max_skips} times in one pass; raise "
                 f"max_skips= if that is expected. The last error was: {error}"
             ) from error
         return goes_on

@@ -49,6 +49,7 @@ class RecordReader:
         max_record_size: int = MAX_RECORD_SIZE,
     ) -> None:
         self.number = number
+        self.first_damage: DataError | None = None  # also of what was skipped
         self._source = Source(stream, is_plain=offset > 0)
         self._url, self._shard, self._verify = url, shard, verify
         self._max_size = min(max_record_size, sys.maxsize)
@@ -184,7 +185,9 @@ class RecordReader:
 
     def _damage(self, reason: str, offset: int) -> DataError:
         self.number += 1
-        return DataError(reason, self._url, self.number - 1, offset)
+        place = self._url, self.number - 1, offset
+        self.first_damage = self.first_damage or DataError(reason, *place)
+        return DataError(reason, *place)
 
     def _cut_short(self, offset: int) -> DataError:
         reason = self._inflate_error or frames.CUT_SHORT

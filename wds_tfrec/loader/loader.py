@@ -20,7 +20,7 @@ from ..backends.tensors import map_tensors
 from ..dataset import TFRecordDataset
 from ..dataset.chain import at_least
 from ..dataset.recipe import Recipe
-from ..dataset.schedule import Schedule
+from ..dataset.schedule import Position, Schedule
 from ..plan.steps import Layout, ceil_div
 from ..stages.collation import collate
 from . import state
@@ -65,6 +65,10 @@ class Loader:
         self._is_xla = self.device is not None and self.device.type == "xla"
         self._xla_options = {k: options.pop(k) for k in delivery.XLA_OPTIONS if k in options}
         _check_arguments(dataset, options, {} if self._is_xla else self._xla_options)
+        if num_workers and not isinstance(dataset, IterableDataset):
+            raise TypeError(
+                f"Each worker would repeat all of this {type(dataset).__name__}: use num_workers=0."
+            )
         if batch_size is None and (drop_last or collate_fn):
             raise ValueError(
                 "drop_last and collate_fn need batch_size; or use dataset.batched(...)."
@@ -87,8 +91,9 @@ class Loader:
         )
         self._pin, self._options = pin_memory, options
         self._replica = xla_replica()  # only this thread can tell
-        self._dataset_epoch = dataset._epoch if self._recipe() else 0
-        self._progress = Progress(self._dataset_epoch, max(num_workers, 1))
+        self._progress = Progress(dataset._epoch if self._recipe() else 0, max(num_workers, 1))
+        self._seen_set_epoch_calls = 0
+        self._dataset_has_new_epoch()
         self._workers: tuple[Shift, DataLoader[Any]] | None = None
         self._pass: Callable[[], Generator[Parcel, None, None] | None] = lambda: None
         self._passes = 0
@@ -112,6 +117,7 @@ class Loader:
         """Makes the next pass continue exactly, or raises ValueError with the reason."""
         position = state.load(self._recipe(), self._layout(), state_dict)
         self._end_pass()
+        self._dataset_has_new_epoch()  # the state overrules it
         self._progress.move_to(position)
 
     def stats(self) -> dict[str, Any]:
@@ -120,8 +126,8 @@ class Loader:
 
     def __len__(self) -> int:
         """The batches of a whole epoch."""
-        if self._recipe():
-            return self._batched(self.dataset)._length(self._rank(), max(self.num_workers, 1))
+        if (recipe := self._recipe()) and recipe.length is None:
+            return Schedule(recipe, self._layout(), Position(self.epoch)).length()
         items, size = len(self.dataset), self._batch_size or 1
         return items // size if self._drop_last else ceil_div(items, size)
 
@@ -134,9 +140,8 @@ class Loader:
     def _parcels(self) -> Iterator[Parcel]:
         """Begins a pass."""
         self._end_pass()
-        if self._recipe() and self.dataset._epoch != self._dataset_epoch:
-            self._dataset_epoch = self.dataset._epoch
-            self.set_epoch(self._dataset_epoch)
+        if self._dataset_has_new_epoch():
+            self.set_epoch(self.dataset._epoch)
         if self._progress.begin_pass() > 1:
             self._warn(
                 "The last pass was left before its end, so this one starts the same epoch again. "
@@ -157,6 +162,7 @@ class Loader:
                     yield batch, note
                 for later in note.following:
                     if later.error:
+                        self._workers = None  # persistent ones may have died
                         raise later.error
         if not is_finished and number != self._passes:
             raise RuntimeError(
@@ -229,6 +235,12 @@ class Loader:
         self._passes += 1
         if arriving := self._pass():
             arriving.close()
+
+    def _dataset_has_new_epoch(self) -> bool:
+        """Whether `dataset.set_epoch` was called since this was last asked."""
+        seen, calls = self._seen_set_epoch_calls, getattr(self.dataset, "_set_epoch_calls", 0)
+        self._seen_set_epoch_calls = calls
+        return calls != seen
 
     def _recipe(self) -> Recipe | None:
         if not isinstance(self.dataset, TFRecordDataset):

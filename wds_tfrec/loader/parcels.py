@@ -5,6 +5,7 @@ from __future__ import annotations
 import pickle
 import traceback
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any
 
 import cloudpickle
@@ -13,8 +14,9 @@ import torch
 from ..backends.tensors import join, split
 
 _ALIGNMENT = 64
-# Below this, a copy through the pipe is cheaper than setting up shared memory.
-_SHARED_FROM = 128 << 10
+# Smaller tensors go through the pipe. That is cheaper than setting up shared memory, and labels
+# that the user keeps don't keep the images alive.
+_SHARED_FROM = 32 << 10
 
 
 @dataclass
@@ -39,7 +41,7 @@ class WorkerTraceback(Exception):
 
 
 def pack(parcel: Any) -> tuple[Any, ...]:
-    """Puts all tensors of a batch into one buffer, since each transfer has a fixed cost."""
+    """Puts the tensors of a batch into two buffers, since each transfer has a fixed cost."""
     batch, note = parcel
     try:
         skeleton, tensors = split(batch)
@@ -48,28 +50,29 @@ def pack(parcel: Any) -> tuple[Any, ...]:
     except Exception as error:
         pickled, tensors, note = pickle.dumps(None), [], Note(note.worker, error=error)
     slots: list[Any] = []
-    size = 0
+    sizes = [0, 0]  # piped, shared
     for tensor in tensors:
         is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout is torch.strided
         if is_plain and tensor.numel() and not (tensor.requires_grad or tensor.is_quantized):
-            slots.append((tensor.dtype, tuple(tensor.shape), size, tensor.numel()))
-            size += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
+            way = int(tensor.nbytes >= _SHARED_FROM)
+            slots.append((way, sizes[way], tensor.dtype, tuple(tensor.shape)))
+            sizes[way] += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
         else:
             slots.append(tensor.detach())
-    buffer: Any = bytearray(size) if size < _SHARED_FROM else shared_bytes(size)
-    for target, tensor, slot in zip(_views(buffer, slots), tensors, slots, strict=True):
+    buffers = bytearray(sizes[0]), shared_bytes(sizes[1]) if sizes[1] else None
+    for target, tensor, slot in zip(_views(buffers, slots), tensors, slots, strict=True):
         if target is not slot:
             target.copy_(tensor)
     failure, note.error = note.error and _portable(note.error), None
-    return pickled, buffer, slots, note, failure
+    return pickled, buffers, slots, note, failure
 
 
 def unpack(packed: tuple[Any, ...]) -> Parcel:
-    pickled, buffer, slots, note, failure = packed
+    pickled, buffers, slots, note, failure = packed
     if failure:
         note.error = cloudpickle.loads(failure[0])
         note.error.__cause__ = WorkerTraceback(f"in worker {note.worker}:\n{failure[1]}")
-    return join(pickle.loads(pickled), _views(buffer, slots)), note
+    return join(pickle.loads(pickled), _views(buffers, slots)), note
 
 
 def shared_bytes(size: int) -> torch.Tensor:
@@ -80,14 +83,15 @@ def shared_bytes(size: int) -> torch.Tensor:
     )
 
 
-def _views(buffer: Any, slots: list[Any]) -> list[torch.Tensor]:
-    memory = buffer.numpy() if isinstance(buffer, torch.Tensor) else buffer
-    return [
-        torch.frombuffer(memory, dtype=slot[0], offset=slot[2], count=slot[3]).view(slot[1])
-        if isinstance(slot, tuple)
-        else slot
-        for slot in slots
-    ]
+def _views(buffers: Any, slots: list[Any]) -> list[torch.Tensor]:
+    memory = buffers[0], None if buffers[1] is None else buffers[1].numpy()
+
+    def view(way: int, offset: int, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+        return torch.frombuffer(memory[way], dtype=dtype, offset=offset, count=prod(shape)).view(
+            shape
+        )
+
+    return [view(*slot) if isinstance(slot, tuple) else slot for slot in slots]
 
 
 def _portable(error: BaseException) -> tuple[bytes, str]:

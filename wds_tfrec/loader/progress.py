@@ -7,6 +7,7 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
+from ..dataset.cursor import digest
 from ..dataset.schedule import Position
 from ..dataset.tally import COUNTERS
 from .parcels import Note
@@ -23,6 +24,7 @@ class Progress:
     def move_to(self, position: Position) -> None:
         self.start = position  # of the next pass
         self._received = list(position.received or [0] * self._workers)
+        self._last_tags: dict[int, Any] = {}
         self._dropped, self.map_dropped = position.dropped, position.map_dropped
 
     def set_epoch(self, epoch: int) -> None:
@@ -30,9 +32,14 @@ class Progress:
 
     @property
     def position(self) -> Position:
-        received = tuple(self._received)
+        last = dict(enumerate(self.start.last)) | {w: digest(t) for w, t in self._last_tags.items()}
+        is_whole = all(worker in last for worker, count in enumerate(self._received) if count)
         return replace(
-            self.start, received=received, dropped=self._dropped, map_dropped=self.map_dropped
+            self.start,
+            received=tuple(self._received),
+            dropped=self._dropped,
+            map_dropped=self.map_dropped,
+            last=tuple(last.get(w, 0) for w in range(self._workers)) if is_whole else (),
         )
 
     def begin_pass(self) -> int:
@@ -48,8 +55,9 @@ class Progress:
                 self._latest[each.worker] = each
         if note.has_batch:
             self._received[note.worker] += 1
+            self._last_tags[note.worker] = note.tag
             self._batches += 1
-            self._dropped |= bool(note.counts.get("skips") or note.counts.get("filtered"))
+            self._dropped |= any(map(note.counts.get, ("skips", "filtered", "lost_in_replay")))
             self.map_dropped |= bool(note.counts.get("map_dropped"))
         self._last_arrival = perf_counter()
         if note.is_last:

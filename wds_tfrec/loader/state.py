@@ -7,17 +7,24 @@ from typing import Any, NoReturn
 
 from ..dataset.recipe import Recipe
 from ..dataset.schedule import Position, Schedule, Stint
+from ..dataset.sharing import Lap
+from ..plan.seeds import derive
 from ..plan.steps import Layout, dealt
 from ..stages.verbs import Batch, EachItem
 
 VERSION = 1
+_FIELDS = {"data", "seed", "order", "selection", "epoch", "rank", "ranks", "received", "earlier"}
+_FIELDS |= {"dropped", "map_dropped", "last"}
 MAX_STINTS = 200  # each one is planned again on a resume, recursively
 
 
 def save(recipe: Recipe | None, layout: Layout, position: Position) -> dict[str, Any]:
     """`recipe` is None for a dataset that is not ours."""
+    may_drop = recipe and (recipe.may_drop or position.dropped)
     is_portable = (
-        recipe and not recipe.may_drop and Schedule(recipe, layout, position).has_fixed_quotas
+        recipe
+        and not (may_drop or recipe.has_hook)
+        and Schedule(recipe, layout, position).has_fixed_quotas
     )
     return {
         "version": VERSION,
@@ -31,6 +38,8 @@ def save(recipe: Recipe | None, layout: Layout, position: Position) -> dict[str,
         "earlier": [list(stint) for stint in position.earlier],
         "dropped": position.dropped or not position.is_own,
         "map_dropped": position.map_dropped,
+        "last": list(position.last) if may_drop else [],
+        "selection": recipe and _describe_selection(recipe),
     }
 
 
@@ -56,8 +65,19 @@ def load(recipe: Recipe | None, layout: Layout, state: Mapping[str, Any]) -> Pos
                 f"it is rank {saved.rank}'s and this is rank {layout.rank}. Their steps are not "
                 "fixed to be equal, so each rank must save and load its own state"
             )
-        drops = state["dropped"], state["map_dropped"]
-        return Position(epoch, earlier, received, *drops, is_own=is_own or not recipe.may_drop)
+        if is_own:
+            _must_match("shard_selection", state["selection"], _describe_selection(recipe))
+        if state["dropped"] and not (state["map_dropped"] or recipe.may_drop):
+            _refuse("a handler had skipped records, and this chain has no such handler")
+        return Position(
+            epoch,
+            earlier,
+            received,
+            dropped=state["dropped"],
+            map_dropped=state["map_dropped"],
+            is_own=is_own or not recipe.may_drop,
+            last=tuple(state["last"]) if is_own else (),
+        )
 
     if obstacle := _obstacle_to_another_layout(recipe, state, is_fixed):
         _refuse(
@@ -68,7 +88,17 @@ def load(recipe: Recipe | None, layout: Layout, state: Mapping[str, Any]) -> Pos
     steps = sum(received)
     if received != tuple(dealt(steps, w, saved.workers) for w in range(saved.workers)):
         _refuse(f"its workers did not deliver in turn ({received}), so it needs the saved layout")
-    return Position(epoch, (*earlier, Stint(saved.ranks, saved.workers, steps)))
+    position = Position(epoch, (*earlier, Stint(saved.ranks, saved.workers, steps)))
+    new = Schedule(recipe, layout, position)
+    left = new.sharing.line(Lap()).records
+    try:
+        new.cut_of(left, layout.ranks, layout.workers)
+    except ValueError:
+        _refuse(
+            f"the {left} records left in its epoch can't give {layout.ranks} ranks equal steps. "
+            f"Use {saved.ranks} ranks, or give them up with set_epoch({epoch + 1})"
+        )
+    return position
 
 
 def _obstacle_to_another_layout(recipe: Recipe, state: Mapping[str, Any], is_fixed: bool) -> str:
@@ -94,6 +124,11 @@ def _describe_data(recipe: Recipe) -> str:
     return f"{len(recipe.catalog.urls)} shards, fingerprint {recipe.catalog.fingerprint}"
 
 
+def _describe_selection(recipe: Recipe) -> str | None:
+    chosen = recipe.selected
+    return None if chosen is None else f"{len(chosen)} shards, digest {derive(chosen):016x}"
+
+
 def _check_form(state: Any) -> None:
     def are_counts(values: Any, least: int = 0) -> bool:
         return isinstance(values, (list, tuple)) and all(
@@ -104,14 +139,15 @@ def _check_form(state: Any) -> None:
         _refuse("it is not what Loader.state_dict() returns")
     if state["version"] != VERSION:
         _refuse(f"its version is {state['version']!r}, and this release reads version {VERSION}")
-    names = {"data", "seed", "order", "epoch", "rank", "ranks", "received", "earlier", "dropped"}
-    if lacking := {*names, "map_dropped"} - set(state):
+    if lacking := _FIELDS - set(state):
         _refuse(f"it lacks {sorted(lacking)}")
     if not (
         are_counts([state["epoch"], state["rank"] or 0])
         and are_counts([state["ranks"]], 1)
         and are_counts(state["received"])
         and state["received"]
+        and are_counts(state["last"])
+        and len(state["last"]) in (0, len(state["received"]))
         and isinstance(state["earlier"], (list, tuple))
         and all(are_counts(s) and len(s) == 3 and all(s[:2]) for s in state["earlier"])
     ):

@@ -42,10 +42,7 @@ class Shift(IterableDataset[Parcel]):
             return Note(layout.worker, warnings=said, **facts)
 
         # DataLoader asks worker 0 first, so those ahead of the one that is due pass their turn.
-        received = position.received
-        if received and layout.worker < len(received) - received[::-1].index(max(received)) < len(
-            received
-        ):
+        if position.is_ahead(layout.worker):
             yield None, note()
         try:
             if isinstance(self._dataset, TFRecordDataset):

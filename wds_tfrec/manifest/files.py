@@ -8,11 +8,13 @@ import posixpath
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 import numpy as np
 
 from ..errors import printable
 from ..storage import Storage, local_path, parent, redact, resolve
+from ..storage.urls import is_http, shown
 from .counting import Extent, replace_file
 
 FORMAT, VERSION = "wds_tfrec manifest", 1
@@ -32,7 +34,7 @@ def write_manifest(
     if all(paths):
         head["relative_folder"] = os.path.relpath(folder, os.path.dirname(os.path.abspath(path)))
     shards = [
-        json.dumps({"name": place[len(folder) :], **extent._asdict()})
+        json.dumps({"name": _unescaped(place[len(folder) :], folder), **extent._asdict()})
         for place, extent in zip(places, extents, strict=True)
     ]
     # One line a shard, so that people can read it and diff it.
@@ -49,21 +51,21 @@ class Manifest(NamedTuple):
 
     @classmethod
     def read(cls, storage: Storage, url: str) -> Manifest:
-        content, shown = storage.read_json(url), printable(redact(url))
+        content, name = storage.read_json(url), shown(url)
         if not isinstance(content, dict) or content.get("format") != FORMAT:
             raise ValueError(
-                f"{shown} is not a manifest. `wds-tfrec index` writes one; for a TFDS folder, "
+                f"{name} is not a manifest. `wds-tfrec index` writes one; for a TFDS folder, "
                 "use from_tfds."
             )
         if content.get("version") != VERSION:
             raise ValueError(
-                f"{shown} has format version {content.get('version')!r}, and this release reads "
+                f"{name} has format version {content.get('version')!r}, and this release reads "
                 f"version {VERSION}. Upgrade wds_tfrec, or run `wds-tfrec index` again."
             )
         shards = content.get("shards")
         if not isinstance(shards, list) or not shards:
-            raise ValueError(f"{shown} lists no shards.")
-        extents = [_extent(shard, f"{shown}, shard {i}") for i, shard in enumerate(shards)]
+            raise ValueError(f"{name} lists no shards.")
+        extents = [_extent(shard, f"{name}, shard {i}") for i, shard in enumerate(shards)]
         folders = [content.get("relative_folder"), content.get("folder"), "."]
         names = [shard["name"] for shard in shards]
         return cls(url, [f for f in folders if f and isinstance(f, str)], names, extents)
@@ -72,7 +74,7 @@ class Manifest(NamedTuple):
         """The shards' URLs, whether they moved with the manifest, stayed, or now lie beside it."""
         if any(name.startswith("pipe:") for name in self.names):
             raise ValueError(
-                f"{printable(redact(self.url))} names commands, and a manifest never runs one. "
+                f"{shown(self.url)} names commands, and a manifest never runs one. "
                 "Pass the pipe: URLs as urls, and the manifest as index=."
             )
         home = parent(self.url)
@@ -82,7 +84,7 @@ class Manifest(NamedTuple):
                 return [resolve(folder, name) for name in self.names]
         tried = printable(", ".join(map(redact, folders)))
         raise FileNotFoundError(
-            f"{printable(redact(self.url))} lists {self.names[0]!r}, which is in none of: {tried}. "
+            f"{shown(self.url)} lists {self.names[0]!r}, which is in none of: {tried}. "
             "If the shards are elsewhere, pass them as urls, and the manifest as index=."
         )
 
@@ -98,13 +100,18 @@ class Manifest(NamedTuple):
             return self.extents
         stranger = next((name for name in wanted if name not in by_name), wanted[0])
         raise ValueError(
-            f"{printable(redact(self.url))} has no single entry for {stranger!r} among its "
+            f"{shown(self.url)} has no single entry for {stranger!r} among its "
             f"{len(own)} shards. Write it anew with `wds-tfrec index`."
         )
 
 
 def file_name(url: str) -> str:
-    return posixpath.basename(redact(url))
+    return _unescaped(posixpath.basename(redact(url)), url)
+
+
+def _unescaped(name: str, folder: str) -> str:
+    """Names are kept as they are on a disk, and `resolve` escapes them for a web server."""
+    return unquote(name) if is_http(folder) else name
 
 
 def _extent(shard: Any, where: str) -> Extent:
@@ -136,7 +143,7 @@ def read_idx(storage: Storage, url: str) -> tuple[np.ndarray, int]:
         is_pair = len(fields) == 2 and all(f.isdecimal() and len(f) < 17 for f in fields)
         if not is_pair or int(fields[0]) != end or int(fields[1]) < 16:
             raise ValueError(
-                f"{printable(redact(url))}, line {number}: expected the offset {end} and a "
+                f"{shown(url)}, line {number}: expected the offset {end} and a "
                 f"record's length, found {line[:60]!r}."
             )
         offsets.append(end)

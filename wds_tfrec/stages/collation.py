@@ -11,6 +11,10 @@ import torch
 _NUMBERS = (np.ndarray, np.number, np.bool_, int, float)
 
 
+class CollationError(ValueError):
+    """The samples are too unlike to be batched."""
+
+
 def collate(samples: Sequence[Any], name: str = "") -> Any:
     """Numbers become tensors, dicts and tuples keep their form, and all else becomes a list."""
     first = samples[0]
@@ -18,7 +22,7 @@ def collate(samples: Sequence[Any], name: str = "") -> Any:
         return _collate_dicts(samples, name)
     if isinstance(first, tuple) or (isinstance(first, list) and not name):
         if len(set(map(len, samples))) > 1:
-            raise ValueError(f"Can't batch {name or 'samples'}: the tuples differ in length.")
+            raise CollationError(f"Can't batch {name or 'samples'}: the tuples differ in length.")
         columns = [collate(c, f"{name}[{i}]") for i, c in enumerate(zip(*samples, strict=True))]
         return type(first)(*columns) if hasattr(first, "_fields") else tuple(columns)
     if isinstance(first, torch.Tensor):
@@ -35,7 +39,7 @@ def _collate_dicts(samples: Sequence[dict[Any, Any]], name: str) -> dict[Any, An
     keys = samples[0].keys()
     for sample in samples:
         if sample.keys() != keys:
-            raise ValueError(
+            raise CollationError(
                 f"Can't batch samples of which only some have {sorted(sample.keys() ^ keys)}. "
                 "Declare the features that you need, with Feature(..., default=...) for these."
             )
@@ -50,9 +54,9 @@ def _collate_numbers(samples: Sequence[Any], name: str) -> Any:
     return torch.from_numpy(array) if array.dtype.kind in "biufc" else list(samples)
 
 
-def _ragged(samples: Sequence[Any], name: str) -> ValueError:
+def _ragged(samples: Sequence[Any], name: str) -> CollationError:
     shapes = sorted({tuple(getattr(s, "shape", None) or np.shape(s)) for s in samples})
-    return ValueError(
+    return CollationError(
         f"Can't batch sample{name}: its shapes differ, from {shapes[0]} to {shapes[-1]}. Declare "
         "it as Feature(dtype, (-1,)) and add .pad_to({key: length}), declare an image with "
         "Image(size), or keep the samples apart with .listed(n)."

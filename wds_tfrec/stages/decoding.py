@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gzip
+import io
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -16,10 +18,12 @@ from .verbs import Handler
 
 Decoder = Callable[[str, bytes], Any]
 
-# Left out are those that unpickle: pkl, pickle, pyd and pth.
-_EXTENSIONS = {"txt", "text", "transcript", "json", "jsn", "npy", "npz", "cls", "cls2"}
+_MAX_INFLATED_BYTES = 256 << 20
+# Left out are those that unpickle (pkl, pickle, pyd, pth), and npz, which inflates without limit.
+_EXTENSIONS = {"txt", "text", "transcript", "json", "jsn", "npy", "cls", "cls2"}
 # These are common as plain feature names too, so they only count after a dot.
 _SUFFIXES = {"index", "inx", "id", "ten", "tb", "mp", "msg", "cbor"}
+_IMAGE_EXTENSIONS = {"jpg", "jpeg", "png", "webp", "ppm", "pgm", "pbm", "bmp", "tif", "tiff"}
 
 
 def decode(
@@ -31,7 +35,7 @@ def decode(
     handler: Handler = wds.reraise_exception,
 ) -> Any:
     """A stage for `wds.DataPipeline` that decodes as `TFRecordDataset.decode` does."""
-    decoder = SampleDecoder(specs, pre, post, only)
+    decoder = SampleDecoder(specs, pre, post, only, partial)
 
     def located(sample: dict[str, Any]) -> dict[str, Any]:
         try:
@@ -50,9 +54,12 @@ class SampleDecoder:
         pre: list[Decoder] | None,
         post: list[Decoder] | None,
         only: str | Iterable[str] | None,
+        partial: bool,
     ) -> None:
+        if not partial:
+            raise ValueError("decode always lets values other than bytes pass: leave partial= out.")
         self._decoders = [
-            *(autodecode.default_pre_handlers if pre is None else pre),
+            *([_gunzip] if pre is None else pre),
             *(_ImageDecoder(spec) if isinstance(spec, str) else spec for spec in specs),
             *([_by_extension] if post is None else post),
         ]
@@ -92,6 +99,15 @@ class SampleDecoder:
         return value
 
 
+def _gunzip(key: str, data: bytes) -> Any:
+    if not key.endswith(".gz"):
+        return None
+    inflated = gzip.GzipFile(fileobj=io.BytesIO(data)).read(_MAX_INFLATED_BYTES + 1)
+    if len(inflated) > _MAX_INFLATED_BYTES:
+        raise ValueError(f"it inflates to more than the limit of {_MAX_INFLATED_BYTES:,} bytes")
+    return autodecode.Continue(key.removesuffix(".gz"), inflated)
+
+
 def _by_extension(key: str, data: bytes) -> Any:
     stem, _, extension = key.rpartition(".")
     if extension in _EXTENSIONS or (stem and extension in _SUFFIXES):
@@ -108,18 +124,7 @@ class _ImageDecoder:
         self._container, self._element, self._mode = autodecode.imagespecs[spec]
 
     def __call__(self, key: str, data: bytes) -> Any:
-        named = key.rpartition(".")[2].lower() in (
-            "jpg",
-            "jpeg",
-            "png",
-            "ppm",
-            "pgm",
-            "pbm",
-            "bmp",
-            "tif",
-            "tiff",
-            "webp",
-        )
+        named = key.rpartition(".")[2].lower() in _IMAGE_EXTENSIONS
         if not (named or sniff(data)):
             return None
         image = open_image(data, self._mode.upper())

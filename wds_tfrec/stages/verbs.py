@@ -61,7 +61,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class Unbatch:
-    listed: bool
+    undoes: Batch | None
 
 
 @dataclass(frozen=True)

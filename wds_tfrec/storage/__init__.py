@@ -71,6 +71,12 @@ class Storage:
             return source()
         return self._cache.open(location, offset, source)
 
+    def forget(self, url: str) -> None:
+        """Removes the cached copy, if there is one."""
+        if self._cache and local_path(url) is None:
+            with contextlib.suppress(OSError):
+                os.unlink(self._cache.path_of(self._location(url)))
+
     def read_bytes(self, url: str, *, limit: int) -> bytes:
         """A whole file, never from the cache, or ValueError as soon as it passes `limit` bytes."""
         content = io.BytesIO()

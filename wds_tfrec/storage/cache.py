@@ -29,9 +29,12 @@ class Cache:
         self.folder = os.path.abspath(os.path.expanduser(folder))
         self.size = math.inf if size is None else size
 
-    def open(self, location: str, offset: int, source: Callable[[], io.RawIOBase]) -> io.RawIOBase:
+    def path_of(self, location: str) -> str:
         name = hashlib.sha256(location.encode(errors="surrogatepass")).hexdigest()
-        path = os.path.join(self.folder, f"{name}.shard")
+        return os.path.join(self.folder, f"{name}.shard")
+
+    def open(self, location: str, offset: int, source: Callable[[], io.RawIOBase]) -> io.RawIOBase:
+        path = self.path_of(location)
         try:
             copy = io.FileIO(path)
         except OSError:

@@ -118,7 +118,8 @@ def _expand_name(name: str, pattern: str, found: int, listing: Listing) -> list[
     if _REMOTE_FOLDER.fullmatch(address) if path is None else os.path.isdir(path):
         wildcard = address.rstrip("/") + "/*.tfrecord*"
         raise IsADirectoryError(
-            f"{shown(name)} is a folder. Name the shards in it, as in '{shown(wildcard)}'."
+            f"{shown(name)} is a folder. Name the shards in it, as in '{shown(wildcard)}'; or, "
+            "if TFDS prepared it, use from_tfds."
         )
     if (sharded := _SHARDED_NAME.fullmatch(address)) and (count := int(sharded[2])):
         _check_count(found + count, pattern)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -34,6 +35,7 @@ class Source:
         self._tally, self._pool = tally, pool
         self._reading = Reading(self._recipe)
         self._rows = 0  # given out as columns, over all laps
+        self._parsed_row_bytes = math.inf  # padding and defaults may make it far more than stored
         self.share: int | None = None  # the size of the first lap, if it is known
         self.completed_a_lap = False
 
@@ -83,17 +85,16 @@ class Source:
                 return
 
     def columns(self, feed: BlockFeed, lap: Lap, parser: Parser, batch: int) -> Iterator[Columns]:
-        """Parses in blocks that are the batches themselves, unless a record is lost."""
-
-        most = _MAX_TASK_BATCHES if self._pool and not parser.heavy else 1
+        """Parses in blocks of whole batches, which need no copy unless a record is lost."""
 
         def inputs() -> Iterator[Records]:
             wanted = batch - self._rows % batch
             while len(records := feed.take(wanted)):
                 yield records
-                # A thread gets several small batches at once, which `batched` then slices apart.
-                fitting = _TASK_BYTES * len(records) // (batch * records.nbytes + 1)
-                wanted = batch * max(min(fitting, most), 1)
+                # Small batches are parsed several at once, and `batched` slices them apart.
+                cost = max(records.nbytes / len(records), self._parsed_row_bytes / 4, 1)
+                together = 1 if parser.heavy else int(_TASK_BYTES / (batch * cost))
+                wanted = batch * min(max(together, 1), _MAX_TASK_BATCHES)
 
         def parse(records: Records) -> Iterator[Columns | Exception]:
             places = records.places()
@@ -114,6 +115,7 @@ class Source:
             for block in blocks:
                 if not isinstance(block, Exception):
                     self._rows += len(block)
+                    self._parsed_row_bytes = block.nbytes / len(block)
                     yield block
                 elif not self._goes_on(block):
                     return

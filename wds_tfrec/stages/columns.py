@@ -26,6 +26,10 @@ class Columns:
     def __len__(self) -> int:
         return len(self.places)
 
+    @property
+    def nbytes(self) -> int:
+        return sum(map(_nbytes, self.values.values()))
+
     def __getitem__(self, rows: slice) -> Columns:
         return Columns(
             {key: column[rows] for key, column in self.values.items()}, self.places[rows]
@@ -58,6 +62,12 @@ class Columns:
 
 def _collate(column: Any, key: str) -> Any:
     return collate(column, f"[{key!r}]") if isinstance(column, list) else column
+
+
+def _nbytes(column: Any) -> int:
+    if isinstance(column, list):  # the first row stands for all
+        return getattr(column[0], "nbytes", 0) * len(column)
+    return column.nbytes
 
 
 def _join(columns: list[Any]) -> Any:

@@ -19,7 +19,7 @@ from shards import ID, flat, plain, steps, write_shards
 from torch.utils.data import DataLoader
 
 import wds_tfrec as wt
-from wds_tfrec.loader.parcels import Note, pack
+from wds_tfrec.loader.parcels import Note, Packer, Unpacker
 
 Pair = namedtuple("Pair", "left right")
 any_workers = pytest.mark.parametrize("workers", [0, 2])
@@ -124,12 +124,30 @@ def test_batches_keep_their_structure(urls, workers, size):
     assert plain(got) == plain(batch)
 
 
-def test_forty_columns_travel_in_one_buffer():
-    _, (piped, shared), slots, *_ = pack(
-        ({n: torch.ones(8192 if n else 16) for n in range(40)}, Note(0))
+def test_forty_columns_travel_on_one_tray_that_is_used_again():
+    packer, unpacker = Packer(), Unpacker()
+    batches = [{n: torch.full((8192 if n else 16,), step) for n in range(40)} for step in range(3)]
+    sent = [packer.pack((batch, Note(0))) for batch in batches[:2]]
+    arrived = [unpacker.unpack(sent[0])[0]]
+    sent.append(packer.pack((batches[2], Note(0))))
+    arrived += [unpacker.unpack(packed)[0] for packed in sent[1:]]
+    assert list(map(plain, arrived)) == list(map(plain, batches))
+    assert [(number, memory is None) for *_, (number, memory, _), _, _ in sent] == [
+        (0, False),
+        (1, False),
+        (0, True),
+    ]
+
+
+@pytest.mark.parametrize("width", [2000, 300_000])
+def test_batches_that_are_kept_stay_intact(urls, width):
+    dataset = (
+        wt.TFRecordDataset(urls, features=ID).map(lambda s: np.full(width, s["id"])).batched(3)
     )
-    assert (len(piped), shared.is_shared(), len(shared)) == (64, True, 39 * 32768)
-    assert not any(isinstance(slot, torch.Tensor) for slot in slots)
+    loader = wt.Loader(dataset, num_workers=2, persistent_workers=True)
+    next(iter(loader))
+    kept = torch.cat(list(loader))
+    assert sorted(kept.amin(1).tolist()) == sorted(kept.amax(1).tolist()) == list(range(60))
 
 
 @any_workers

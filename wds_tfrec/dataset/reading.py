@@ -12,6 +12,7 @@ import numpy as np
 
 from ..errors import DataError
 from ..format import RecordReader, Records
+from ..format.reader import BUFFER_SIZE
 from ..manifest import Extent
 from ..plan.order import UNCOUNTED, Visit
 from ..storage import local_path
@@ -29,6 +30,7 @@ class Reading:
         self._recipe, self._catalog = recipe, recipe.catalog
         self._streams: set[Any] = set()
         self._is_closed = False
+        self.lanes = 1  # how many are read side by side
         self.inflates = False  # whether a compressed shard has been met
 
     def lane(self, visits: list[Visit], share: int) -> Iterator[Piece]:
@@ -108,6 +110,8 @@ class Reading:
             offset=offset,
             verify=self._recipe.verify,
             max_record_size=self._recipe.max_record_size,
+            # Lanes refill together, and a long burst of reading leaves the pool with no work.
+            buffer_size=BUFFER_SIZE if self.lanes <= 16 else BUFFER_SIZE // 4,
         )
 
     def _visit(

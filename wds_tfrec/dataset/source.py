@@ -92,7 +92,7 @@ class Source:
             while len(records := feed.take(wanted)):
                 yield records
                 # Small batches are parsed several at once, and `batched` slices them apart.
-                cost = max(records.nbytes / len(records), self._parsed_row_bytes / 4, 1)
+                cost = max(records.nbytes / len(records), self._parsed_row_bytes / 2, 1)
                 together = 1 if parser.heavy else int(_TASK_BYTES / (batch * cost))
                 wanted = batch * min(max(together, 1), _MAX_TASK_BATCHES)
 
@@ -154,7 +154,9 @@ class Source:
     def _interleaved(self, order: Order, start: int, total: int) -> Iterator[Records]:
         lanes: dict[int, BlockFeed] = {}
         stopped: set[int] = set()  # lanes in which the handler asked to end the stream
-        for number, visits in enumerate(order.lanes_from(start)):
+        planned = order.lanes_from(start)
+        self._reading.lanes = len(planned)
+        for number, visits in enumerate(planned):
             pieces = self._reading.lane(visits, min(total, UNCOUNTED))
             pieces = self._pool.ahead(pieces, lambda: self._reading.inflates)
             lanes[number] = BlockFeed(
@@ -196,12 +198,13 @@ class Source:
                 parts.append(feed.take(room))
                 if not len(parts[-1]):
                     break
-                rows, nbytes = rows + len(parts[-1]), nbytes + parts[-1].nbytes
+                rows += len(parts[-1])
+                nbytes += parts[-1].nbytes if max_bytes else 0
             while leaving:
                 yield leaving.popleft()
             if not rows:
                 return
             window, places = Records.concat(parts), order.shuffled(number, rows)
-            piece = max(_PIECE_BYTES * rows // max(nbytes, 1), 1)
+            piece = max(_PIECE_BYTES * rows // max(window.nbytes, 1), 1)
             leaving.extend(window.take(places[at : at + piece]) for at in range(0, rows, piece))
             del window

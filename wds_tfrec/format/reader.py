@@ -19,7 +19,7 @@ from .source import InflateError, Source
 
 MAX_RECORD_SIZE = 2 << 30
 
-_BUFFER_SIZE = 256 << 10  # small enough to stay in the processor's cache while it is checked
+BUFFER_SIZE = 256 << 10  # small enough to stay in the processor's cache while it is checked
 _PAGE = 4 << 10
 _MIN_SEEK, _MAX_SEEK = 16 << 10, 1 << 30
 
@@ -47,13 +47,14 @@ class RecordReader:
         offset: int = 0,
         verify: bool = True,
         max_record_size: int = MAX_RECORD_SIZE,
+        buffer_size: int = BUFFER_SIZE,
     ) -> None:
         self.number = number
         self.first_damage: DataError | None = None  # also of what was skipped
         self._source = Source(stream, is_plain=offset > 0)
         self._url, self._shard, self._verify = url, shard, verify
         self._max_size = min(max_record_size, sys.maxsize)
-        self._buffer = memoryview(bytearray(_BUFFER_SIZE))
+        self._buffer = memoryview(bytearray(buffer_size))
         self._unread = self._buffer[:0]
         self._offset = offset  # of the first unread byte
         self._ended = False
@@ -86,7 +87,7 @@ class RecordReader:
             size = self._next_size()
             if size is None:
                 return records
-            if not len(self._unread) < size + OVERHEAD <= _BUFFER_SIZE:
+            if not len(self._unread) < size + OVERHEAD <= len(self._buffer):
                 return Records([self._read_payload(size)], *place)
             if not self._gather(size + OVERHEAD):
                 raise self._cut_short(self._offset)
@@ -220,7 +221,7 @@ class RecordReader:
             jump = min(count - 1, _MAX_SEEK)
             if jump < _MIN_SEEK or self._ended or not self._source.seek_ahead(jump):
                 jump = 0
-            if not self._gather(1, _PAGE if jump else _BUFFER_SIZE):
+            if not self._gather(1, _PAGE if jump else None):
                 return False
             self._offset += jump
             count -= jump
@@ -231,7 +232,7 @@ class RecordReader:
         self._unread = self._unread[count:]
         self._offset += count
 
-    def _gather(self, count: int, at_most: int = _BUFFER_SIZE) -> bool:
+    def _gather(self, count: int, at_most: int | None = None) -> bool:
         """Reads until `count` bytes are unread. Returns False if the data ends first."""
         size = len(self._unread)
         if size >= count:

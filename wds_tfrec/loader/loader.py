@@ -24,7 +24,7 @@ from ..dataset.schedule import Position, Schedule
 from ..plan.steps import Layout, ceil_div
 from ..stages.collation import collate
 from . import state
-from .parcels import Note, Parcel, pack, unpack
+from .parcels import Note, Parcel, Unpacker
 from .progress import Progress
 from .workers import Shift, with_last_marked
 
@@ -198,14 +198,16 @@ class Loader:
         shift.prepare(Rank(layout.rank, layout.ranks), self._progress.start)
         if not self.num_workers:
             if (recipe := self._recipe()) and recipe.ends_in_tensors:
-                return iter(shift)
-            return ((map_tensors(batch, lambda tensor: tensor), note) for batch, note in shift)
+                return shift.parcels()
+            return (
+                (map_tensors(batch, lambda tensor: tensor), note) for batch, note in shift.parcels()
+            )
         if not self._workers:
             workers = DataLoader(
                 shift,
                 batch_size=None,
                 num_workers=self.num_workers,
-                collate_fn=pack,
+                collate_fn=tuple,  # which leaves a packed parcel as it is
                 prefetch_factor=self._depth,
                 # A private one, so that starting a pass draws nothing from the training process's.
                 generator=torch.Generator().manual_seed(torch.initial_seed() // 2 + layout.rank),
@@ -213,7 +215,7 @@ class Loader:
             )
             if workers.persistent_workers:
                 self._workers = shift, workers
-        return map(unpack, workers)
+        return map(Unpacker().unpack, workers)
 
     def _relay_warnings(self, note: Note) -> None:
         for each in (note, *note.following):

@@ -17,6 +17,9 @@ _ALIGNMENT = 64
 # Smaller tensors go through the pipe. That is cheaper than setting up shared memory, and labels
 # that the user keeps don't keep the images alive.
 _SHARED_FROM = 32 << 10
+# New shared memory costs many times more than a copy. So batches up to this size travel on trays
+# that are used again; copying larger ones out would hold the training loop up.
+_LARGEST_TRAY = 4 << 20
 
 
 @dataclass
@@ -40,15 +43,70 @@ class WorkerTraceback(Exception):
     """Where in a worker process an error was raised."""
 
 
-def pack(parcel: Any) -> tuple[Any, ...]:
-    """Puts the tensors of a batch into two buffers, since each transfer has a fixed cost."""
-    batch, note = parcel
-    try:
-        skeleton, tensors = split(batch)
-        # Pickled here: the queue's own thread would only print an error, and the loop would hang.
-        pickled = pickle.dumps(skeleton)
-    except Exception as error:
-        pickled, tensors, note = pickle.dumps(None), [], Note(note.worker, error=error)
+class Packer:
+    """Puts the tensors of a batch into two buffers, since each transfer has a fixed cost.
+
+    One serves one worker for one pass.
+    """
+
+    def __init__(self) -> None:
+        self._trays: list[torch.Tensor] = []
+
+    def pack(self, parcel: Parcel) -> tuple[Any, ...]:
+        batch, note = parcel
+        try:
+            skeleton, tensors = split(batch)
+            # Pickled here: the queue's thread would only print an error, and the loop would hang.
+            pickled = pickle.dumps(skeleton)
+        except Exception as error:
+            pickled, tensors, note = pickle.dumps(None), [], Note(note.worker, error=error)
+        slots, (piped_size, shared_size) = _lay_out(tensors)
+        piped, (tray, to_send, shared) = bytearray(piped_size), self._room_for(shared_size)
+        for target, tensor, slot in zip(_views(piped, shared, slots), tensors, slots, strict=True):
+            if target is not slot:
+                target.copy_(tensor)
+        failure, note.error = note.error and _portable(note.error), None
+        return pickled, slots, piped, (tray, to_send, shared_size), note, failure
+
+    def _room_for(self, size: int) -> tuple[int | None, torch.Tensor | None, Any]:
+        """The tray's number, the memory if the other side does not have it yet, and the room."""
+        if not size:
+            return None, None, None
+        if size > _LARGEST_TRAY:
+            return None, (memory := shared_bytes(size)), memory.numpy()
+        arrays = [tray.numpy() for tray in self._trays]
+        free = (
+            n for n, array in enumerate(arrays) if not array[0] and len(array) >= _ALIGNMENT + size
+        )
+        if is_new := (number := next(free, len(arrays))) == len(arrays):
+            # Sizes are rounded up, so that growing batches leave few trays that are too small.
+            self._trays.append(shared_bytes(_ALIGNMENT + (1 << (size - 1).bit_length())))
+        tray = self._trays[number]
+        tray[0] = True  # until the other side has emptied it
+        return number, tray if is_new else None, tray.numpy()[_ALIGNMENT:]
+
+
+class Unpacker:
+    """One serves all workers for one pass."""
+
+    def __init__(self) -> None:
+        self._trays: dict[tuple[int, int], Any] = {}
+
+    def unpack(self, packed: tuple[Any, ...]) -> Parcel:
+        pickled, slots, piped, (number, memory, size), note, failure = packed
+        shared = None if memory is None else memory.numpy()
+        if number is not None:
+            tray = self._trays.setdefault((note.worker, number), shared)
+            shared = tray[_ALIGNMENT : _ALIGNMENT + size].copy()
+            tray[0] = False
+        if failure:
+            note.error = cloudpickle.loads(failure[0])
+            note.error.__cause__ = WorkerTraceback(f"in worker {note.worker}:\n{failure[1]}")
+        return join(pickle.loads(pickled), _views(piped, shared, slots)), note
+
+
+def _lay_out(tensors: list[torch.Tensor]) -> tuple[list[Any], list[int]]:
+    """For each tensor its place, or itself if it is of an unusual kind; and the buffers' sizes."""
     slots: list[Any] = []
     sizes = [0, 0]  # piped, shared
     for tensor in tensors:
@@ -59,20 +117,7 @@ def pack(parcel: Any) -> tuple[Any, ...]:
             sizes[way] += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
         else:
             slots.append(tensor.detach())
-    buffers = bytearray(sizes[0]), shared_bytes(sizes[1]) if sizes[1] else None
-    for target, tensor, slot in zip(_views(buffers, slots), tensors, slots, strict=True):
-        if target is not slot:
-            target.copy_(tensor)
-    failure, note.error = note.error and _portable(note.error), None
-    return pickled, buffers, slots, note, failure
-
-
-def unpack(packed: tuple[Any, ...]) -> Parcel:
-    pickled, buffers, slots, note, failure = packed
-    if failure:
-        note.error = cloudpickle.loads(failure[0])
-        note.error.__cause__ = WorkerTraceback(f"in worker {note.worker}:\n{failure[1]}")
-    return join(pickle.loads(pickled), _views(buffers, slots)), note
+    return slots, sizes
 
 
 def shared_bytes(size: int) -> torch.Tensor:
@@ -83,8 +128,8 @@ def shared_bytes(size: int) -> torch.Tensor:
     )
 
 
-def _views(buffers: Any, slots: list[Any]) -> list[torch.Tensor]:
-    memory = buffers[0], None if buffers[1] is None else buffers[1].numpy()
+def _views(piped: bytearray, shared: Any, slots: list[Any]) -> list[torch.Tensor]:
+    memory = piped, shared
 
     def view(way: int, offset: int, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
         return torch.frombuffer(memory[way], dtype=dtype, offset=offset, count=prod(shape)).view(

@@ -13,12 +13,12 @@ from ..backends.ranks import Rank, assumed
 from ..dataset import TFRecordDataset
 from ..dataset.chain import current_layout
 from ..dataset.schedule import Position
-from .parcels import Note, Parcel, shared_bytes
+from .parcels import Note, Packer, Parcel, shared_bytes
 
 _MAILBOX_BYTES = 1 << 15
 
 
-class Shift(IterableDataset[Parcel]):
+class Shift(IterableDataset[Any]):
     def __init__(
         self, dataset: Any, batched: Callable[[Any], Any], threads: int, depth: int
     ) -> None:
@@ -30,7 +30,10 @@ class Shift(IterableDataset[Parcel]):
         message = pickle.dumps((rank, position))
         self._mailbox.numpy().data[: len(message)] = message
 
-    def __iter__(self) -> Generator[Parcel, None, None]:
+    def __iter__(self) -> Iterator[Any]:
+        return map(Packer().pack, self.parcels())
+
+    def parcels(self) -> Generator[Parcel, None, None]:
         rank, position = pickle.loads(self._mailbox.numpy().data)
         layout, warnings = current_layout(rank), list[str]()
         run = None

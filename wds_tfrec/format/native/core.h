@@ -14,10 +14,13 @@ typedef struct Record {
     uint8_t payload[];
 } Record;
 
+/* A slice shares the items of its base, since counting holders touches every record. */
 typedef struct {
     PyObject_VAR_HEAD
-    Py_ssize_t nbytes;
-    Record *items[];
+    Py_ssize_t nbytes; /* -1 in a slice, until it is asked for */
+    PyObject *base;
+    Record **items;
+    Record *own_items[];
 } Records;
 
 /* Either way a header comes first, so loads may start up to 16 bytes before the payload. */

@@ -57,6 +57,8 @@ Records *new_records(Py_ssize_t capacity) {
     if (!records) return NULL;
     Py_SET_SIZE(records, 0);
     records->nbytes = 0;
+    records->base = NULL;
+    records->items = records->own_items;
     return records;
 }
 
@@ -73,13 +75,14 @@ static inline Record *walk_to(const Records *records, Py_ssize_t i) {
 }
 
 static void records_dealloc(Records *self) {
-    for (Py_ssize_t i = 0; i < Py_SIZE(self); i++) {
+    for (Py_ssize_t i = 0; !self->base && i < Py_SIZE(self); i++) {
         Record *record = walk_to(self, i);
         if (--record->holders) continue;
         PyObject *owner = record->owner;
         free_record(record, owner ? 0 : record->size);
         Py_XDECREF(owner);
     }
+    Py_XDECREF(self->base);
     PyObject_Free(self);
 }
 
@@ -130,7 +133,14 @@ static PyObject *records_subscript(Records *self, PyObject *key) {
     Py_ssize_t start, stop, step;
     if (PySlice_Unpack(key, &start, &stop, &step) < 0) return NULL;
     Py_ssize_t count = PySlice_AdjustIndices(Py_SIZE(self), &start, &stop, step);
-    Records *part = new_records(count);
+    Records *part = new_records(step == 1 ? 0 : count);
+    if (part && step == 1 && count) {
+        part->base = Py_NewRef(self->base ? self->base : (PyObject *)self);
+        part->items = self->items + start;
+        part->nbytes = -1;
+        Py_SET_SIZE(part, count);
+        return (PyObject *)part;
+    }
     for (Py_ssize_t i = 0; part && i < count; i++)
         append_record(part, walk_to(self, start + i * step));
     return (PyObject *)part;
@@ -197,6 +207,10 @@ static PyObject *records_places(Records *self, PyObject *unused) {
 }
 
 static PyObject *records_nbytes(Records *self, void *unused) {
+    if (self->nbytes < 0) {
+        self->nbytes = 0;
+        for (Py_ssize_t i = 0; i < Py_SIZE(self); i++) self->nbytes += walk_to(self, i)->size;
+    }
     return PyLong_FromSsize_t(self->nbytes);
 }
 

@@ -100,7 +100,7 @@ static bool fill_results(Schema *self, Records *records, PyObject *arrays, Outpu
         PyList_SET_ITEM(results, i, result);
     }
     /* For one small record, getting the GIL back from a busy thread outlasts the work. */
-    PyThreadState *thread = rows > 1 || records->nbytes > 1 << 16 ? PyEval_SaveThread() : NULL;
+    PyThreadState *thread = rows > 1 || (rows && records->items[0]->size > 1 << 16) ? PyEval_SaveThread() : NULL;
     bool filled = fill_columns(self, records, outputs, scratch);
     if (thread) PyEval_RestoreThread(thread);
     for (size_t i = 0; filled && i < self->count; i++)

@@ -416,3 +416,11 @@ def test_decode_limits_what_it_inflates(tmp_path):
 def test_wrong_options_fail_at_once(urls, options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         wt.TFRecordDataset(urls, **options)
+
+
+def test_memory_is_reused_only_when_no_batch_refers_to_it(tmp_path):
+    path = written(tmp_path / "wide", [{"id": n, "v": [n] * 20_000} for n in range(200)])
+    features = {**ID, "v": wt.Feature("int64", (20_000,))}
+    loader = wt.Loader(wt.TFRecordDataset(path, features=features).batched(4), num_threads=2)
+    kept = [batch["v"][1, -3:] for batch in loader if batch["id"][0] % 40 == 0]
+    assert [row.tolist() for row in kept] == [[n] * 3 for n in range(1, 200, 40)]

@@ -76,7 +76,9 @@ def _rates(arrivals: list[float], turns: list[tuple[float, float]]) -> list[floa
     ]
 
 
-def run(workload: str, loader: str, cores: int, server: str | None = None, **form: int) -> None:
+def run(
+    workload: str, loader: str, cores: int, server: str | None = None, times: int = 1, **form: int
+) -> None:
     """A runner: reports after its imports, after its first batch, and when it gets SIGUSR1."""
     work, (pipeline, module) = WORKLOADS[workload], LOADERS[loader]
     importlib.import_module(module)
@@ -93,7 +95,7 @@ def run(workload: str, loader: str, cores: int, server: str | None = None, **for
     sys.stdin.read()
 
     start = time.monotonic()
-    batches = iter(pipeline(work, urls, cores, **form))
+    batches = iter(pipeline(work, urls * times, cores, **form))
     first = next(batches)
     send({"first_batch_s": time.monotonic() - start})
     _check(first, work)

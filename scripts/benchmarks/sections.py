@@ -61,14 +61,17 @@ def http(options: Namespace) -> Table:
     rows = []
     with served("images", delay=0.05) as url:
         for cores in options.cores:
-            entry = {"workload": "images", "loader": OURS, "cores": cores}
+            entry = {"workload": "images", "loader": OURS, "cores": cores, "times": 10}
             # Long turns, since the delay of a pending request runs on while its runner is frozen.
             both = race([entry, {**entry, "server": url}], options.runs, 3 * options.seconds)
             local, remote = (result["rates"] for result in both)
             share = median(remote) / median(local)
             row = {"cores": str(cores), "local, records/s": spread(local), "HTTP": spread(remote)}
             rows.append({**row, "kept": f"{share:.0%}", "target": verdict("80%", share >= 0.8)})
-    return "`images` from a loopback server on this machine, with 50 ms before each response.", rows
+    return (
+        "`images` from a loopback server on the same cores, with 50 ms before each response. The "
+        "shards are listed ten times, so that a pass moves from shard to shard as a real one does."
+    ), rows
 
 
 def mixing(options: Namespace) -> Table:

@@ -19,6 +19,7 @@ from .feature import Feature
 from .field import Field, pads_natively
 from .padding import LENGTH_SUFFIX, Padding
 from .parsers import Parser
+from .recycling import empty
 
 
 class DeclaredParser(Parser):
@@ -43,7 +44,7 @@ class DeclaredParser(Parser):
         self._schema = loops.Schema(columns) if NATIVE else None
         # Worked out once, since a table of scalars spends much of its time on Python per column.
         self._layouts = [
-            (field.row_shape, field.array_dtype) if field.column.kind else None
+            (field.row_shape, np.dtype(field.array_dtype)) if field.column.kind else None
             for field in self._fields
         ]
         self._unfinished = [pair for pair in enumerate(self._fields) if not pair[1].array_is_final]
@@ -86,7 +87,7 @@ class DeclaredParser(Parser):
             return None
         rows = (len(records),)
         try:
-            arrays = [layout and np.empty(rows + layout[0], layout[1]) for layout in self._layouts]
+            arrays = [layout and empty(rows + layout[0], layout[1]) for layout in self._layouts]
         except MemoryError:
             return None  # the records will show whether the declared shape is to blame
         results = self._schema.fill(records, tuple(arrays))

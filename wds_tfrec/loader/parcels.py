@@ -12,6 +12,7 @@ import cloudpickle
 import torch
 
 from ..backends.tensors import join, split
+from ..features import recycling
 
 _ALIGNMENT = 64
 # Smaller tensors go through the pipe. That is cheaper than setting up shared memory, and labels
@@ -97,7 +98,8 @@ class Unpacker:
         shared = None if memory is None else memory.numpy()
         if number is not None:
             tray = self._trays.setdefault((note.worker, number), shared)
-            shared = tray[_ALIGNMENT : _ALIGNMENT + size].copy()
+            shared = recycling.empty((size,), tray.dtype)
+            shared[:] = tray[_ALIGNMENT : _ALIGNMENT + size]
             tray[0] = False
         if failure:
             note.error = cloudpickle.loads(failure[0])

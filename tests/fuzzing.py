@@ -18,7 +18,8 @@ from code_paths import PATHS, records_of, running_on
 from wds_tfrec.errors import DataError, ParseError
 from wds_tfrec.features import Feature, Padding, make_parser
 from wds_tfrec.features.dtypes import NAMES
-from wds_tfrec.format import parse_example
+from wds_tfrec.features.parsers import WHOLE_SAMPLES
+from wds_tfrec.format import NATIVE, parse_example
 
 TENSORS = (Path(__file__).parent / "data" / "tensors.tfrecord").read_bytes()
 
@@ -103,6 +104,15 @@ def columns(rng):
         return (parser.padded(padding) or parser).columns(records_of(rows), None)
 
     assert_paths_agree(parse)
+    if NATIVE:
+        together = outcome(lambda: _rows_of(make_parser(None).columns(records_of(rows), None)))
+        apart = outcome(lambda: [parse_example(row) for row in rows])
+        assert together == apart or together[0] == apart[0] == str(apart[0])  # or the same error
+
+
+def _rows_of(columns):
+    rows = zip(*columns.values(), strict=True)
+    return columns.get(WHOLE_SAMPLES) or [dict(zip(columns, row, strict=True)) for row in rows]
 
 
 def _row(rng, features):

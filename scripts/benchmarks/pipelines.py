@@ -34,9 +34,9 @@ def ours(work: Workload, urls: list[str], cores: int) -> Batches:
     import wds_tfrec as wt
 
     dataset = our_dataset(work, urls).repeat().batched(work.batch)
-    if work.declared:
-        return wt.Loader(dataset, num_threads=cores)
-    return wt.Loader(dataset, num_workers=_workers(cores))
+    if "image" in work.columns and not work.declared:  # the user's functions need processes
+        return wt.Loader(dataset, num_workers=_workers(cores))
+    return wt.Loader(dataset, num_threads=cores)
 
 
 def tf_data(

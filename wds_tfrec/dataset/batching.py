@@ -92,7 +92,7 @@ def _batch(run: Run, stage: Batch, rows: Any, real: int) -> Item:
     try:
         if isinstance(rows, Columns):
             assert run.fast
-            batch = run.fast.finish(rows.batch(run.recipe.catalog.names))
+            batch = run.fast.collate(rows, run.recipe.catalog.names, run.tally)
         else:
             batch = (stage.collate or list)([value for _, value in rows])
     except CollationError as error:

@@ -8,8 +8,11 @@ from typing import Any, NoReturn
 
 from ..features import Parser
 from ..stages.collation import collate
+from ..stages.columns import Columns
 from ..stages.verbs import Batch, EachItem, Epoch, Repeat
+from .cursor import Cursor, Item
 from .recipe import Recipe
+from .tally import Tally
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,13 @@ class FastPath:
     batch: int
     renamings: list[EachItem]
 
-    def finish(self, batch: Any) -> Any:
+    def collate(self, rows: Columns, urls: list[str], tally: Tally) -> Any:
+        if rows.is_uneven:  # the renamings may yet leave out what differs
+            items: Iterator[Item] = rows.samples(urls)
+            for stage in self.renamings:
+                items = Cursor(stage, items, tally, urls, seeds=(0, 0)).outputs()
+            return collate([sample for _, sample in items])
+        batch = rows.batch(urls)
         for stage in self.renamings:
             [batch] = stage.apply(_Alone(batch))
         return batch

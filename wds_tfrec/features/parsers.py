@@ -1,4 +1,4 @@
-"""What every parser offers, and those that need no declaration."""
+"""What every parser offers, and those that `parse=` selects."""
 
 from __future__ import annotations
 
@@ -8,8 +8,12 @@ from typing import Any
 import numpy as np
 
 from ..errors import ParseError, printable
-from ..format import Records, parse_example
+from ..format import Records
 from .padding import Padding
+
+# The one column of records that are too unlike to be laid out: a list of their samples. No feature
+# can have this name, which is not valid UTF-8.
+WHOLE_SAMPLES = "\ud800samples"
 
 
 class Parser:
@@ -32,11 +36,6 @@ class Parser:
     def padded(self, padding: Padding) -> Parser | None:
         """A parser that also applies `padding`, if there is one."""
         return None
-
-
-class ExampleParser(Parser):
-    def sample(self, payload: bytes, seed: int) -> dict[str, Any]:
-        return parse_example(payload)
 
 
 class RawParser(Parser):

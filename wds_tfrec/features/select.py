@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from .declared import DeclaredParser
-from .parsers import ExampleParser, FunctionParser, MessageParser, Parser, RawParser
+from .parsers import FunctionParser, MessageParser, Parser, RawParser
+from .undeclared import ExampleParser
 
 
 def make_parser(features: Any, parse: Any = "example") -> Parser:

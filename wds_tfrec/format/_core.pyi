@@ -30,7 +30,8 @@ class Records:
         """One int64 row for each record: shard, number, offset of the frame, payload size."""
 
 class Schema:
-    def __init__(self, columns: tuple[Column, ...]) -> None: ...
+    def __init__(self, columns: tuple[Column, ...], is_complete: bool = False, /) -> None:
+        """With `is_complete`, `fill` declines records that have other features too."""
     def fill(self, records: Records, arrays: tuple[np.ndarray | None, ...]) -> list[Any] | None:
         """Fills the array of each column that has a kind, with the GIL released.
 

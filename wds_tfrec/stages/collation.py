@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..backends.tensors import map_tensors
+
 _NUMBERS = (np.ndarray, np.number, np.bool_, int, float)
 
 
@@ -32,7 +34,14 @@ def collate(samples: Sequence[Any], name: str = "") -> Any:
     # An empty list is a feature with no kind, which may hold numbers in other records.
     if any(isinstance(s, _NUMBERS) for s in (samples if isinstance(first, list) else [first])):
         return _collate_numbers(samples, name)
-    return list(samples)
+    return _listed(samples)
+
+
+def _listed(samples: Sequence[Any]) -> list[Any]:
+    """Arrays within, such as the steps of a feature list, become tensors too."""
+    if set(map(type, samples)) <= {bytes, str}:
+        return list(samples)
+    return map_tensors(list(samples), lambda tensor: tensor)
 
 
 def _collate_dicts(samples: Sequence[dict[Any, Any]], name: str) -> dict[Any, Any]:
@@ -51,7 +60,7 @@ def _collate_numbers(samples: Sequence[Any], name: str) -> Any:
         array = np.array(samples)
     except ValueError:
         raise _ragged(samples, name) from None
-    return torch.from_numpy(array) if array.dtype.kind in "biufc" else list(samples)
+    return torch.from_numpy(array) if array.dtype.kind in "biufc" else _listed(samples)
 
 
 def _ragged(samples: Sequence[Any], name: str) -> CollationError:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..features.parsers import WHOLE_SAMPLES
 from .collation import collate
 
 
@@ -46,8 +47,19 @@ class Columns:
         parts = [part for part in parts if len(part)]
         if len(parts) <= 1:
             return parts[0] if parts else Columns({}, np.empty((0, 4), np.int64))
+        if any(part._layout() != parts[0]._layout() for part in parts[1:]):
+            parts = [Columns({WHOLE_SAMPLES: part._rows()}, part.places) for part in parts]
         values = {key: _join([part.values[key] for part in parts]) for key in parts[0].values}
         return Columns(values, np.concatenate([part.places for part in parts]))
+
+    @property
+    def is_uneven(self) -> bool:
+        """Whether the rows differ in their keys or shapes, so that `batch` does not apply."""
+        return WHOLE_SAMPLES in self.values
+
+    def samples(self, urls: Sequence[str]) -> Iterator[tuple[list[int], dict[str, Any]]]:
+        for place, row in zip(self.places.tolist(), self._rows(), strict=True):
+            yield place, {**row, "__url__": urls[place[0]], "__key__": key_of(place[0], place[1])}
 
     def batch(self, urls: Sequence[str]) -> dict[str, Any]:
         """What `collate` makes of the same samples."""
@@ -58,6 +70,18 @@ class Columns:
         batch["__url__"] = Names(self.places, urls)
         batch["__key__"] = Names(self.places, None)
         return batch
+
+    def _rows(self) -> list[dict[str, Any]]:
+        return self.values.get(WHOLE_SAMPLES) or [
+            dict(zip(self.values, row, strict=True))
+            for row in zip(*self.values.values(), strict=True)
+        ]
+
+    def _layout(self) -> dict[str, Any]:
+        return {
+            key: None if isinstance(column, list) else (column.dtype, column.shape[1:])
+            for key, column in self.values.items()
+        }
 
 
 def _collate(column: Any, key: str) -> Any:

@@ -189,7 +189,7 @@ fill_scalars_with(uint64_t gather(uint64_t word, uint64_t bits, size_t n), const
             output->rows_done = row + 1;
             memcpy(output->data + row * column->itemsize, &value, 8);
             filled++;
-        } else if ((nesting & 0xffff) != (LENGTH_TAG(2) | (n + 4) << 8)) {
+        } else if (schema.is_complete || (nesting & 0xffff) != (LENGTH_TAG(2) | (n + 4) << 8)) {
             break;
         }
         at = next;
@@ -245,6 +245,7 @@ static bool fill_row(const Schema *schema, Span payload, Output *outputs, size_t
         if ((found = next_entry(&entries, &entry)) != FOUND) break;
         any = true;
         const Column *column = find_column(schema, entry.name, entry.is_list);
+        if (!column && schema->is_complete) return false;
         if (!column) continue;
         Output *output = &outputs[column->index];
         if (output->rows_done > row || !fill_entry(column, output, row, &entry, may_spill, scratch))

@@ -30,6 +30,7 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     PyObject *specs; /* owns the names and bytes that the columns point into */
+    bool is_complete;
     size_t count;
     Column *columns;
     Column **slots; /* a hash table, with spare slots at its end in place of wrapping around */

@@ -42,10 +42,12 @@ static void schema_dealloc(Schema *self) {
 
 static PyObject *schema_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     PyObject *specs;
-    if (!PyArg_ParseTuple(args, "O!", &PyTuple_Type, &specs)) return NULL;
+    int is_complete = false;
+    if (!PyArg_ParseTuple(args, "O!|p", &PyTuple_Type, &specs, &is_complete)) return NULL;
     Schema *self = (Schema *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     self->specs = Py_NewRef(specs);
+    self->is_complete = is_complete;
     self->count = PyTuple_GET_SIZE(specs);
     size_t slot_bits = 4;
     while (((size_t)1 << slot_bits) < 8 * self->count) slot_bits++;
@@ -100,7 +102,8 @@ static bool fill_results(Schema *self, Records *records, PyObject *arrays, Outpu
         PyList_SET_ITEM(results, i, result);
     }
     /* For one small record, getting the GIL back from a busy thread outlasts the work. */
-    PyThreadState *thread = rows > 1 || (rows && records->items[0]->size > 1 << 16) ? PyEval_SaveThread() : NULL;
+    bool is_long = rows > 1 || (rows && records->items[0]->size > 1 << 16);
+    PyThreadState *thread = is_long ? PyEval_SaveThread() : NULL;
     bool filled = fill_columns(self, records, outputs, scratch);
     if (thread) PyEval_RestoreThread(thread);
     for (size_t i = 0; filled && i < self->count; i++)

@@ -8,7 +8,16 @@ import numpy as np
 import pytest
 import torch
 import webdataset as wds
-from shards import ID, assert_resumes_everywhere, flat, ids, steps, through_json, write_shards
+from shards import (
+    ID,
+    assert_resumes_everywhere,
+    both_paths,
+    flat,
+    ids,
+    steps,
+    through_json,
+    write_shards,
+)
 
 import wds_tfrec as wt
 
@@ -62,7 +71,7 @@ CHAINS = {
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("name", CHAINS)
-@pytest.mark.parametrize("features", [None, ID], ids=["general", "fast"])
+@both_paths
 @pytest.mark.parametrize("rank, ranks", [(0, 1), (2, 3)])
 def test_every_step_of_every_chain(any_urls, name, features, rank, ranks):
     def loader():
@@ -150,7 +159,7 @@ def ranks_of(urls, ranks, workers=0, chain=lambda d: d.shuffle(7).batched(2, pad
     return [wt.Loader(chain(dataset), num_workers=workers) for dataset in datasets]
 
 
-@pytest.mark.parametrize("features", [None, ID], ids=["general", "fast"])
+@both_paths
 @pytest.mark.parametrize(
     "layouts",
     [

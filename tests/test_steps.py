@@ -6,12 +6,11 @@ from itertools import islice
 
 import pytest
 import webdataset as wds
-from shards import ID, UNEVEN, flat, ids, steps, write_shards
+from shards import ID, UNEVEN, both_paths, flat, ids, steps, write_shards
 
 import wds_tfrec as wt
 
 N = sum(UNEVEN)
-both_paths = pytest.mark.parametrize("features", [None, ID], ids=["general", "fast"])
 
 
 @pytest.fixture(scope="module")

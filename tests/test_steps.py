@@ -294,3 +294,16 @@ def test_len_follows_the_loaders_epoch_and_batch_size(tmp_path):
     )
     assert {(len(group[0]), len(steps(group[0]))) for _ in range(8)} == {(1, 1), (10, 10)}
     assert len(wt.Loader(wt.TFRecordDataset(paths, length=100), batch_size=10)) == 10
+
+
+@both_paths
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("batches, dropped", [(4, 60), (9, 10), (10, 0), (15, 0)])
+def test_reading_ahead_does_not_hide_what_with_epoch_cuts_from_a_repeat(
+    tmp_path, features, threads, batches, dropped
+):
+    dataset = wt.TFRecordDataset(write_shards(tmp_path, [100]), features=features, counts=[100])
+    dataset = dataset.shuffle(1000).repeat().batched(10).with_epoch(batches)
+    loader = wt.Loader(dataset, num_threads=threads)
+    assert len(set(flat(steps(loader)))) == 100 - dropped
+    assert loader.stats()["dropped"] == dropped

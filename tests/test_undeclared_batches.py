@@ -89,3 +89,25 @@ def test_the_steps_of_a_feature_list_arrive_as_tensors(tmp_path, workers):
     (tmp_path / "f").write_bytes(wire.shard([record(0, {"steps": [wire.ints(1, 2)]})]))
     [batch] = wt.Loader(wt.TFRecordDataset(tmp_path / "f").batched(1), num_workers=workers)
     assert plain(batch["steps"][0][0]) == ("torch.int64", [1, 2])
+
+
+@pytest.mark.parametrize("chain", [lambda d: d, lambda d: d.map(dict)], ids=["fast", "general"])
+def test_keys_are_sorted_however_they_are_stored(tmp_path, chain):
+    (tmp_path / "f").write_bytes(wire.shard(map(record, range(40))))
+    orders = {tuple(batch) for batch in chain(wt.TFRecordDataset(tmp_path / "f")).batched(2)}
+    assert orders == {("id", "ids", "name", "x", "__url__", "__key__")}
+
+
+def test_a_missing_key_names_the_record(tmp_path):
+    (tmp_path / "f").write_bytes(wire.shard([record(0), record(1, x=None)]))
+    with pytest.raises(ValueError, match="'x'") as caught:
+        list(wt.TFRecordDataset(tmp_path / "f").to_tuple("x").batched(1))
+    assert "record 1" in caught.value.__notes__[0]
+
+
+def test_changing_the_padding_leaves_the_real_rows(tmp_path):
+    (tmp_path / "f").write_bytes(wire.shard([record(0, {"steps": [wire.ints(1)]})]))
+    [batch] = wt.Loader(wt.TFRecordDataset(tmp_path / "f").batched(3, pad=True))
+    for [step] in batch["steps"]:
+        step += 1
+    assert [step.item() for [step] in batch["steps"]] == [2, 2, 2]

@@ -70,6 +70,8 @@ def _declare_one(
         default = "[]" if profile.is_list or shape else _stand_in(profile, dtype)
         if default == "[]" and not profile.is_list:
             shape = (-1,)
+    if shape == (-1,) and dtype in ("int64", "float32") and not (remark or profile.is_list):
+        remark = "to batch it, add .pad_to({key: length})"
     parts = [
         literal(dtype),
         "" if shape == () else str(shape),

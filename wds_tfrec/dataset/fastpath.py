@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 from ..features import Parser
 from ..stages.collation import collate
@@ -23,15 +23,16 @@ class FastPath:
     renamings: list[EachItem]
 
     def collate(self, rows: Columns, urls: list[str], tally: Tally) -> Any:
-        if rows.is_uneven:  # the renamings may yet leave out what differs
-            items: Iterator[Item] = rows.samples(urls)
+        def renamed(items: Iterator[Item]) -> list[Any]:
             for stage in self.renamings:
                 items = Cursor(stage, items, tally, urls, seeds=(0, 0)).outputs()
-            return collate([sample for _, sample in items])
+            return [value for _, value in items]
+
+        if rows.is_uneven:  # the renamings may yet leave out what differs
+            return collate(renamed(rows.samples(urls)))
         batch = rows.batch(urls)
-        for stage in self.renamings:
-            [batch] = stage.apply(_Alone(batch))
-        return batch
+        # A key that the batch lacks is one that its first record lacks, so errors name that.
+        return renamed(iter([(rows.places[0].tolist(), batch)]))[0] if self.renamings else batch
 
 
 def plan_fast_path(recipe: Recipe) -> FastPath | None:
@@ -49,14 +50,3 @@ def plan_fast_path(recipe: Recipe) -> FastPath | None:
         elif not isinstance(stage, (Epoch, Repeat)):
             break
     return None
-
-
-class _Alone:
-    def __init__(self, batch: Any) -> None:
-        self._batch = batch
-
-    def __iter__(self) -> Iterator[Any]:
-        yield self._batch
-
-    def handle(self, error: Exception) -> NoReturn:
-        raise error

@@ -19,9 +19,7 @@ def repeated(run: Run, stage: Repeat, place: int, lap: Lap, skip: int) -> Opened
     if stage.times is None:
         return _cycle(run, place, lap, 0, skip)
     folds = run.schedule.folds_repeat
-    laps = (
-        lap.again(run.recipe.label(place), n)._replace(part=n * folds) for n in range(stage.times)
-    )
+    laps = (_again(run, place, lap, n)._replace(part=n * folds) for n in range(stage.times))
     skipped, items = _in_a_row(laps, lambda lap, skip: run.open(place, lap, skip), skip)
 
     def checked() -> Iterator[Any]:
@@ -55,10 +53,13 @@ def with_epoch(run: Run, place: int, lap: Lap, skip: int) -> Opened:
                 )
             left -= len(rows)
             yield rows if is_columns else rows[0]
-        if not len(own.take(1)) or (recipe.has(Repeat) and run.source.completed_a_lap):
+        is_repeated = any(isinstance(stage, Repeat) for stage in recipe.stages[:place])
+        if (is_repeated and run.went_round) or not len(own.take(1)):
             return
-        counts["cut_short"] += 1
-        _count_unread(run, quota * schedule.rows_per_item(place))
+        unread = _unread(run, quota * schedule.rows_per_item(place))
+        if is_repeated and run.went_round and not unread:  # the quota ended just where a lap did
+            return
+        counts.update(cut_short=1, dropped=unread)
         if not (recipe.shuffles_shards or recipe.shard_shuffle):
             run.tally.warn(
                 "with_epoch cuts the data short and the shards are not shuffled, so every epoch "
@@ -128,7 +129,7 @@ def count_repeats(run: Run, rows: int, of_rows: int | None) -> None:
 def check_all_read(run: Run, own: Feed, used: int) -> None:
     """Asking for more also lets the reader reach the shard's end, and check its count."""
     if len(own.take(1)):
-        _count_unread(run, used)
+        run.tally.counts["dropped"] += _unread(run, used)
         if getattr(run.recipe.batcher, "partial", True):
             run.tally.warn(
                 "The shards are uneven, so equal steps leave some records unread. Split by "
@@ -154,10 +155,10 @@ def count_planned_drops(run: Run) -> None:
             )
 
 
-def _count_unread(run: Run, used: int) -> None:
+def _unread(run: Run, used: int) -> int:
+    """0 where the counts are not known."""
     counts = run.tally.counts
-    if run.source.share is not None:
-        counts["dropped"] += max(run.source.share - used - counts["filtered"] - counts["skips"], 0)
+    return max((run.source.share or 0) - used - counts["filtered"] - counts["skips"], 0)
 
 
 def _refuse_to_repeat_padded(run: Run, end: int) -> None:
@@ -178,8 +179,13 @@ def _in_a_row(laps: Iterable[Lap], open_lap: Callable[[Lap, int], Opened], skip:
     return skipped, chain(first, chain.from_iterable(open_lap(lap, 0)[1] for lap in laps))
 
 
+def _again(run: Run, end: int, lap: Lap, number: int) -> Lap:
+    run.went_round |= number > 0
+    return lap.again(run.recipe.label(end), number)
+
+
 def _cycle(run: Run, end: int, lap: Lap, first: int, skip: int) -> Opened:
-    laps = (lap.again(run.recipe.label(end), number) for number in count(first))
+    laps = (_again(run, end, lap, number) for number in count(first))
     return _in_a_row(laps, lambda lap, skip: _not_empty(run, end, lap, skip), skip)
 
 

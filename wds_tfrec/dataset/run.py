@@ -45,6 +45,7 @@ class Run:
         self.fast = plan_fast_path(self.recipe)
         self._pool = Pool(threads, depth)
         self.source = Source(schedule, self.tally, self._pool)
+        self.went_round = False  # whether a lap was used up, and not merely read ahead
 
     def __iter__(self) -> Iterator[Item]:
         try:
@@ -136,6 +137,7 @@ class Run:
         self.source.close()
         self.source = Source(self.schedule, self.tally, self._pool)
         self.tally.counts.clear()
+        self.went_round = False
         return quotas.in_step(self, skip)
 
     def _seed_step(self, step: int) -> None:

@@ -37,7 +37,6 @@ class Source:
         self._rows = 0  # given out as columns, over all laps
         self._parsed_row_bytes = math.inf  # padding and defaults may make it far more than stored
         self.share: int | None = None  # the size of the first lap, if it is known
-        self.completed_a_lap = False
 
     def close(self) -> None:
         self._reading.close()
@@ -178,7 +177,6 @@ class Source:
                 yield Records.concat(parts).take(places[is_there])
             if stopped:
                 return
-        self.completed_a_lap = True
 
     def _shuffled(self, blocks: Iterator[Records], order: Order, start: int) -> Iterator[Records]:
         """Gives out one window in pieces while it fills the next, so memory stays at one window."""

@@ -25,13 +25,14 @@ class ExampleParser(Parser):
     batchable = NATIVE
 
     def sample(self, payload: bytes, seed: int) -> dict[str, Any]:
-        return parse_example(payload)
+        # Writers store the keys in any order, which must not reach `batch.values()`.
+        return dict(sorted(parse_example(payload).items()))
 
     def columns(self, records: Records, seeds: np.ndarray | None) -> dict[str, Any]:
         samples = []
         for row, payload in enumerate(records):
             try:
-                samples.append(parse_example(payload))
+                samples.append(self.sample(payload, 0))
             except ParseError as error:
                 raise ParseError(str(error), row) from None
             if row == 0 and (columns := _columns_like(samples[0], records)):
@@ -42,10 +43,9 @@ class ExampleParser(Parser):
 def _columns_like(first: dict[str, Any], records: Records) -> dict[str, Any] | None:
     if not all(isinstance(value, (bytes, np.ndarray)) and len(value) for value in first.values()):
         return None
-    # Sorted, since writers give the keys in any order.
     layout = tuple(
         (name, None, 0) if isinstance(value, bytes) else (name, value.dtype, len(value))
-        for name, value in sorted(first.items())
+        for name, value in first.items()
     )
     # A number takes a byte or more, so an outsized first record can't cause a huge allocation.
     if len(records) * sum(size for _, _, size in layout) > records.nbytes:
@@ -53,7 +53,7 @@ def _columns_like(first: dict[str, Any], records: Records) -> dict[str, Any] | N
     arrays = [None if dtype is None else empty((len(records), n), dtype) for _, dtype, n in layout]
     if (results := _schema(layout).fill(records, tuple(arrays))) is None:
         return None
-    columns = dict.fromkeys(first)
+    columns = {}
     for (name, _, _), array, values in zip(layout, arrays, results, strict=True):
         if array is None and not all(isinstance(value, bytes) for value in values):
             return None

@@ -38,10 +38,13 @@ def collate(samples: Sequence[Any], name: str = "") -> Any:
 
 
 def _listed(samples: Sequence[Any]) -> list[Any]:
-    """Arrays within, such as the steps of a feature list, become tensors too."""
+    """Arrays within, such as the steps of a feature list, become tensors too.
+
+    They are copied, as stacking would, since padding repeats a row that may be changed in place.
+    """
     if set(map(type, samples)) <= {bytes, str}:
         return list(samples)
-    return map_tensors(list(samples), lambda tensor: tensor)
+    return map_tensors(list(samples), torch.clone)
 
 
 def _collate_dicts(samples: Sequence[dict[Any, Any]], name: str) -> dict[Any, Any]:
@@ -66,9 +69,10 @@ def _collate_numbers(samples: Sequence[Any], name: str) -> Any:
 def _ragged(samples: Sequence[Any], name: str) -> CollationError:
     shapes = sorted({tuple(getattr(s, "shape", None) or np.shape(s)) for s in samples})
     return CollationError(
-        f"Can't batch sample{name}: its shapes differ, from {shapes[0]} to {shapes[-1]}. Declare "
-        "it as Feature(dtype, (-1,)) and add .pad_to({key: length}), declare an image with "
-        "Image(size), or keep the samples apart with .listed(n)."
+        f"Can't batch sample{name}: its shapes differ, from {shapes[0]} to {shapes[-1]}. Add "
+        ".pad_to({key: length}) before .batched, declare a value that is sometimes empty with "
+        "Feature(..., default=...) or an image with Image(size), or keep the samples apart with "
+        ".listed(n)."
     )
 
 

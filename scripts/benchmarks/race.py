@@ -1,7 +1,8 @@
 """Steady rates of several loaders, which take turns so that they all meet the same noise.
 
 Each runner takes batches without ever resting, and notes when they arrive. Between its turns it is
-frozen together with its threads and workers, so nothing is prefetched off the clock.
+frozen together with its threads and workers, so nothing is prefetched off the clock. Turns of a
+tenth of a second would even out more noise, but lower the rates on two cores.
 """
 
 from __future__ import annotations

@@ -173,3 +173,15 @@ def test_a_manifest_of_names_that_a_url_escapes(tmp_path):
             == len(wt.TFRecordDataset(url, index=manifest))
             == 3
         )
+
+
+def test_a_damaged_shard_that_is_read_to_its_end_does_not_stay_in_the_cache(tmp_path):
+    [path] = write_shards(tmp_path, [20_000])  # longer than a read, so the copy completes later
+    with open(path, "r+b") as file:
+        file.seek(20)
+        file.write(b"!")
+    url, cache = f"pipe:cat {path}", tmp_path / "cache"
+    options = {"cache_dir": cache, "handler": wds.ignore_and_continue}
+    for samples in wt.TFRecordDataset(url, **options), wt.tfrecord_to_samples(**options)([url]):
+        assert sum(1 for _ in samples) == 19_999
+        assert not list(cache.rglob("*.shard"))

@@ -85,6 +85,8 @@ def _samples_or_errors(
                     yield error
                     continue
                 if not len(records):
+                    if reader.first_damage:  # reading on has completed the copy
+                        storage.forget(url)
                     return
                 for (_, number, offset, _), payload in zip(
                     records.places().tolist(), records, strict=True

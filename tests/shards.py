@@ -3,20 +3,11 @@
 import json
 
 import numpy as np
-import pytest
 
 import wds_tfrec as wt
-from wds_tfrec.features.undeclared import ExampleParser
 
 ID = {"id": wt.Feature("int64")}
 UNEVEN = (1, 0, 997, 13)
-
-
-class OneByOne(ExampleParser):
-    batchable = False
-
-
-both_paths = pytest.mark.parametrize("features", [OneByOne(), ID], ids=["general", "fast"])
 
 
 def write_shards(folder, sizes, compression=None, first=0):

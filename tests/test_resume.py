@@ -8,16 +8,8 @@ import numpy as np
 import pytest
 import torch
 import webdataset as wds
-from shards import (
-    ID,
-    assert_resumes_everywhere,
-    both_paths,
-    flat,
-    ids,
-    steps,
-    through_json,
-    write_shards,
-)
+from batch_paths import both_paths
+from shards import ID, assert_resumes_everywhere, flat, ids, steps, through_json, write_shards
 
 import wds_tfrec as wt
 

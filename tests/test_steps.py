@@ -6,7 +6,8 @@ from itertools import islice
 
 import pytest
 import webdataset as wds
-from shards import ID, UNEVEN, both_paths, flat, ids, steps, write_shards
+from batch_paths import both_paths
+from shards import ID, UNEVEN, flat, ids, steps, write_shards
 
 import wds_tfrec as wt
 

@@ -16,7 +16,7 @@ from ..features import Parser
 from ..format import Records
 from ..plan.order import UNCOUNTED, Order, Visit, size
 from ..plan.seeds import record_seeds
-from ..stages.columns import Columns, key_of
+from ..stages.columns import Columns, origin
 from .feeds import BlockFeed
 from .reading import Piece, Reading
 from .schedule import Schedule
@@ -78,7 +78,7 @@ class Source:
             groups = self._pool.map(lambda records: list(parse(records)), few)
         for place, sample in chain.from_iterable(groups):
             if not isinstance(sample, Exception):
-                sample["__url__"], sample["__key__"] = names[place[0]], key_of(place[0], place[1])
+                sample.update(origin(place, names))
                 yield place, sample
             elif not self._goes_on(self._located(sample, place)):
                 return

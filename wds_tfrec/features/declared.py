@@ -44,7 +44,7 @@ class DeclaredParser(Parser):
         self._schema = loops.Schema(columns) if NATIVE else None
         # Worked out once, since a table of scalars spends much of its time on Python per column.
         self._layouts = [
-            (field.row_shape, np.dtype(field.array_dtype)) if field.column.kind else None
+            (field.row_shape, field.array_dtype) if field.column.kind else None
             for field in self._fields
         ]
         self._unfinished = [pair for pair in enumerate(self._fields) if not pair[1].array_is_final]

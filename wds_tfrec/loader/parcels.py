@@ -13,6 +13,7 @@ import torch
 
 from ..backends.tensors import join, split
 from ..features import recycling
+from ..plan.steps import ceil_div
 
 _ALIGNMENT = 64
 # Smaller tensors go through the pipe. That is cheaper than setting up shared memory, and labels
@@ -116,7 +117,7 @@ def _lay_out(tensors: list[torch.Tensor]) -> tuple[list[Any], list[int]]:
         if is_plain and tensor.numel() and not (tensor.requires_grad or tensor.is_quantized):
             way = int(tensor.nbytes >= _SHARED_FROM)
             slots.append((way, sizes[way], tensor.dtype, tuple(tensor.shape)))
-            sizes[way] += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
+            sizes[way] += ceil_div(tensor.nbytes, _ALIGNMENT) * _ALIGNMENT
         else:
             slots.append(tensor.detach())
     return slots, sizes

@@ -16,6 +16,10 @@ def key_of(shard: int, number: int) -> str:
     return f"{shard}:{number}"
 
 
+def origin(place: list[int], urls: Sequence[str]) -> dict[str, str]:
+    return {"__url__": urls[place[0]], "__key__": key_of(place[0], place[1])}
+
+
 class Columns:
     """Slices, adds and multiplies like the list of samples that it stands for."""
 
@@ -47,7 +51,8 @@ class Columns:
         parts = [part for part in parts if len(part)]
         if len(parts) <= 1:
             return parts[0] if parts else Columns({}, np.empty((0, 4), np.int64))
-        if any(part._layout() != parts[0]._layout() for part in parts[1:]):
+        layout = parts[0]._layout()
+        if any(part._layout() != layout for part in parts[1:]):
             parts = [Columns({WHOLE_SAMPLES: part._rows()}, part.places) for part in parts]
         values = {key: _join([part.values[key] for part in parts]) for key in parts[0].values}
         return Columns(values, np.concatenate([part.places for part in parts]))
@@ -59,7 +64,7 @@ class Columns:
 
     def samples(self, urls: Sequence[str]) -> Iterator[tuple[list[int], dict[str, Any]]]:
         for place, row in zip(self.places.tolist(), self._rows(), strict=True):
-            yield place, {**row, "__url__": urls[place[0]], "__key__": key_of(place[0], place[1])}
+            yield place, row | origin(place, urls)
 
     def batch(self, urls: Sequence[str]) -> dict[str, Any]:
         """What `collate` makes of the same samples."""

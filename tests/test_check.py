@@ -173,3 +173,25 @@ def test_planned_losses_are_no_failure_and_others_are(urls, data):
             wt.check_uniqueness(loader).to_dict().items()
             >= ({"ok": True, "missing": 0} | expected).items()
         )
+
+
+@pytest.mark.parametrize("fault", ["checksum", "parse", "map"])
+def test_a_with_epoch_that_cuts_the_data_hides_no_loss(tmp_path, fault):
+    [url] = write_shards(tmp_path, [50], first=200)
+    if fault == "checksum":
+        with open(url, "r+b") as file:
+            file.seek(20)
+            file.write(b"!")
+
+    def unless_first(stage, value):
+        if stage == fault and b"n200" in value:
+            raise ValueError("unusable")
+        return {"record": value}
+
+    skip = {"handler": wds.ignore_and_continue}
+    dataset = wt.TFRecordDataset(url, parse=lambda record: unless_first("parse", record), **skip)
+    dataset = dataset.map(lambda sample: unless_first("map", sample["record"]), **skip)
+    with pytest.warns(UserWarning, match="with_epoch cuts"):
+        report = wt.check_uniqueness(dataset.with_epoch(20))
+    assert (report.ok, report.delivered, report.missing, report.dropped) == (False, 20, 1, 29)
+    assert str(report).endswith("Found 1 missing records.")

@@ -39,9 +39,11 @@ def check_uniqueness(
     missing, missing_examples, dropped = None, list[str](), counts["dropped"]
     if all(summary[2] for summary in summaries) and (sightings[:, POSITION][:, 1] != UNKNOWN).all():
         absent, missing_examples = _absent(seen, sightings[:, POSITION])
-        # with_epoch leaves out whatever does not fit, which can't be told from a loss.
         unexplained = max(absent - counts["filtered"], 0)
-        dropped = unexplained if counts["cut_short"] else min(dropped, unexplained)
+        if counts["cut_short"]:
+            # with_epoch leaves out whatever does not fit, so only the losses that were seen show.
+            dropped = max(unexplained - max(counts["skips"], counts["lost"]), 0)
+        dropped = min(dropped, unexplained)
         missing = unexplained - dropped
     return Report(
         delivered=len(sightings),
@@ -54,7 +56,8 @@ def check_uniqueness(
         padded=counts["padded"] + counts["evened"],
         repeats=counts["repeats"] - counts["evened"],
         duplicate_examples=_duplicates(seen, ids[times > 1][:_EXAMPLES]),
-        missing_examples=missing_examples if missing else [],
+        # Among the records that with_epoch left out, the lost ones can't be named.
+        missing_examples=missing_examples if missing and not counts["cut_short"] else [],
     )
 
 

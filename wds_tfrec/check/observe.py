@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, get_worker_info
 from ..dataset import TFRecordDataset
 from ..dataset.cursor import UNKNOWN
 from ..dataset.schedule import Position
+from ..dataset.tally import COUNTERS
 from ..loader import Loader
 from ..plan.steps import ceil_div
 
@@ -97,7 +98,7 @@ class Observation:
             for batch, note in loader._parcels():
                 yield batch, note.tag, note.worker
         finally:
-            for name in ("dropped", "filtered", "padded", "repeats", "evened", "cut_short"):
+            for name in (*COUNTERS, "evened", "cut_short"):
                 self.counts[name] += progress.total(name)
             loader._end_pass()
             progress.move_to(start)  # training starts where it would have without the check

@@ -50,7 +50,8 @@ class Report:
                 places = [_describe(seen, example["id"]) for seen in example["seen"]]
                 lines.append(f"  {example['id']}: {'; '.join(places)}")
         if self.missing:
-            lines.append(f"Found {self.missing} missing records. No one received, among others:")
+            heading = " No one received, among others:" if self.missing_examples else ""
+            lines.append(f"Found {self.missing} missing records.{heading}")
             lines += [f"  {name}" for name in self.missing_examples]
         elif self.missing is None:
             lines.append("Missing records: not known, short of a whole epoch of a TFRecordDataset.")

@@ -366,6 +366,21 @@ def test_a_handler_that_stops_does_so_at_the_damaged_record(tmp_path, threads):
     assert flat(steps(wt.Loader(dataset, num_threads=threads))) == expected
 
 
+@pytest.mark.parametrize("form", ["batched", "inside a list", "not batched"])
+def test_big_endian_arrays_become_tensors(urls, form):
+    def convert(sample):
+        array = np.array([sample["id"], 258], ">i2")
+        return {"value": [array] if form == "inside a list" else array}
+
+    dataset = wt.TFRecordDataset(urls[0], features=ID).map(convert)
+    if form == "not batched":
+        values = [sample["value"] for sample in wt.Loader(dataset)]
+    else:
+        [batch] = dataset.batched(10)
+        values = [row[0] for row in batch["value"]] if form == "inside a list" else batch["value"]
+    assert [(v.dtype, v.tolist()) for v in values] == [(torch.int16, [n, 258]) for n in range(10)]
+
+
 def test_padding_never_turns_into_data(urls):
     padded = wt.TFRecordDataset(urls[0], features=ID).batched(8, pad=True)
     assert flat(steps(padded.unbatched())) == list(range(10))

@@ -16,7 +16,9 @@ class _Slot(int):
 
 
 def as_tensor(array: np.ndarray) -> torch.Tensor:
-    if not array.flags.writeable or min(array.strides, default=0) < 0:
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    elif not array.flags.writeable or min(array.strides, default=0) < 0:
         array = array.copy()
     return torch.from_numpy(array)
 

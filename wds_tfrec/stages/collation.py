@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..backends.tensors import map_tensors
+from ..backends.tensors import as_tensor, map_tensors
 
 _NUMBERS = (np.ndarray, np.number, np.bool_, int, float)
 
@@ -63,7 +63,7 @@ def _collate_numbers(samples: Sequence[Any], name: str) -> Any:
         array = np.array(samples)
     except ValueError:
         raise _ragged(samples, name) from None
-    return torch.from_numpy(array) if array.dtype.kind in "biufc" else _listed(samples)
+    return as_tensor(array) if array.dtype.kind in "biufc" else _listed(samples)
 
 
 def _ragged(samples: Sequence[Any], name: str) -> CollationError:

@@ -1,5 +1,6 @@
 import contextlib
 import fcntl
+import functools
 import os
 import pty
 import signal
@@ -85,7 +86,10 @@ def test_a_terminal_shows_progress_and_ctrl_c_ends_an_endless_shard(
     fcntl.ioctl(device, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
     url = f"pipe:while cat '{data}/images.tfrecord'; do sleep 0.05; done"
     output = ["-o", tmp_path / "m.json"] if command == ["index"] else []
-    with subprocess.Popen([*COMMAND, *command, *output, url], stderr=device) as process:
+    arguments = [*COMMAND, *command, *output, url]
+    # A test run that was started in the background ignores SIGINT, and its children inherit that.
+    as_in_a_terminal = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(arguments, stderr=device, preexec_fn=as_in_a_terminal) as process:
         os.close(device)
         try:
             shown = b""

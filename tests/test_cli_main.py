@@ -8,11 +8,13 @@ import struct
 import subprocess
 import sys
 import termios
+import time
 
 import pytest
 
 import wds_tfrec as wt
 from wds_tfrec.cli import main
+from wds_tfrec.manifest import Catalog
 
 COMMAND = [sys.executable, "-m", "wds_tfrec"]
 READERS = [["inspect"], ["preview", "-o", "s.png"], ["verify"], ["index", "-o", "m.json"]]
@@ -84,7 +86,9 @@ def test_a_terminal_shows_progress_and_ctrl_c_ends_an_endless_shard(
 ):
     terminal, device = pty.openpty()
     fcntl.ioctl(device, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
-    url = f"pipe:while cat '{data}/images.tfrecord'; do sleep 0.05; done"
+    laps = tmp_path / "laps"
+    laps.touch()
+    url = f"pipe:while cat '{data}/images.tfrecord'; do sleep 0.05; echo >>'{laps}'; done"
     output = ["-o", tmp_path / "m.json"] if command == ["index"] else []
     arguments = [*COMMAND, *command, *output, url]
     # A test run that was started in the background ignores SIGINT, and its children inherit that.
@@ -95,6 +99,9 @@ def test_a_terminal_shows_progress_and_ctrl_c_ends_an_endless_shard(
             shown = b""
             while progress not in shown:
                 shown += os.read(terminal, 1000)
+            # Progress shows before the shard is open, and this is about the middle of one.
+            while laps.stat().st_size < 5 and process.poll() is None:
+                time.sleep(0.05)
             process.send_signal(signal.SIGINT)
             assert process.wait(60) == 130
         finally:
@@ -104,4 +111,21 @@ def test_a_terminal_shows_progress_and_ctrl_c_ends_an_endless_shard(
             shown += text
     os.close(terminal)
     assert b"\n" not in shown
+    assert os.listdir(tmp_path) == ["laps"]
+
+
+@pytest.mark.parametrize("command", [["verify"], ["index", "-o", "m.json"]])
+def test_an_interrupt_that_python_drops_still_ends_the_command(
+    command, data, tmp_path, monkeypatch
+):
+    build = Catalog.build
+
+    def interrupted(*arguments):
+        with contextlib.suppress(KeyboardInterrupt):  # as when it lands in a finalizer
+            signal.raise_signal(signal.SIGINT)
+        return build(*arguments)
+
+    monkeypatch.setattr(Catalog, "build", interrupted)
+    monkeypatch.chdir(tmp_path)
+    assert main([*command, f"pipe:cat '{data}/images.tfrecord'"]) == 130
     assert not os.listdir(tmp_path)

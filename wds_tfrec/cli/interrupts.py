@@ -17,19 +17,19 @@ class _StoppableStorage(Storage):
     def __init__(self, options: dict[str, Any] | None) -> None:
         super().__init__(storage_options=options)
         self._streams: weakref.WeakSet[io.RawIOBase] = weakref.WeakSet()
-        self._lock, self._stopped = threading.RLock(), False
+        self._lock, self.stopped = threading.RLock(), False
 
     def open(self, url: str, offset: int = 0) -> io.RawIOBase:
         stream = super().open(url, offset)
         with self._lock:
             self._streams.add(stream)
-            if self._stopped:
+            if self.stopped:
                 stream.close()
         return stream
 
     def stop(self, *signal_arguments: object) -> None:
         with self._lock:
-            self._stopped = True
+            self.stopped = True
             for stream in self._streams:
                 stream.close()
         raise KeyboardInterrupt
@@ -44,3 +44,6 @@ def stoppable_storage(options: dict[str, Any] | None) -> Iterator[Storage]:
         yield storage
     finally:
         signal.signal(signal.SIGINT, previous)
+        # Python drops an interrupt that lands in a finalizer. The closed files are no damage.
+        if storage.stopped:
+            raise KeyboardInterrupt

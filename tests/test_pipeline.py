@@ -381,6 +381,11 @@ def test_big_endian_arrays_become_tensors(urls, form):
     assert [(v.dtype, v.tolist()) for v in values] == [(torch.int16, [n, 258]) for n in range(10)]
 
 
+def test_a_batch_of_one_big_endian_array(urls):  # NumPy keeps the byte order only of a lone array
+    dataset = wt.TFRecordDataset(urls[0], features=ID).map(lambda _: {"v": np.array([258], ">i2")})
+    assert next(iter(dataset.batched(1)))["v"].tolist() == [[258]]
+
+
 def test_padding_never_turns_into_data(urls):
     padded = wt.TFRecordDataset(urls[0], features=ID).batched(8, pad=True)
     assert flat(steps(padded.unbatched())) == list(range(10))

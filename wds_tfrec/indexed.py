@@ -17,7 +17,7 @@ from .format import read_frame
 from .manifest import Catalog, scan_shard
 from .manifest.counting import in_parallel
 from .plan.seeds import derive
-from .stages.columns import key_of
+from .stages.columns import origin
 from .storage import Storage
 
 
@@ -68,7 +68,7 @@ class IndexedDataset(Dataset[Any]):
             sample = self._parser.sample(payload, derive(self._seed, int(self._epoch), index))
         except ParseError as error:
             raise DataError(str(error), name, number, start) from error.__cause__
-        sample.update(__url__=name, __key__=key_of(shard, number))
+        sample.update(origin([shard, number], self._catalog.names))
         return self._transform(sample) if self._transform else sample
 
     def _frame_bounds(self, url: str) -> np.ndarray:

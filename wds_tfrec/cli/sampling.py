@@ -13,6 +13,7 @@ from typing import Any
 from ..errors import DataError
 from ..format import RecordReader, Records
 from ..manifest import Catalog
+from ..plan.steps import ceil_div
 from ..storage import Storage, local_path, parent, redact, resolve
 
 # Work is counted in bytes read, or what takes as long. It is not timed, so that results repeat.
@@ -74,7 +75,7 @@ class Sample:
                 # Shards without a record don't end the search at once, yet they do end it.
                 if spent >= budget and (self.records >= at_least or self.shards >= 8 * spread):
                     break
-                spent += opening + self._read(place, share, -(-at_least // spread))
+                spent += opening + self._read(place, share, ceil_div(at_least, spread))
         if self.damage and not self.records:
             raise self.damage[0]
         self.is_complete = len(self._whole) == len(catalog.urls)
@@ -87,7 +88,7 @@ class Sample:
         if self.catalog.extents:
             return sum(extent.records for extent in self.catalog.extents), "exact"
         if self.catalog.is_local and self._counted_bytes and not self.damage:
-            measured = urls[:: -(-len(urls) // _SHARDS_MEASURED)]
+            measured = urls[:: ceil_div(len(urls), _SHARDS_MEASURED)]
             size = sum(os.path.getsize(local_path(url) or "") for url in measured) / len(measured)
             each = size * self._counted_records / self._counted_bytes
         elif len(self._whole) == self.shards:

@@ -15,6 +15,7 @@ from ..format import Records
 from ..format.example import decode_example
 from ..images import open_image
 from ..manifest import Catalog
+from ..plan.steps import ceil_div
 from .content import PICTURES
 from .sampling import Sample
 from .survey import Profile, Survey, raw_array
@@ -74,7 +75,7 @@ def pick_tiles(
 def draw_sheet(tiles: list[Tile], size: int) -> PIL.Image.Image:
     columns = min(len(tiles), math.ceil(math.sqrt(1.5 * len(tiles))))
     width, height = size + _GAP, size + _GAP + 2 + _LINE * (len(tiles[0].labels) + 1)
-    rows = -(-len(tiles) // columns)
+    rows = ceil_div(len(tiles), columns)
     sheet = PIL.Image.new("RGB", (columns * width + _GAP, rows * height + _GAP), "white")
     draw = PIL.ImageDraw.Draw(sheet)
     for place, tile in enumerate(tiles):

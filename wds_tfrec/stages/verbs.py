@@ -9,6 +9,7 @@ from typing import Any
 import webdataset as wds
 
 from ..features import Padding
+from ..plan.steps import ceil_div
 from .collation import collate
 
 Handler = Callable[[Exception], bool]
@@ -56,7 +57,7 @@ class Batch:
         return self.collate not in (None, collate)
 
     def batches_of(self, items: int) -> int:
-        return -(-items // self.size) if self.partial else items // self.size
+        return ceil_div(items, self.size) if self.partial else items // self.size
 
 
 @dataclass(frozen=True)

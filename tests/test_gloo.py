@@ -1,7 +1,9 @@
-"""Real ranks under torchrun, with two workers each and an all-reduce in every step."""
+"""Real ranks under torchrun."""
 
 import json
+import sys
 
+import pytest
 from processes import TESTS, torchrun
 from shards import UNEVEN, flat, write_shards
 
@@ -30,3 +32,10 @@ def test_a_job_killed_on_four_ranks_continues_on_three(tmp_path):
     torchrun(3, JOB, tmp_path / "d" / "*", tmp_path)
     up_to_the_checkpoint = [rank[:5] for rank in logged(tmp_path, 4)]
     assert sorted(flat([up_to_the_checkpoint, logged(tmp_path, 3)])) == list(range(1011))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it uses Linux's scheduler")
+@pytest.mark.parametrize("backend", ["gloo", "cpu:gloo"])
+def test_a_job_that_ends_with_a_gather_exits_cleanly(backend):
+    job = torchrun(2, TESTS / "jobs" / "gloo_exit.py", backend)
+    assert "terminate called" not in job.stderr

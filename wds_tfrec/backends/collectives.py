@@ -14,6 +14,7 @@ import torch.distributed as dist
 from .ranks import Rank, RankFinder, process_group, xla_replica
 
 _SMALLEST_ROUND, _LARGEST_ROUND = 1 << 12, 1 << 20  # in int32 words
+_GLOO_TAG = 0x77647374  # keeps these messages apart from the program's own
 _barriers: dict[int, threading.Barrier] = {}  # for the replicas that are threads of this process
 
 
@@ -88,8 +89,23 @@ def _over_xla(row: torch.Tensor) -> torch.Tensor:
 
 
 def _over_process_group(row: torch.Tensor) -> torch.Tensor:
-    if dist.get_backend() == "nccl":
+    backends = dist.get_backend_config()  # get_backend() says "undefined" unless one was named
+    if "cpu:gloo" in backends:
+        return _over_gloo(row)
+    if "cuda:nccl" in backends:
         row = row.cuda()
     rows = [torch.empty_like(row) for _ in range(dist.get_world_size())]
     dist.all_gather(rows, row)
     return torch.cat(rows).cpu()
+
+
+def _over_gloo(row: torch.Tensor) -> torch.Tensor:
+    # Not all_gather: gloo's threads free its tensors after it has returned. That takes the GIL,
+    # and aborts the process if Python is exiting by then. These calls stay off those threads.
+    rows = row.repeat(dist.get_world_size(), 1)
+    others = [rank for rank in range(len(rows)) if rank != dist.get_rank()]
+    transfers = [dist.irecv(rows[rank], rank, tag=_GLOO_TAG) for rank in others]
+    transfers += [dist.isend(row, rank, tag=_GLOO_TAG) for rank in others]
+    for transfer in filter(None, transfers):
+        transfer.wait()
+    return rows

@@ -81,3 +81,11 @@ def test_spmd(folder):
         assert "devices=[8,1]" in result[name]["sharding"]
     assert result["uneven"][0] == 7
     assert "115 rows does not divide among this host's 8 devices" in result["uneven"][1]
+
+
+@pytest.mark.parametrize("source", ["busy", "stalled"])
+def test_a_program_that_ends_with_a_pass_open_exits_cleanly(source):
+    need_xla()
+    job = python(TESTS / "jobs" / "xla_exit.py", source, PJRT_DEVICE="CPU")
+    assert job.stdout == "1.0\n"
+    assert "Traceback" not in job.stderr

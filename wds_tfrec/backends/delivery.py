@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from time import perf_counter
@@ -20,6 +21,7 @@ XLA_OPTIONS = (
     "device_prefetch_size",
     "host_to_device_transfer_threads",
 )
+_EXIT_SECONDS = 5  # the wait for each of MpDeviceLoader's threads, whose source may have stalled
 
 
 def to_torch_device(
@@ -91,7 +93,15 @@ def to_xla_device(
         waited(perf_counter() - asked)
         return item
 
+    # Its threads are daemons, and one that is inside torch when Python exits aborts the process.
+    def stop_at_exit() -> None:
+        threads, queues._threads = queues._threads, []  # or `close` waits without a limit
+        queues.close()
+        for thread in threads:
+            thread.join(_EXIT_SECONDS)
+
     queues.next_item = timed_next_item
+    atexit.register(stop_at_exit)
     try:
         for named in arriving:
             skeleton, note = beside.popleft()
@@ -101,6 +111,7 @@ def to_xla_device(
     finally:
         del queues.next_item
         queues.close()
+        atexit.unregister(stop_at_exit)
 
 
 def check_sharding(options: dict[str, Any], ranks: int) -> None:

@@ -24,7 +24,7 @@ from wds_tfrec.plan.steps import Layout
 
 
 def serve(data: str, delay: float) -> None:
-    sys.path.append(str(HERE.parents[1] / "tests"))
+    sys.path.append(str(HERE.parents[1] / "tests" / "helpers"))
     from servers import HttpServer
 
     with HttpServer(CACHE / data, delay=delay) as server:

@@ -4,10 +4,10 @@ import json
 import sys
 
 import pytest
-from processes import TESTS, torchrun
+from processes import HELPERS, torchrun
 from shards import UNEVEN, flat, write_shards
 
-JOB = TESTS / "jobs" / "gloo_ranks.py"
+JOB = HELPERS / "jobs" / "gloo_ranks.py"
 
 
 def logged(folder, ranks):
@@ -37,5 +37,5 @@ def test_a_job_killed_on_four_ranks_continues_on_three(tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="it uses Linux's scheduler")
 @pytest.mark.parametrize("backend", ["gloo", "cpu:gloo"])
 def test_a_job_that_ends_with_a_gather_exits_cleanly(backend):
-    job = torchrun(2, TESTS / "jobs" / "gloo_exit.py", backend)
+    job = torchrun(2, HELPERS / "jobs" / "gloo_exit.py", backend)
     assert "terminate called" not in job.stderr

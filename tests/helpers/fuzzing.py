@@ -1,4 +1,4 @@
-"""Seeded mutation fuzzing: `python tests/fuzzing.py SECONDS [FIRST_SEED]`.
+"""Seeded mutation fuzzing: `python tests/helpers/fuzzing.py SECONDS [FIRST_SEED]`.
 
 Each target holds for any input, so a failure names the seed that repeats it.
 """
@@ -21,7 +21,7 @@ from wds_tfrec.features.dtypes import NAMES
 from wds_tfrec.features.parsers import WHOLE_SAMPLES
 from wds_tfrec.format import NATIVE, parse_example
 
-TENSORS = (Path(__file__).parent / "data" / "tensors.tfrecord").read_bytes()
+TENSORS = (Path(__file__).parents[1] / "data" / "tensors.tfrecord").read_bytes()
 
 
 def mutate(rng, data):

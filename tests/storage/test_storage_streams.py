@@ -95,6 +95,6 @@ def test_open_streams_neither_delay_nor_disturb_the_exit(server):
     done = subprocess.run(
         [sys.executable, "-c", source, *urls],
         capture_output=True,
-        cwd=Path(__file__).parent.parent,
+        cwd=Path(__file__).parents[2],
     )
     assert (done.returncode, done.stderr) == (0, b"")

@@ -6,14 +6,14 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from conftest import skip_outside_ci
+from conftest import ROOT, skip_outside_ci
 
-TESTS = Path(__file__).parent
+HELPERS = Path(__file__).parent
 XLA = {"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": "8", "XLA_THREAD_POOL_SIZE": "16"}
 
 
 def python(*arguments, status=0, **environment):
-    path = os.pathsep.join(map(str, [TESTS, TESTS / "jobs", TESTS.parent]))
+    path = os.pathsep.join(map(str, [ROOT / "tests", HELPERS, HELPERS / "jobs", ROOT]))
     environment = {**os.environ, "PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo", **environment}
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],

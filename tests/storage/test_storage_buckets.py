@@ -141,6 +141,6 @@ def test_a_missing_extra_is_named(module, scheme, extra):
         f"import sys; sys.modules['{module}'] = None; from wds_tfrec.storage import Storage;"
         f"Storage().expand('{scheme}://b/*')"
     )
-    root = Path(__file__).parent.parent
+    root = Path(__file__).parents[2]
     done = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True, cwd=root)
     assert f"pip install {extra}fs, which is the extra wds_tfrec[{extra}]" in done.stderr

@@ -183,5 +183,5 @@ def test_local_use_imports_nothing_slow():
         "import sys; from wds_tfrec.storage import Storage; Storage().open(sys.executable).close();"
         "print({'fsspec', 'aiohttp', 'asyncio', 'torch'} & set(sys.modules))"
     )
-    root = Path(__file__).parent.parent
+    root = Path(__file__).parents[2]
     assert subprocess.check_output([sys.executable, "-c", source], cwd=root) == b"set()\n"

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 from conftest import ROOT
-from processes import TESTS, XLA, need_xla, python
+from processes import HELPERS, XLA, need_xla, python
 from shards import UNEVEN, flat, write_shards
 
 PUBLIC = {
@@ -29,7 +29,11 @@ def cores(folder, data):
     public = {name: (str(tfx / path), key) for name, (path, key) in PUBLIC.items() if tfx.is_dir()}
     cache = str(folder / "cache")
     job = python(
-        TESTS / "jobs" / "xla_replicas.py", folder, json.dumps(public), WDS_TFREC_CACHE=cache, **XLA
+        HELPERS / "jobs" / "xla_replicas.py",
+        folder,
+        json.dumps(public),
+        WDS_TFREC_CACHE=cache,
+        **XLA,
     )
     return json.loads(job.stdout)
 
@@ -73,7 +77,7 @@ def test_public_images_reach_the_device(public, cores):
 
 def test_spmd(folder):
     result = json.loads(
-        python(TESTS / "jobs" / "xla_spmd.py", folder / "uneven" / "*", **XLA).stdout
+        python(HELPERS / "jobs" / "xla_spmd.py", folder / "uneven" / "*", **XLA).stdout
     )
     for name in ("one", "dict"):
         assert result[name]["ids"] == list(range(1011))
@@ -86,5 +90,5 @@ def test_spmd(folder):
 @pytest.mark.parametrize("source", ["busy", "stalled"])
 def test_a_program_that_ends_with_a_pass_open_neither_aborts_nor_hangs(source):
     need_xla()
-    job = python(TESTS / "jobs" / "xla_exit.py", source, PJRT_DEVICE="CPU")
+    job = python(HELPERS / "jobs" / "xla_exit.py", source, PJRT_DEVICE="CPU")
     assert job.stdout == "1.0\n"

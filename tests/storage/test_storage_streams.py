@@ -1,5 +1,7 @@
 """Read-ahead, and what a remote stream leaves behind."""
 
+import io
+import os
 import random
 import subprocess
 import sys
@@ -8,9 +10,10 @@ import time
 from pathlib import Path
 
 import pytest
-from servers import HttpServer
+from servers import HttpServer, gcs_options, s3_options
 
 from wds_tfrec.storage import Storage, remote
+from wds_tfrec.storage.streams import FileStream
 
 CONTENT = random.Random(0).randbytes(1_000_003) * 25
 
@@ -46,6 +49,82 @@ def test_a_short_read_at_an_offset_fetches_little(server):
     with Storage().open(f"{server.url}/a", 5_000_000) as stream:
         assert stream.read(1000) == CONTENT[5_000_000:5_001_000]
     assert [(r.start, r.sent) for r in server.log] == [(5_000_000, 128 << 10)]
+
+
+def read_exactly(stream, count):
+    content = bytearray()
+    while len(content) < count and (chunk := stream.read(min(count - len(content), 300_000))):
+        content += chunk
+    return content
+
+
+@pytest.mark.parametrize("scheme", ["http", "gs", "s3"])
+def test_each_short_run_is_one_request_of_its_size_on_one_connection(server, scheme):
+    (server.folder / "b").symlink_to(server.folder)
+    url, options = {
+        "http": (f"{server.url}/a", {}),
+        "gs": ("gs://b/a", gcs_options(server.url)),
+        "s3": ("s3://b/a", s3_options(server.url)),
+    }[scheme]
+    runs = [(0, 1), (7, 100_000), (0, 5_000_000), (3_000_000, 16 << 20), (len(CONTENT) - 9, 9)]
+    connections = set()
+    for start, size in runs:
+        with Storage(storage_options=options).open(url, start, stop=start + size) as stream:
+            assert read_exactly(stream, size) == CONTENT[start : start + size]
+        connections |= server.connections
+    assert [(request.start, request.sent) for request in server.log] == runs
+    assert len(connections) == 1
+
+
+def test_a_long_run_ends_at_its_stop(server):
+    with Storage().open(f"{server.url}/a", 5, stop=24_000_000) as stream:
+        assert read_exactly(stream, 23_999_995) == CONTENT[5:24_000_000]
+    assert server.bytes_served == 23_999_995
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+@pytest.mark.parametrize("stop", [0, 1000, 1001, 50_000, 23_000_000, 99_000_000])
+def test_reading_on_past_the_stop(server, ranges, stop):
+    server.ranges = ranges
+    with Storage().open(f"{server.url}/a", 1000, stop=stop) as stream:
+        assert read_exactly(stream, len(CONTENT)) == CONTENT[1000:]
+    assert server.bytes_served <= len(CONTENT)
+
+
+def test_a_file_stays_open_under_a_read_and_close_does_not_wait(tmp_path):
+    reading, resume, results = threading.Event(), threading.Event(), []
+
+    class SlowFile(io.FileIO):
+        def readinto(self, buffer):
+            descriptor = self.fileno()
+            reading.set()
+            resume.wait()
+            return os.readv(descriptor, [buffer])
+
+    (tmp_path / "first").write_text("first")
+    (tmp_path / "second").write_text("second")
+    stream = FileStream(file := SlowFile(tmp_path / "first"), 0)
+    reader = threading.Thread(target=lambda: results.append(stream.read(9)), daemon=True)
+    reader.start()
+    reading.wait()
+    stream.close()
+    with Storage().open(str(tmp_path / "second")) as second:
+        resume.set()
+        reader.join()
+        assert (results, second.read(), file.closed) == ([b"first"], b"second", True)
+    with pytest.raises(OSError, match="closed"):
+        stream.read(1)
+
+
+def test_close_wakes_a_read_of_a_named_pipe(tmp_path):
+    os.mkfifo(path := tmp_path / "fifo")
+    with open(path, "r+b", buffering=0) as writer:
+        stream = Storage().open(str(path))
+        writer.write(b"abc")
+        assert stream.read(9) == b"abc"
+        threading.Timer(0.05, stream.close).start()
+        with pytest.raises(OSError, match="closed"):
+            stream.read(1)
 
 
 @pytest.mark.parametrize("ranges", [True, False])

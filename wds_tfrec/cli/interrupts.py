@@ -19,8 +19,8 @@ class _StoppableStorage(Storage):
         self._streams: weakref.WeakSet[io.RawIOBase] = weakref.WeakSet()
         self._lock, self.stopped = threading.RLock(), False
 
-    def open(self, url: str, offset: int = 0) -> io.RawIOBase:
-        stream = super().open(url, offset)
+    def open(self, url: str, offset: int = 0, *, stop: int | None = None) -> io.RawIOBase:
+        stream = super().open(url, offset, stop=stop)
         with self._lock:
             self._streams.add(stream)
             if self.stopped:

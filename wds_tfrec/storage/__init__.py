@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from . import patterns
 from .cache import Cache
 from .pipes import PipeStream
+from .streams import FileStream
 from .urls import local_path, parent, redact, resolve, shown, unsigned
 
 if TYPE_CHECKING:
@@ -57,12 +58,14 @@ class Storage:
             with contextlib.suppress(OSError):  # reading will report it
                 self._remote(url).client()
 
-    def open(self, url: str, offset: int = 0) -> io.RawIOBase:
+    def open(self, url: str, offset: int = 0, *, stop: int | None = None) -> io.RawIOBase:
         """The bytes of `url`, which is taken literally, from `offset` on.
 
         A remote stream starts to read ahead at once, and raises its errors when it is read.
+        `stop` is the offset up to which the caller expects to read: nothing beyond it is requested
+        unless the caller does read on. Any thread may close a stream, even during a read.
         """
-        source = functools.partial(self._open_source, url, offset)
+        source = functools.partial(self._open_source, url, offset, stop)
         if self._cache is None or local_path(url) is not None:
             return source()
         try:
@@ -120,15 +123,12 @@ class Storage:
         path = local_path(url)
         return sorted(self._remote(url).list() if path is None else os.listdir(path))
 
-    def _open_source(self, url: str, offset: int) -> io.RawIOBase:
+    def _open_source(self, url: str, offset: int, stop: int | None = None) -> io.RawIOBase:
         if url.startswith("pipe:"):
             return PipeStream(url, offset)
         if (path := local_path(url)) is None:
-            return self._remote(url).open(offset)
-        file = io.FileIO(path)
-        if offset:
-            file.seek(offset)
-        return file
+            return self._remote(url).open(offset, stop)
+        return FileStream(io.FileIO(path), offset)
 
     def _location(self, url: str) -> str:
         """All that decides which bytes a URL names."""

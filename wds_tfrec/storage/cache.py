@@ -9,10 +9,11 @@ import io
 import math
 import os
 import re
-import threading
 import warnings
 from collections.abc import Callable
 from typing import Any
+
+from .streams import FileStream, Stream
 
 _COPY = re.compile(r"[0-9a-f]{64}\.shard")
 _PARTIAL_COPY = re.compile(r"[0-9a-f]{32}\.part")
@@ -41,8 +42,7 @@ class Cache:
             return source() if offset else _CopyingStream(source(), self, path)
         with contextlib.suppress(OSError):
             os.utime(path)  # the time of last use, which decides what is evicted
-        copy.seek(offset)
-        return copy
+        return FileStream(copy, offset)
 
     def start_copy(self) -> io.FileIO:
         """A new partial copy. Its lock lasts as long as its writer, which tells it from litter."""
@@ -79,38 +79,34 @@ class Cache:
                     os.unlink(path)
 
 
-class _CopyingStream(io.RawIOBase):
+class _CopyingStream(Stream):
     def __init__(self, source: Any, cache: Cache, path: str) -> None:
+        super().__init__(path)
         self._source, self._cache, self._path = source, cache, path
         self._partial: io.FileIO | None = None
         self._copying = True
-        self._writing = threading.Lock()
         self._owner = os.getpid()
 
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
+    def _read(self, buffer: Any) -> int:
         count = self._source.readinto(buffer)
-        with self._writing:
-            try:
-                if self._copying:
-                    self._copy(memoryview(buffer).cast("B")[:count])
-            except OSError as error:
-                self._stop_copying()
-                warnings.warn(
-                    f"A shard can't be cached in {self._cache.folder} ({error.strerror}), so it "
-                    "is only streamed. Free some space, lower cache_size or change cache_dir.",
-                    stacklevel=1,
-                )
+        try:
+            if self._copying:
+                self._copy(memoryview(buffer).cast("B")[:count])
+        except OSError as error:
+            self._stop_copying()
+            warnings.warn(
+                f"A shard can't be cached in {self._cache.folder} ({error.strerror}), so it "
+                "is only streamed. Free some space, lower cache_size or change cache_dir.",
+                stacklevel=1,
+            )
         return count
 
-    def close(self) -> None:
-        super().close()
+    def _wake(self) -> None:
         self._source.close()
+
+    def _release(self) -> None:
         if os.getpid() == self._owner:
-            with self._writing:
-                self._stop_copying()
+            self._stop_copying()
 
     def _copy(self, data: memoryview) -> None:
         self._partial = self._partial or self._cache.start_copy()

@@ -3,34 +3,32 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import os
 import select
 import signal
 import subprocess
-import threading
 import weakref
 from typing import Any
 
 from ..errors import printable
+from .streams import POLL_MILLISECONDS, Stream
 from .urls import redact_text, shown
 
 _STDERR_BYTES = 2000
-_POLL_MILLISECONDS = 50
 
 
-class PipeStream(io.RawIOBase):
+class PipeStream(Stream):
     """Ends only if the command succeeded and wrote something; raises OSError otherwise."""
 
     def __init__(self, url: str, offset: int) -> None:
-        self._url, self._offset = url, offset
+        super().__init__(url)
+        self._offset = offset
         self._owner = os.getpid()
         self._received = 0
         self.exhausted = False  # whether the command is known to have ended well
         self._stderr_tail = b""
-        self._reading = threading.Lock()
-        self._stop: Any = lambda: None
-        self._process: Any = subprocess.Popen(
+        self._process: Any = None  # until the command has started
+        self._process = subprocess.Popen(
             # Without pipefail, a download that broke in `curl ... | gunzip` could look complete.
             ["bash", "-o", "pipefail", "-c", url.removeprefix("pipe:")],
             bufsize=0,
@@ -44,38 +42,45 @@ class PipeStream(io.RawIOBase):
         for output in outputs:
             os.set_blocking(output.fileno(), False)
             self._poll.register(output, select.POLLIN)
-        self._stop = weakref.finalize(self, _stop, self._process, self._reading, self._owner)
-
-    def readable(self) -> bool:
-        return True
+        self._kill = weakref.finalize(self, _kill, self._process, self._owner)  # at exit too
 
     def readinto(self, buffer: Any) -> int:
         if os.getpid() != self._owner:  # only the command's parent can learn its exit status
             raise OSError(f"{shown(self._url)}: the stream was opened in another process")
-        with self._reading:
-            while self._received < self._offset:
-                self._read(bytearray(min(self._offset - self._received, 1 << 16)))
-            return self._read(buffer) if len(buffer) else 0
-
-    def close(self) -> None:
-        super().close()
-        self._stop()
+        return super().readinto(buffer)
 
     def _read(self, buffer: Any) -> int:
-        while not self.closed:
+        while self._received < self._offset:
+            self._receive(bytearray(min(self._offset - self._received, 1 << 16)))
+        return self._receive(buffer) if len(buffer) else 0
+
+    def _wake(self) -> None:
+        if self._process:
+            self._kill()
+
+    def _release(self) -> None:
+        if self._process and os.getpid() == self._owner:
+            self._process.wait()
+            self._process.stdout.close()
+            self._process.stderr.close()
+
+    def _receive(self, buffer: Any) -> int:
+        while True:
+            self._check_open()
             count = self._process.stdout.readinto(buffer)
             if count:
                 self._received += count
                 return count
             self._drain_stderr()
             if count is None:
-                self._poll.poll(_POLL_MILLISECONDS)
+                self._poll.poll(POLL_MILLISECONDS)
                 continue
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._check_end(self._process.wait(_POLL_MILLISECONDS / 1000))
+                status = self._process.wait(POLL_MILLISECONDS / 1000)
+                self._check_open()  # a close kills the command, which is no failure of its own
+                self._check_end(status)
                 self.exhausted = True
                 return 0
-        raise OSError(f"{shown(self._url)}: the stream was closed")
 
     def _drain_stderr(self) -> None:
         text = self._process.stderr.read(1 << 16)
@@ -102,12 +107,7 @@ class PipeStream(io.RawIOBase):
         raise OSError(f"{shown(self._url)}: the command {problem}{lines}")
 
 
-def _stop(process: Any, reading: threading.Lock, owner: int) -> None:
-    if os.getpid() != owner:  # a forked worker must leave its parent's command running
-        return
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
-    with reading:
-        process.wait()
-        process.stdout.close()
-        process.stderr.close()
+def _kill(process: Any, owner: int) -> None:
+    if os.getpid() == owner:  # a forked worker must leave its parent's command running
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)

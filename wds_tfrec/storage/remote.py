@@ -24,6 +24,7 @@ FIRST_BYTES = 4 << 20
 FIRST_BYTES_AT_OFFSET = 128 << 10
 MAX_AHEAD_BYTES = 12 << 20
 BLOCK_BYTES = 2 << 20
+MAX_RUN_BYTES = 20 << 20  # a run with a known stop is one request, up to this size
 
 _GZIP_ERRORS: Any = (EOFError, igzip.BadGzipFile, isal_zlib.error)
 
@@ -45,8 +46,8 @@ class Remote:
             cause = RuntimeError(f"{type(error).__name__}: {error}")
         raise downloads.as_os_error(cause, self.url, "can't make a client: ")
 
-    def open(self, offset: int) -> RemoteStream:
-        return RemoteStream(self, offset)
+    def open(self, offset: int, stop: int | None) -> RemoteStream:
+        return RemoteStream(self, offset, stop)
 
     def download(self) -> downloads.Download:
         return downloads.Download(self.client(), self.url, self.retries, self.timeout)
@@ -79,7 +80,7 @@ class Remote:
 class RemoteStream(io.RawIOBase):
     """An object's content. If it is stored with `Content-Encoding: gzip`, that is undone."""
 
-    def __init__(self, remote: Remote, offset: int) -> None:
+    def __init__(self, remote: Remote, offset: int, stop: int | None) -> None:
         self._remote, self._offset = remote, offset
         self._stored: _StoredBytes | None = None
         self._content: Any = None
@@ -87,7 +88,7 @@ class RemoteStream(io.RawIOBase):
         self._owner = os.getpid()
         self.exhausted = False  # whether the last byte is known to have been read
         try:
-            self._stored = _StoredBytes(remote.download(), offset)
+            self._stored = _StoredBytes(remote.download(), offset, stop)
         except OSError as error:
             self._error = error
 
@@ -135,7 +136,7 @@ class RemoteStream(io.RawIOBase):
             return self._stored
         if self._offset:
             self._stored.close()
-            self._stored = _StoredBytes(self._remote.download(), 0)
+            self._stored = _StoredBytes(self._remote.download(), 0, None)
             if self.closed:
                 raise CancelledError
         content = igzip.IGzipFile(fileobj=self._stored, mode="rb")
@@ -148,16 +149,16 @@ class RemoteStream(io.RawIOBase):
 class _StoredBytes(io.RawIOBase):
     """Keeps requests for the next ranges under way, and gives their bytes in order."""
 
-    def __init__(self, download: downloads.Download, offset: int) -> None:
+    def __init__(self, download: downloads.Download, offset: int, stop: int | None) -> None:
         self._download, self._loop = download, get_loop()
-        self._offset = self.position = self._requested = offset
-        self._first_bytes = FIRST_BYTES_AT_OFFSET if offset else FIRST_BYTES
+        self.position = self._requested = offset
         self._blocks: deque[Future[list[bytes]]] = deque()
         self._chunks: deque[memoryview] = deque()
         self._cancel = weakref.finalize(
             self, _cancel, self._blocks, download, self._loop, os.getpid()
         )
-        self._request(self._first_bytes)
+        if stop is None or stop > offset:
+            self._begin(stop)
 
     @property
     def size(self) -> int:
@@ -179,15 +180,26 @@ class _StoredBytes(io.RawIOBase):
             if size < len(chunk):
                 self._chunks.appendleft(chunk[size:])
         self.position += count
-        ahead = min(self._first_bytes + 2 * (self.position - self._offset), MAX_AHEAD_BYTES)
-        block = min(ahead // 2, BLOCK_BYTES)
-        while self._requested < self.size and self._requested + block <= self.position + ahead:
-            self._request(block)
+        ahead = min(self._first_bytes + 2 * (self.position - self._start), MAX_AHEAD_BYTES)
+        block, stop = min(ahead // 2, BLOCK_BYTES), min(self._stop, self.size)
+        while self._requested < stop and self._requested + block <= self.position + ahead:
+            self._request(min(block, stop - self._requested))
         return count
 
     def close(self) -> None:
         super().close()
         self._cancel()
+
+    def _begin(self, stop: int | None) -> None:
+        """Makes the first request of a run of bytes, which starts where the reader is."""
+        self._start, self._stop = self.position, stop or downloads.UNKNOWN_SIZE
+        if self._stop - self._start <= MAX_RUN_BYTES:
+            self._first_bytes = self._stop - self._start
+        elif self._start and stop is None:
+            self._first_bytes = FIRST_BYTES_AT_OFFSET
+        else:
+            self._first_bytes = FIRST_BYTES
+        self._request(self._first_bytes)
 
     def _request(self, size: int) -> None:
         fetch = self._download.fetch(self._requested, self._requested + size)
@@ -197,6 +209,10 @@ class _StoredBytes(io.RawIOBase):
             block.cancel()
 
     def _next_block(self) -> None:
+        if self.closed:
+            raise CancelledError
+        if not self._blocks:  # the caller reads on past its stop
+            self._begin(None)
         try:
             chunks = self._blocks[0].result()  # stays in line, so that close() can cancel it
             self._blocks.popleft()

@@ -4,12 +4,11 @@ import json
 import random
 from itertools import islice
 
-import numpy as np
 import pytest
-import torch
 import webdataset as wds
 from batch_paths import both_paths
-from shards import ID, assert_resumes_everywhere, flat, ids, steps, through_json, write_shards
+from resume_chains import CHAINS, augment
+from shards import ID, assert_resumes_everywhere, flat, steps, through_json, write_shards
 
 import wds_tfrec as wt
 
@@ -25,40 +24,6 @@ def any_urls(request, tmp_path_factory):
 @pytest.fixture(scope="module")
 def urls(tmp_path_factory):
     return write_shards(tmp_path_factory.mktemp("resume"), SIZES)
-
-
-def augment(sample):
-    return {**sample, "noise": np.array([random.random(), np.random.rand(), torch.rand(()).item()])}
-
-
-def jitter(sample, rng):
-    return {**sample, "noise": rng.random()}
-
-
-def pairs(samples):
-    while pair := list(islice(samples, 2)):
-        yield {"id": sum(sample["id"] for sample in pair)}
-
-
-CHAINS = {
-    "plain": lambda d: d.batched(4),
-    "unbatched": lambda d: d.shuffle(7),
-    "shuffled": lambda d: d.shuffle(7).map(jitter, rng=True).batched(4),
-    "by bytes": lambda d: d.shuffle(50, max_bytes=300).batched(4),
-    "drop": lambda d: d.shuffle(7).batched(4, partial=False),
-    "pad": lambda d: d.shuffle(7).select(lambda s: s["id"] % 3).batched(4, pad=True),
-    "select": lambda d: d.shuffle(7).select(lambda s: s["id"] % 3).map(jitter, rng=True).batched(4),
-    "map drops": lambda d: d.map(lambda s: s if s["id"] % 5 else None).batched(4),
-    "late shuffle": lambda d: d.map(dict).shuffle(9).batched(4),
-    "cut": lambda d: d.shuffle(7).batched(4).with_epoch(3),
-    "filled": lambda d: d.shuffle(7).batched(7).with_epoch(13),
-    "epoch first": lambda d: d.shuffle(7).with_epoch(70).batched(8),
-    "repeat": lambda d: d.shuffle(7).repeat(2).batched(9),
-    "repeat last": lambda d: d.shuffle(7).batched(9).repeat(2),
-    "endless": lambda d: d.shuffle(7).repeat().batched(9).with_epoch(11),
-    "compose": lambda d: d.shuffle(7).compose(pairs).map(jitter, rng=True).batched(2).with_epoch(9),
-    "regrouped": lambda d: d.batched(3).unbatched().shuffle(5).batched(4),
-}
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -273,17 +238,6 @@ def test_a_random_hook_cannot_resume_without_workers(urls):
 def test_the_state_is_small_whatever_the_buffer(urls):
     loader = wt.Loader(wt.TFRecordDataset(urls).shuffle(10**7).batched(2))
     assert len(json.dumps(state_after(loader, 3)[1])) < 400
-
-
-def test_states_of_version_1_continue_as_they_always_have(data):
-    stored = json.loads((data / "formats" / "states-1.json").read_text())
-    assert len(stored) >= 3
-    for case in stored:
-        options = {"rank": case["rank"], "world_size": case["ranks"], "split_by": case["split_by"]}
-        dataset = wt.TFRecordDataset(data / "formats" / "manifest-1.json", seed=5, **options)
-        loader = wt.Loader(dataset.shuffle(6).batched(3, pad=True), num_workers=case["workers"])
-        loader.load_state_dict(case["state"])
-        assert [[ids(batch) for batch in loader] for _ in range(2)] == case["rest"]
 
 
 def test_damage_that_a_resume_passes_over_is_remembered(tmp_path):

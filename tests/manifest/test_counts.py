@@ -1,5 +1,6 @@
 """Counting, its cache, manifests and .idx files."""
 
+import hashlib
 import json
 import multiprocessing
 import os
@@ -296,3 +297,18 @@ def test_the_cap_on_skips_holds_for_each_round_of_a_repeat(data):
     options = {"handler": wds.ignore_and_continue, "max_skips": 1}
     dataset = wt.TFRecordDataset(data / "bad" / "flipped-payload.tfrecord", **options)
     assert len(list(dataset.repeat(5))) == 20
+
+
+def test_the_released_count_cache_is_read(tmp_path, data, scans):
+    urls = write_shards(tmp_path / "shards", [3000, 0, 7])
+    os.replace(write_shards(tmp_path / "gzip", [3000, 0, 7], "gzip")[2], urls[2])
+    entries = json.loads((data / "formats" / "counts-1.json").read_text())
+    for url in urls:  # a stamp can't be stored, since it names one file on one disk
+        found, entry = os.stat(url), entries[Path(url).name]
+        entry[0] = [found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino]
+    name = hashlib.sha256(bytes(tmp_path / "shards")).hexdigest()[:32]
+    cache = Path(os.environ["WDS_TFREC_CACHE"], "counts-1", f"{name}.json")
+    cache.parent.mkdir()
+    cache.write_text(json.dumps(entries))
+    assert everything(urls) == list(range(3007))
+    assert scans() == []

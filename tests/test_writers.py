@@ -1,6 +1,10 @@
+import contextlib
+import gzip
 import json
-import subprocess
-import sys
+import os
+import resource
+import warnings
+import zlib
 
 import numpy as np
 import pytest
@@ -132,20 +136,81 @@ def test_a_writer_that_is_never_closed_warns(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("size", [2000, 100_000], ids=["on closing", "on writing"])
-def test_a_write_that_fails_leaves_no_shard(tmp_path, size):
-    code = """if True:
-        import resource, sys
-        from wds_tfrec import ShardWriter
-        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
-        with ShardWriter(sys.argv[1] + "/%d", maxcount=1) as writer:
-            try:
-                writer.write(bytes(int(sys.argv[2])))
-            except OSError as error:
-                print(error.strerror)
-        print(writer.paths)"""
-    printed = subprocess.check_output([sys.executable, "-c", code, tmp_path, str(size)], text=True)
-    assert (printed, [*tmp_path.iterdir()]) == ("File too large\n[]\n", [])
+@contextlib.contextmanager
+def full_disk():
+    """No file may grow past 10 bytes. Python ignores the signal, so writing raises OSError."""
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10, usual[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+
+
+@pytest.mark.parametrize(
+    ("limits", "size"),
+    [({"maxcount": 3}, 1), ({"maxsize": 51}, 2), ({"maxcount": 3}, 100_000)],
+    ids=["a shard is full", "the next record does not fit", "within a shard"],
+)
+def test_a_lost_shard_stops_the_writer_even_if_its_error_is_caught(tmp_path, limits, size):
+    writer = ShardWriter(tmp_path / "out-%d", **limits)
+    for _ in range(5):
+        writer.write(b"x")
+    with pytest.raises(OSError, match=r"too large.*out-1"), full_disk():
+        writer.write(bytes(size))
+    with pytest.raises((OSError, ValueError), match=r"out-1.*too large.*written again"):
+        writer.write(b"x")
+    with pytest.raises(OSError, match=r"out-1.*too large.*written again"), writer:
+        pass
+    assert writer.paths == [str(path) for path in tmp_path.iterdir()] == [f"{tmp_path}/out-0"]
+
+
+def test_closing_a_single_shard_that_was_lost_raises(tmp_path):
+    (path := tmp_path / "out").write_bytes(b"older")
+    with pytest.raises(OSError, match="the 2 records in it"), TFRecordWriter(path) as writer:
+        writer.write(b"a")
+        writer.write(b"b")
+        with contextlib.suppress(OSError), full_disk():
+            writer.write(bytes(100_000))
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"older"]
+
+
+@pytest.mark.parametrize("pattern", ["[a] 100%%-%02d.tfrecord", "/%d/data", "x%d"])
+def test_shards_of_an_earlier_run_get_a_warning_and_stay(tmp_path, pattern):
+    def write(count):
+        with ShardWriter(f"{tmp_path}/{pattern}", maxcount=1) as writer:
+            for _ in range(count):
+                writer.write(b"record")
+        return writer.paths
+
+    (tmp_path / "x1.json").touch()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        write(2)
+        paths = write(6)
+    os.remove(paths[2])
+    with pytest.warns(UserWarning, match=r"3 other shards, from '.*3\D*' to '.*5\D*'"):
+        write(2)
+    assert all(map(os.path.exists, paths[3:]))
+
+
+@pytest.mark.parametrize(
+    ("name", "inflate"),
+    [("%d.gz", gzip.decompress), ("%d.GZIP", gzip.decompress), ("%d.zlib", zlib.decompress)],
+)
+def test_compression_follows_the_name(tmp_path, name, inflate):
+    with ShardWriter(tmp_path / name) as writer:
+        writer.write(b"record")
+    assert inflate((tmp_path / (name % 0)).read_bytes()) == wire.frame(b"record")
+
+
+@pytest.mark.parametrize(
+    ("name", "compression", "words"),
+    [("x.gz", "zlib", "promises gzip.*gets zlib"), ("x.zst", None, "promises zstd.*gets plain")],
+)
+def test_a_name_that_misleads_gets_a_warning(tmp_path, name, compression, words):
+    with pytest.warns(UserWarning, match=words):
+        TFRecordWriter(tmp_path / name, compression=compression).close()
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,20 @@ class ParseError(ValueError):
         self.row = row
 
 
+class InflateError(Exception):
+    """A shard's compressed data is damaged or cut short; the reader knows at which record."""
+
+
+def name_file(error: OSError, name: str) -> None:
+    """Makes both `str` and `repr` show the file. Handlers print `repr`, which omits `filename`."""
+    if error.errno is not None and error.strerror is not None:
+        if error.filename is None:
+            error.filename = name
+        error.args = (error.errno, error.strerror, name)
+    elif printable(name) not in str(error):
+        error.args = (f"{printable(name)}: {error}",)
+
+
 def describe_place(url: str | None, record: int | None, offset: int | None) -> str:
     parts = [] if url is None else [printable(url)]
     if record is not None:

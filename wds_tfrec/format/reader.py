@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import DataError
+from ..errors import DataError, InflateError
 from . import frames
 from .core import Records, loops
 from .frames import FOOTER_SIZE, HEADER_SIZE, OVERHEAD
 from .sniff import SNIFF_SIZE, describe_other_file
-from .source import InflateError, Source
+from .source import Source
 
 MAX_RECORD_SIZE = 2 << 30
 
@@ -51,7 +51,7 @@ class RecordReader:
     ) -> None:
         self.number = number
         self.first_damage: DataError | None = None  # also of what was skipped
-        self._source = Source(stream, is_plain=offset > 0)
+        self._source = Source(stream, url, is_plain=offset > 0)
         self._url, self._shard, self._verify = url, shard, verify
         self._max_size = min(max_record_size, sys.maxsize)
         self._buffer = memoryview(bytearray(buffer_size))
@@ -161,7 +161,10 @@ class RecordReader:
             if looks := describe_other_file(bytes(self._unread[:SNIFF_SIZE])):
                 self._end()
                 return self._damage(f"this is not a TFRecord file: it looks like {looks}", start)
-            reason = "this is not a TFRecord file, or its first length is damaged (bad checksum)"
+            reason = (
+                "this is not a TFRecord file, or its first length is damaged (bad checksum), or it "
+                "is compressed by a codec that leaves no mark, such as Brotli or raw deflate"
+            )
         if len(self._unread) < HEADER_SIZE:
             return self._cut_short(start)
         self._recovery = self._find_frame

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from ..errors import InflateError, name_file
+from . import snappy
 from .frames import HEADER_SIZE
 from .sniff import find_compression
 
@@ -14,35 +16,36 @@ _INPUT_STEP = 128 << 10
 _OUTPUT_STEP = 256 << 10
 
 
-class InflateError(Exception):
-    """The compressed data is damaged or cut short."""
-
-
 class Source:
-    def __init__(self, stream: Any, *, is_plain: bool) -> None:
-        self._stream = stream
+    """Each OSError that it passes on names `url`."""
+
+    def __init__(self, stream: Any, url: str, *, is_plain: bool) -> None:
+        self._stream, self._url = stream, url
         self._compression = "none" if is_plain else None
         self._ready = memoryview(b"")
-        self._pieces: Iterator[bytes] | None = None
+        self._pieces: Iterator[bytes | memoryview] | None = None
 
     @property
     def compression(self) -> str:
         if self._compression is None:
             head = memoryview(bytearray(HEADER_SIZE))
             size = 0
-            while size < len(head) and (count := self._stream.readinto(head[size:])):
+            while size < len(head) and (count := self._read_stored(head[size:])):
                 size += count
             self._compression = find_compression(bytes(head[:size]))
             if self._compression == "none":
                 self._ready = head[:size]
             else:
-                steps = _read_steps(self._stream, head[:size])
-                self._pieces = _inflate(steps, self._compression)
+                steps = _read_steps(self._read_stored, head[:size])
+                if self._compression == "snappy":
+                    self._pieces = snappy.inflate(steps)
+                else:
+                    self._pieces = _inflate(steps, self._compression)
         return self._compression
 
     def readinto(self, buffer: memoryview) -> int:
         if self.compression == "none" and not self._ready:
-            return self._stream.readinto(buffer)
+            return self._read_stored(buffer)
         if self._pieces and not self._ready:
             self._ready = memoryview(next(self._pieces, b""))
         count = min(len(buffer), len(self._ready))
@@ -54,19 +57,30 @@ class Source:
         """Jumps over bytes, perhaps past the end. Returns False where they must be read."""
         if self.compression != "none" or self._ready or not self._stream.seekable():
             return False
-        self._stream.seek(count, 1)
+        try:
+            self._stream.seek(count, 1)
+        except OSError as error:
+            name_file(error, self._url)
+            raise
         return True
 
     def close(self) -> None:
         self._stream.close()
 
+    def _read_stored(self, buffer: memoryview) -> int:
+        try:
+            return self._stream.readinto(buffer)
+        except OSError as error:
+            name_file(error, self._url)
+            raise
 
-def _read_steps(stream: Any, head: memoryview) -> Iterator[memoryview]:
+
+def _read_steps(readinto: Callable[[memoryview], int], head: memoryview) -> Iterator[memoryview]:
     step = memoryview(bytearray(_INPUT_STEP))
     size = len(head)
     step[:size] = head
     try:
-        while count := stream.readinto(step[size:]):
+        while count := readinto(step[size:]):
             size += count
             if size == len(step):
                 yield step

@@ -58,6 +58,10 @@ class ShardScan(NamedTuple):
 
 
 def scan_shard(storage: Storage, url: str, max_record_size: int = MAX_RECORD_SIZE) -> ShardScan:
+    # A cached copy may be of an older object, whose count would be stored for the new one. The
+    # count of a command is never stored, and its copy is what will be read.
+    if not url.startswith("pipe:"):
+        storage.forget(url)
     try:
         with RecordReader(
             storage.open(url), redact(url), max_record_size=max_record_size

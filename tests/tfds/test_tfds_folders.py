@@ -4,11 +4,13 @@ import gzip
 import json
 import pickle
 import shutil
+import warnings
 
 import numpy as np
 import pytest
 import servers
 import torch
+import webdataset as wds
 
 import wds_tfrec as wt
 
@@ -58,10 +60,41 @@ def test_the_zoo_equals_what_tfds_returns(data, path):
 
 def test_counts_come_from_the_metadata(zoo, names):
     for shard in zoo.glob("*.tfrecord-*"):
-        shard.unlink()
+        shard.write_bytes(b"")
     dataset = wt.from_tfds(zoo, "train[25%:]+test")
     assert (len(dataset), len(dataset.batched(2))) == (5, 3)
     assert pickle.loads(pickle.dumps(dataset.batched(2))).class_names == {"label": names}
+
+
+def test_a_missing_shard_fails_at_the_start_if_it_is_selected(zoo):
+    (shard := next(zoo.glob("*train*00001-of*"))).unlink()
+    with pytest.raises(FileNotFoundError, match=f"lacks 1 of the shards.*{shard.name}"):
+        wt.from_tfds(zoo, "train")
+    assert texts(zoo, "train[:1shard]") == TEXTS[:2]
+    with pytest.warns(UserWarning, match=shard.name):
+        dataset = wt.from_tfds(zoo, "train", handler=wds.ignore_and_continue)
+    assert {sample["text"] for sample in dataset} == set(TEXTS[:2])
+
+
+@pytest.mark.parametrize(
+    ("split", "count", "words"),
+    [
+        ("train[:90%]", 4, "90% of 4 records.*selects all"),
+        ("train[10%:]", 4, "90% of 4 records.*selects all"),
+        ("train[-10%:]", 4, "10% of 4 records.*selects all"),
+        ("train[-10%:75%]", 3, "0% of 4 records.*selects 3"),
+    ],
+)
+def test_a_percent_slice_that_rounding_distorts_warns(zoo, split, count, words):
+    with pytest.warns(UserWarning, match=words):
+        assert len(wt.from_tfds(zoo, split)) == count
+
+
+def test_other_percent_slices_do_not_warn(zoo):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        bounds = [":100%", "0%:", "-100%:", ":80%", "-30%:", "30%:-30%"]
+        assert [len(wt.from_tfds(zoo, f"train[{b}]")) for b in bounds] == [4, 4, 4, 3, 1, 2]
 
 
 def test_over_http(zoo, names):

@@ -96,6 +96,7 @@ def test_class_names(root):
     assert wt.from_tfds(root / "images", "train").class_names == {"mask": ["sky", "sea"]}
 
 
+@pytest.mark.filterwarnings("ignore:The split")
 def test_slices_select_what_tfds_selects(root, expected):
     info = json.loads((root / "flat/1.0.0/dataset_info.json").read_text())
     shards = {split["name"]: list(map(int, split["shardLengths"])) for split in info["splits"]}

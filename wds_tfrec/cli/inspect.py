@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING, Any
 
-from ..errors import printable
-from ..storage import parent, redact
+from ..errors import DataError, printable
+from ..storage import Storage, parent, redact
 from .common import add_data_arguments, counted, print_json
 
 if TYPE_CHECKING:
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .survey import Profile, Survey
 
 _WIDEST_COLUMN = 40
+_MISSING_SHOWN = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,10 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from .declaring import declare
-    from .sampling import Sample, find_shards
+    from .sampling import Sample
+    from .shards import locate
     from .survey import Survey
 
-    catalog, survey = find_shards(arguments.urls, arguments.storage_options), Survey()
+    catalog, missing, _ = locate(Storage(storage_options=arguments.storage_options), arguments.urls)
+    survey = Survey()
     sample = Sample(catalog, survey.add, everything=arguments.all)
     total, accuracy = sample.total()
     others = sample.records - survey.examples
@@ -49,14 +52,14 @@ def run(arguments: argparse.Namespace) -> int:
         "record_type": record_type,
         "features": [_describe(profile, shapes) for profile in profiles],
         "declaration": declare(survey, sample.is_complete) if profiles else None,
-        "damage": [vars(error) for error in sample.damage],
-        "notes": _notes(sample, survey),
+        "damage": [vars(error) for error in [*missing, *sample.damage]],
+        "notes": _gap_notes(missing) + _notes(sample, survey),
     }
     if arguments.json:
         print_json(report)
     else:
         print("\n\n".join(filter(None, _sections(report))))
-    return 1 if sample.damage else 0
+    return 1 if missing or sample.damage else 0
 
 
 def _describe(profile: Profile, stated_shapes: list[list[int]]) -> dict[str, Any]:
@@ -77,13 +80,23 @@ def _describe(profile: Profile, stated_shapes: list[list[int]]) -> dict[str, Any
     }
 
 
+def _gap_notes(missing: list[DataError]) -> list[str]:
+    notes = [f"Fault: {error}" for error in missing[:_MISSING_SHOWN]]
+    if missing:
+        notes.append(
+            f"The figures above leave out {counted(len(missing), 'missing shard')}. "
+            "`wds-tfrec verify` lists all faults."
+        )
+    return notes
+
+
 def _notes(sample: Sample, survey: Survey) -> list[str]:
     from .declaring import literal
-    from .sampling import tfds_splits
+    from .shards import tfds_splits
 
-    notes = [f"Damage: {error}" for error in sample.damage]
+    notes = [f"Fault: {error}" for error in sample.damage]
     if notes:
-        notes.append("A shard was read only up to its damage. `wds-tfrec verify` lists all of it.")
+        notes.append("A shard was read only up to its fault. `wds-tfrec verify` lists all faults.")
     elif not sample.is_complete:
         notes.append(
             "This is a sample, and other records may differ from it. --all reads every record."

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import io
 import os
-import re
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,40 +14,22 @@ from ..errors import DataError
 from ..format import RecordReader, Records
 from ..manifest import Catalog
 from ..plan.steps import ceil_div
-from ..storage import Storage, local_path, parent, redact, resolve
+from ..storage import Storage, local_path, redact
+from .shards import locate
 
 # Work is counted in bytes read, or what takes as long. It is not timed, so that results repeat.
 _LOCAL = 24 << 20, 8, 128 << 10  # in all; shards to spread it over; to open a shard
 _REMOTE = 12 << 20, 4, 1 << 20
 _RECORDS_AT_ONCE = 256
 _SHARDS_MEASURED = 1000
-_TFDS_SHARD = re.compile(r"-(\w+)\.tfrecord-\d+-of-\d+$")
 
 
 def find_shards(urls: list[str], options: dict[str, Any] | None) -> Catalog:
-    """Also takes a TFDS folder, or the one above it for its last version."""
-    storage = Storage(storage_options=options)
-    try:
-        return Catalog.build(storage, urls)
-    except IsADirectoryError:
-        for pattern in ("*.tfrecord-*", "*/*.tfrecord-*") if len(urls) == 1 else ():
-            with contextlib.suppress(OSError):
-                shards = storage.expand(f"{urls[0].rstrip('/')}/{pattern}")
-                last = [url for url in shards if parent(url) == parent(shards[-1])]
-                if tfds_splits(catalog := Catalog(storage, last)):
-                    return catalog
-        raise
-
-
-def tfds_splits(catalog: Catalog) -> list[str]:
-    """The splits that the shards belong to, if they lie in a TFDS folder."""
-    first = catalog.urls[0]
-    with contextlib.suppress(OSError, ValueError):
-        if _TFDS_SHARD.search(redact(first)) and catalog.storage.exists(
-            resolve(parent(first), "dataset_info.json")
-        ):
-            return sorted({found[1] for found in map(_TFDS_SHARD.search, catalog.names) if found})
-    return []
+    """The shards that are there, with a warning for each that a TFDS folder lacks."""
+    catalog, missing, _ = locate(Storage(storage_options=options), urls)
+    for error in missing:
+        warnings.warn(str(error), stacklevel=1)
+    return catalog
 
 
 class Sample:

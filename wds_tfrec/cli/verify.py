@@ -1,4 +1,4 @@
-"""Check every checksum of every shard, and a manifest's counts; the status is 1 if any is wrong."""
+"""Check every checksum of every shard, and any known counts; the status is 1 if any is wrong."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ..manifest import Extent
 
 _CURE = "write it anew with `wds-tfrec index` if the shard is right"
+_TFDS_CURE = "download or prepare the dataset again"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,28 +29,30 @@ def run(arguments: argparse.Namespace) -> int:
 
     from tqdm import tqdm
 
-    from ..manifest import Catalog
+    from .shards import locate
 
-    damage: list[DataError] = []
-    records = damaged = empty = 0
+    records = empty = 0
     with stoppable_storage(arguments.storage_options) as storage:
-        catalog = Catalog.build(storage, arguments.urls)
-        shards = len(catalog.urls)
+        catalog, damage, counted_by = locate(storage, arguments.urls)
+        damaged, present = len(damage), len(catalog.urls)
+        shards = damaged + present
+        if damage and not arguments.json:
+            print("\n".join(map(str, damage)))
         with tqdm(unit="B", unit_scale=True, leave=False, disable=None) as bar:
 
             def check(place: int) -> tuple[int, list[DataError]]:
                 extent = catalog.extents[place] if catalog.extents else None
-                return _check_shard(storage, catalog.urls[place], extent, bar.update)
+                return _check_shard(storage, catalog.urls[place], extent, counted_by, bar.update)
 
-            bar.set_description_str(f"Verified 0 of {shards:,} shards")
+            bar.set_description_str(f"Verified 0 of {present:,} shards")
             pool = ThreadPoolExecutor(min(32, (os.cpu_count() or 1) + 4))
             try:
-                for done, (sound, errors) in enumerate(pool.map(check, range(shards)), 1):
+                for done, (sound, errors) in enumerate(pool.map(check, range(present)), 1):
                     records += sound
                     damaged += bool(errors)
                     empty += not (sound or errors)
                     damage += errors
-                    bar.set_description_str(f"Verified {done:,} of {shards:,} shards", False)
+                    bar.set_description_str(f"Verified {done:,} of {present:,} shards", False)
                     if errors and not arguments.json:
                         bar.write("\n".join(printable(str(e)) for e in errors), sys.stdout)
             finally:
@@ -66,10 +69,15 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _check_shard(
-    storage: Storage, url: str, extent: Extent | None, advance: Callable[[int], object]
+    storage: Storage,
+    url: str,
+    extent: Extent | None,
+    counted_by: str,
+    advance: Callable[[int], object],
 ) -> tuple[int, list[DataError]]:
     """The number of sound records, and the faults."""
     from ..format import RecordReader
+    from ..tfds.info import INFO
 
     name, sound, has_moved = redact(url), 0, False
     errors: list[DataError] = []
@@ -89,8 +97,8 @@ def _check_shard(
         reason = error.strerror or str(error).removeprefix(f"{printable(name)}: ")
         return sound, [*errors, DataError(f"can't be read: {reason}", name)]
     if extent and reader.number != extent.records:
-        found = f"has {counted(reader.number, 'record')}, but the manifest says {extent.records:,}"
-        errors.append(DataError(f"{found}; {_CURE}", name))
+        found = f"has {counted(reader.number, 'record')}, but {counted_by} says {extent.records:,}"
+        errors.append(DataError(f"{found}; {_TFDS_CURE if counted_by == INFO else _CURE}", name))
     elif has_moved:
         errors.append(DataError(f"its records are not where the manifest says; {_CURE}", name))
     return sound, errors

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -55,11 +56,24 @@ def _slice(term: str, shards: Mapping[str, list[int]]) -> dict[str, range]:
         )
     if any(abs(bound or 0) > (100 if unit == "%" else total) for bound in (start, stop)):
         raise ValueError(f"The split {term!r} reaches past the {total:,} records of {name!r}.")
-    if unit == "%":
-        start, stop = (
-            None if bound is None else round(bound * total / 100) for bound in (start, stop)
-        )
-    records = range(total)[start:stop]
+    records = _percent_slice(term, start, stop, total) if unit == "%" else range(total)[start:stop]
     if records.stop < records.start:
         raise ValueError(f"The split {term!r} ends before it starts.")
     return {name: records}
+
+
+def _percent_slice(term: str, low: float | None, high: float | None, total: int) -> range:
+    start, stop = (None if bound is None else round(bound * total / 100) for bound in (low, high))
+    records = range(total)[start:stop]
+    first, last = (x + 100 if x < 0 else x for x in (low or 0, 100 if high is None else high))
+    share = last - first
+    # A small negative bound rounds to 0, and so moves from the end of the split to its start.
+    is_far_off = abs(len(records) - share * total / 100) > 1
+    if records and (is_far_off or (len(records) == total and share < 100)):
+        warnings.warn(
+            f"The split {term!r} asks for {max(share, 0):g}% of {total:,} records, but TFDS's "
+            f"rounding selects {'all' if len(records) == total else f'{len(records):,}'} of them, "
+            "so it may overlap another slice. Slice by numbers of records, as in 'train[-1:]'.",
+            stacklevel=2,
+        )
+    return records

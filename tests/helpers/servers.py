@@ -23,6 +23,7 @@ os.environ.update(
     GCSFS_NO_TELEMETRY="true",
     GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
     AWS_EC2_METADATA_DISABLED="true",
+    HF_HUB_DISABLE_TELEMETRY="1",
 )
 
 FAULTS = ("reset", "stall", "stall_in_body", "reset_in_body", "short", "short_between_records", 503)
@@ -55,6 +56,9 @@ class HttpServer:
     delay       seconds before each response
     fault_rate  the share of requests that meet one of `faults`, drawn from `seed`
     script      faults for the next requests, in order: a name in FAULTS, a status, or None
+    routes      for a path without its query, a function of the Request that gives (status, headers,
+                body), or None to serve the path as usual
+    refusal     headers sent with a status from `script` or `faults`
     max_body    a longer range is answered only in part, as servers may
     ranges      False ignores Range
     framing     what marks the end of a body: "length", "chunked" or "close"
@@ -79,6 +83,7 @@ class HttpServer:
         self.fault_rate, self.faults, self.random = fault_rate, faults, random.Random(seed)
         self.ranges, self.framing, self.headers = ranges, framing, headers or {}
         self.script, self.log, self.connections = deque(), [], set()
+        self.routes, self.refusal = {}, {}
         self._server = _Server(("127.0.0.1", 0), _Handler)
         self._server.owner = self
         self.url = f"http://127.0.0.1:{self._server.server_port}"
@@ -138,7 +143,11 @@ class _Handler(BaseHTTPRequestHandler):
         if request.fault in ("reset", "stall"):
             self.break_off(request.fault)
         elif isinstance(request.fault, int):
-            self.begin(request.fault, {"Content-Length": 0})
+            self.begin(request.fault, {"Content-Length": 0, **self.owner.refusal})
+        elif (route := self.owner.routes.get(name)) and (answer := route(request)):
+            status, headers, body = answer
+            self.begin(status, {"Content-Length": len(body), **headers})
+            self.wfile.write(body)
         elif path.is_dir():
             names = [child.name + "/" * child.is_dir() for child in path.iterdir()]
             page = "".join(f'<a href="{quote(n)}">{html.escape(n)}</a>' for n in ["../", *names])

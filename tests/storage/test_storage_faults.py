@@ -88,7 +88,7 @@ def test_statuses_and_that_retries_do_not_stack(server, client, status, error, r
     with pytest.raises(OSError, match=client[0]) as caught:
         read(*client, retries=2)
     assert type(pickle.loads(pickle.dumps(caught.value))) is error
-    assert len(server.log) == requests
+    assert len(server.log) == requests + (status == 401 and client[0].startswith("gs"))
 
 
 def test_a_silent_server_times_out(server, client):

@@ -29,7 +29,7 @@ MAX_JSON_DEPTH = 100
 
 
 class Storage:
-    """How shards are reached. It holds only settings, so it can be pickled, forked and shared."""
+    """How shards are reached. It holds no connection, so it can be pickled, forked and shared."""
 
     def __init__(
         self,
@@ -47,6 +47,10 @@ class Storage:
         self._options = dict(storage_options or {})
         self._cache = None if cache_dir is None else Cache(cache_dir, cache_size)
         self._timeout, self._retries = timeout, retries
+        self._redirect_targets: dict[str, Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_redirect_targets": {}}  # they hold signatures
 
     def expand(self, urls: patterns.Urls) -> list[str]:
         """The shards that patterns name, in the order given; each glob is sorted."""
@@ -139,7 +143,7 @@ class Storage:
     def _remote(self, url: str) -> Remote:
         from .remote import Remote  # fsspec and aiohttp are slow to import
 
-        return Remote(url, self._options, self._timeout, self._retries)
+        return Remote(url, self._options, self._timeout, self._retries, self._redirect_targets)
 
 
 def _check_nesting(text: str) -> None:

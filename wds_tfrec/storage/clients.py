@@ -14,34 +14,20 @@ import io
 import os
 import re
 import threading
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+import urllib.request
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote, urljoin
 
 import aiohttp
 import fsspec
-import yarl
 
 from .urls import scheme, split_query
+from .web import Reply, Request, StatusError, Targets, Web
 
 T = TypeVar("T")
 
-
-class StatusError(Exception):
-    def __init__(self, status: int) -> None:
-        super().__init__(f"HTTP status {status}")
-        self.status = status
-
-
-@dataclass
-class Reply:
-    """A response whose body is still to be read."""
-
-    headers: Mapping[str, str]  # looked up in lower case
-    read: Callable[[int], Awaitable[bytes]]
-    close: Callable[[], None]
-    position: int = 0  # in the object, of the next byte of the body
+_PRIVATE = {"skip_instance_cache": True, "use_listings_cache": False}
 
 
 class Client:
@@ -61,7 +47,7 @@ class Client:
         """What decides, besides the URL, which bytes it names."""
         return sorted(self.fs.storage_options.items())
 
-    async def get(self, url: str, start: int, stop: int) -> Reply:
+    async def get(self, url: str, start: int, stop: int, targets: Targets) -> Reply:
         def fetch() -> tuple[bytes, dict[str, Any]]:
             self.fs.invalidate_cache()
             before = self.fs.info(path)
@@ -119,20 +105,21 @@ def _stamp(info: dict[str, Any]) -> str:
 class HttpClient(Client):
     def __init__(self, filesystem: Any, options: dict[str, Any], timeout: float) -> None:
         self.fs = filesystem(**{"timeout": _socket_timeout(timeout), **options})
+        self._web = Web(self.fs.set_session, self.fs.client_kwargs)
 
     def endpoint(self) -> object:
         headers = {**self.fs.client_kwargs.get("headers", {}), **self.fs.kwargs.get("headers", {})}
         kept = [item for item in headers.items() if item[0].lower() != "authorization"]
         return sorted(kept), self.fs.kwargs.get("params")
 
-    async def get(self, url: str, start: int, stop: int) -> Reply:
-        return await self._get(url, {"Range": f"bytes={start}-{stop - 1}"})
+    async def get(self, url: str, start: int, stop: int, targets: Targets) -> Reply:
+        return await self._get(url, _range(start, stop), targets)
 
     async def list(self, url: str) -> dict[str, bool]:
         address, query = split_query(url)
         folder = address.rstrip("/") + "/"
         page = bytearray()
-        with contextlib.closing(await self._get(folder + query, {})) as reply:
+        with contextlib.closing(await self._get(folder + query, {}, {})) as reply:
             if not {"content-length", "transfer-encoding"} & set(map(str.lower, reply.headers)):
                 raise ValueError("the index page has no length, so names could be missing")
             while chunk := await reply.read(1 << 20):
@@ -143,15 +130,43 @@ class HttpClient(Client):
         names = (target[len(base) :] for target in targets if target.startswith(base))
         return {n.rstrip("/"): n.endswith("/") for n in names if re.fullmatch("[^/]+/?", n)}
 
-    async def _get(self, url: str, headers: dict[str, str]) -> Reply:
-        options = dict(self.fs.kwargs)
-        # Compression on the fly would make a server ignore Range.
-        options["headers"] = {
-            **options.get("headers", {}),
-            "Accept-Encoding": "identity",
-            **headers,
-        }
-        return await _http_get(await self.fs.set_session(), url, options)
+    async def _get(self, url: str, headers: dict[str, str], targets: Targets) -> Reply:
+        async def make_request() -> Request:
+            options = dict(self.fs.kwargs)
+            # Compression on the fly would make a server ignore Range.
+            own_headers = {**options.pop("headers", {}), "Accept-Encoding": "identity"}
+            return Request(url, own_headers, options)
+
+        return await self._web.get(url, make_request, headers, targets)
+
+
+class HubClient(Client):
+    """Hugging Face. Its own reads list the folder and follow a redirect each time."""
+
+    def __init__(self, filesystem: Any, options: dict[str, Any], timeout: float) -> None:
+        super().__init__(filesystem, options, timeout)
+        self._web = Web(fsspec.filesystem("http", **_PRIVATE).set_session, {})
+
+    async def get(self, url: str, start: int, stop: int, targets: Targets) -> Reply:
+        def make_request() -> Request:
+            from huggingface_hub import hf_hub_url
+            from huggingface_hub.utils import build_hf_headers
+
+            file, hub = self.fs.resolve_path(url), self.fs.endpoint
+            if hasattr(file, "bucket_id"):
+                address = f"{hub}/buckets/{file.bucket_id}/resolve/{quote(file.path)}"
+            else:
+                place = {"repo_type": file.repo_type, "revision": file.revision, "endpoint": hub}
+                address = hf_hub_url(file.repo_id, file.path_in_repo, **place)
+            headers = {**build_hf_headers(token=self.fs.token), "Accept-Encoding": "identity"}
+            return Request(address, headers, {"timeout": _socket_timeout(self._timeout)})
+
+        return await self._web.get(
+            url, lambda: self._in_thread(make_request), _range(start, stop), targets
+        )
+
+    async def _entries(self, path: str) -> Any:
+        return await self._in_thread(lambda: self.fs.ls(path, detail=True, refresh=True))
 
 
 class GcsClient(Client):
@@ -161,20 +176,23 @@ class GcsClient(Client):
         # The registered class may be a subclass that lists over gRPC, which does not survive fork.
         from gcsfs.core import GCSFileSystem
 
+        settings = options.get("session_kwargs") or {}
+        if urllib.request.getproxies_environment().keys() & {"http", "https"}:  # for listings
+            options = {**options, "session_kwargs": {"trust_env": True, **settings}}
         self.fs = GCSFileSystem(**{"requests_timeout": _socket_timeout(timeout), **options})
+        self._web = Web(self.fs._set_session, settings)
 
     def endpoint(self) -> object:
         return self.fs.base
 
-    async def get(self, url: str, start: int, stop: int) -> Reply:
-        # With this Accept-Encoding, GCS serves the stored bytes and does not transcode.
-        headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "gzip"}
-        options = {
-            "headers": self.fs._get_headers(headers),
-            "params": self.fs._get_params({}),
-            "timeout": self.fs.requests_timeout,
-        }
-        return await _http_get(await self.fs._set_session(), self.fs.url(url), options)
+    async def get(self, url: str, start: int, stop: int, targets: Targets) -> Reply:
+        async def make_request() -> Request:
+            # With this Accept-Encoding, GCS serves the stored bytes and does not transcode.
+            headers = self.fs._get_headers({"Accept-Encoding": "gzip"})
+            options = {"params": self.fs._get_params({}), "timeout": self.fs.requests_timeout}
+            return Request(self.fs.url(url), headers, options)
+
+        return await self._web.get(url, make_request, _range(start, stop), targets)
 
     async def _entries(self, path: str) -> Any:
         try:
@@ -199,9 +217,9 @@ class S3Client(Client):
     def endpoint(self) -> object:
         return self._endpoint
 
-    async def get(self, url: str, start: int, stop: int) -> Reply:
+    async def get(self, url: str, start: int, stop: int, targets: Targets) -> Reply:
         bucket, key, version = self.fs.split_path(url)
-        options = {"Range": f"bytes={start}-{stop - 1}"}
+        options = {**_range(start, stop), **self.fs.req_kw}  # which says who pays
         if version:
             options["VersionId"] = version
         answer = await self.fs._call_s3("get_object", Bucket=bucket, Key=key, **options)
@@ -216,14 +234,8 @@ def _socket_timeout(seconds: float) -> aiohttp.ClientTimeout:
     return aiohttp.ClientTimeout(total=None, sock_connect=seconds, sock_read=seconds)
 
 
-async def _http_get(session: aiohttp.ClientSession, url: str, options: dict[str, Any]) -> Reply:
-    # Existing escapes stay exactly as they are, since a signature covers them.
-    target = yarl.URL(quote(url, safe="%/:?#[]@!$&'()*+,;="), encoded=True)
-    response = await session.get(target, **options, auto_decompress=False, raise_for_status=False)
-    if response.status not in (200, 206):
-        response.release()
-        raise StatusError(response.status)
-    return Reply(response.headers, response.content.read, response.close)
+def _range(start: int, stop: int) -> dict[str, str]:
+    return {"Range": f"bytes={start}-{stop - 1}"}
 
 
 _KINDS: dict[str, type[Client]] = {
@@ -233,6 +245,7 @@ _KINDS: dict[str, type[Client]] = {
     "gcs": GcsClient,
     "s3": S3Client,
     "s3a": S3Client,
+    "hf": HubClient,
 }
 _EXTRAS: dict[type[Client], str] = {GcsClient: "gcs", S3Client: "s3"}
 
@@ -255,6 +268,5 @@ def client_for(url: str, options: Mapping[str, Any], timeout: float) -> Client:
     options = {**(filesystem._get_kwargs_from_urls(url) if kind is Client else {}), **options}
     key = (os.getpid(), protocol, timeout, repr(options))
     if key not in _clients:
-        private = {**options, "skip_instance_cache": True, "use_listings_cache": False}
-        _clients.setdefault(key, kind(filesystem, private, timeout))
+        _clients.setdefault(key, kind(filesystem, {**options, **_PRIVATE}, timeout))
     return _clients[key]

@@ -4,85 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import random
 import re
-import ssl
 import sys
 
-import aiohttp
-
-from ..errors import printable
-from .clients import Client, Reply, StatusError
-from .urls import redact_text, shown, split_query
+from .clients import Client
+from .retries import Retries, status_of
+from .web import Reply, Targets
 
 UNKNOWN_SIZE = sys.maxsize
-
-# By name, since these libraries are optional.
-_NETWORK_ERRORS = {"ConnectionError", "HTTPClientError", "IncompleteReadError", "TransportError"}
-
-
-class Retries:
-    """Counts failures in a row."""
-
-    def __init__(self, url: str, limit: int, timeout: float) -> None:
-        self._url, self._limit, self._timeout = url, limit, timeout
-        self.failures = 0
-
-    async def pause_or_raise(self, error: Exception) -> None:
-        if not _may_pass(error):
-            raise as_os_error(error, self._url) from None
-        if self.failures >= self._limit:
-            raise as_os_error(error, self._url, "gave up retrying: ") from None
-        pause = self._timeout * 2 ** min(self.failures - 7, 0)
-        # A timeout has already waited long.
-        self.failures += 2 if _is_timeout(error) else 1
-        await asyncio.sleep(pause * random.SystemRandom().uniform(0.5, 1))
-
-
-def _status(error: BaseException) -> int | None:
-    answer = getattr(error.__cause__, "response", None)  # botocore's, under s3fs's error
-    if isinstance(answer, dict):
-        return answer.get("ResponseMetadata", {}).get("HTTPStatusCode")
-    if isinstance(error, StatusError):
-        return error.status
-    code = getattr(error, "code", None) if type(error).__name__ == "HttpError" else None  # gcsfs
-    return code
-
-
-def _is_timeout(error: Exception) -> bool:
-    return any("Timeout" in kind.__name__ for kind in type(error).__mro__)
-
-
-def _may_pass(error: BaseException) -> bool:
-    if (status := _status(error)) is not None:
-        # gcsfs reports every failed refresh of a token as 401, a network fault included.
-        cause = error.__cause__
-        return status in (408, 429) or status >= 500 or getattr(cause, "retryable", False)
-    lasting = (FileNotFoundError, PermissionError, ssl.SSLCertVerificationError, ValueError)
-    if isinstance(error, (*lasting, aiohttp.TooManyRedirects)):
-        return False
-    return isinstance(error, (OSError, EOFError, asyncio.TimeoutError, aiohttp.ClientError)) or any(
-        kind.__name__ in _NETWORK_ERRORS for kind in type(error).__mro__
-    )
-
-
-def as_os_error(error: Exception, url: str, prefix: str = "") -> OSError:
-    """A plain error that pickles. The original may hold a signed URL, so don't chain it."""
-    status, name = _status(error), shown(url)
-    if status in (404, 410) or isinstance(error, FileNotFoundError):
-        return FileNotFoundError(
-            f"{name}: not found. If it is a folder, name its shards, as in '{name}/*.tfrecord*'."
-        )
-    if status in (401, 403) or isinstance(error, PermissionError):
-        detail = f" (HTTP status {status})" if status else ""
-        return PermissionError(
-            f"{name}: access denied{detail}. Check the credentials and storage_options, "
-            "or whether a signed URL has expired."
-        )
-    query = split_query(url)[1]
-    reason = redact_text(str(error).replace(query, "")) or type(error).__name__
-    kind = TimeoutError if _is_timeout(error) else OSError
-    return kind(f"{name}: {prefix}{printable(reason)}")
 
 
 async def list_folder(client: Client, url: str, retries: Retries) -> dict[str, bool]:
@@ -96,8 +25,11 @@ async def list_folder(client: Client, url: str, retries: Retries) -> dict[str, b
 class Download:
     """Ranges of one version of an object. Await the first before asking for several at once."""
 
-    def __init__(self, client: Client, url: str, retries: int, timeout: float) -> None:
+    def __init__(
+        self, client: Client, url: str, retries: int, timeout: float, targets: Targets
+    ) -> None:
         self._client, self._url, self._retries, self._timeout = client, url, retries, timeout
+        self._targets = targets
         self.size = UNKNOWN_SIZE
         self.encoding: str | None = None  # None until a reply has come
         self.version: str | None = None
@@ -118,7 +50,7 @@ class Download:
                     await self._attempt(start, stop, chunks)
                 except Exception as error:
                     if len(chunks) > known:
-                        retries.failures = 0
+                        retries.reset()
                     await retries.pause_or_raise(error)
                 start += sum(map(len, chunks[known:]))
         return chunks
@@ -130,9 +62,11 @@ class Download:
     async def _attempt(self, start: int, stop: int, chunks: list[bytes]) -> None:
         reply, self._unfinished = self._unfinished, None
         try:
-            reply = reply or await self._client.get(self._url, start, min(stop, self.size))
+            reply = reply or await self._client.get(
+                self._url, start, min(stop, self.size), self._targets
+            )
         except Exception as error:
-            if _status(error) != 416:
+            if status_of(error) != 416:
                 raise
             self._set_size(start)
             return

@@ -17,7 +17,9 @@ from isal import igzip, isal_zlib
 
 from . import downloads
 from .clients import Client, client_for
+from .retries import Retries, as_os_error
 from .urls import shown
+from .web import Targets
 
 # Read-ahead starts small at an offset, where reads are often short, and grows as bytes are used.
 FIRST_BYTES = 4 << 20
@@ -37,6 +39,7 @@ class Remote:
     options: Mapping[str, Any] = field(repr=False)
     timeout: float
     retries: int
+    targets: Targets = field(repr=False)
 
     def client(self) -> Client:
         try:
@@ -44,18 +47,18 @@ class Remote:
         except Exception as error:
             # Such as a missing file of credentials, which must not pass for a missing object.
             cause = RuntimeError(f"{type(error).__name__}: {error}")
-        raise downloads.as_os_error(cause, self.url, "can't make a client: ")
+        raise as_os_error(cause, self.url, "can't make a client: ")
 
     def open(self, offset: int, stop: int | None) -> RemoteStream:
         return RemoteStream(self, offset, stop)
 
     def download(self) -> downloads.Download:
-        return downloads.Download(self.client(), self.url, self.retries, self.timeout)
+        return downloads.Download(self.client(), self.url, self.retries, self.timeout, self.targets)
 
     def list(self) -> dict[str, bool]:
         client = self.client()
         limit = 0 if client.retries_listings else self.retries
-        retries = downloads.Retries(self.url, limit, self.timeout)
+        retries = Retries(self.url, limit, self.timeout)
         listing = downloads.list_folder(client, self.url, retries)
         return asyncio.run_coroutine_threadsafe(listing, get_loop()).result()
 

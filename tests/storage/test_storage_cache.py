@@ -1,6 +1,7 @@
 """cache_dir= and cache_size=."""
 
 import gzip
+import hashlib
 import multiprocessing
 import os
 import random
@@ -62,16 +63,43 @@ def test_the_second_read_makes_no_request(server, cache, encoded):
 
 
 def test_a_part_is_never_published(server, cache):
+    server.headers = {"ETag": None}  # so that only whole copies are made
     storage, url = Storage(cache_dir=cache, retries=0), f"{server.url}/b/a"
     with storage.open(url) as stream:
         stream.read(10)
     storage.open(url).read(10)
-    assert read(storage, url, 1) == CONTENT[1:]
+    with pytest.warns(UserWarning, match="no ETag or Last-Modified"):
+        assert read(storage, url, 1) == CONTENT[1:]
     server.script.append("short")
     for failing in (url, "pipe:printf abc; false"):
         with pytest.raises(OSError, match=r"gave up|exit status"):
             read(storage, failing)
     assert files(cache) == []
+    assert (read(storage, url), files(cache)) == (CONTENT, [".shard"])
+
+
+@pytest.mark.parametrize("source", ["command", "encoded"])
+def test_a_source_that_cannot_seek_is_copied_from_an_offset_too(server, cache, source):
+    url = f"pipe:cat {server.folder}/b/a"
+    if source == "encoded":
+        (server.folder / "b" / "a").write_bytes(gzip.compress(CONTENT))
+        url, server.headers = f"{server.url}/b/a", {"Content-Encoding": "gzip"}
+    assert read(Storage(cache_dir=cache), url, 200_000) == CONTENT[200_000:]
+    assert [path.read_bytes() for path in cache.glob("*.shard")] == [CONTENT]
+
+
+@pytest.mark.parametrize("kind", ["http", "gs", "s3", "pipe"])
+def test_copies_of_the_first_release_are_read(server, cache, kind):
+    url, options, location = {
+        "http": (f"{server.url}/b/x", {}, f"('{server.url}/b/x?', ([], None))"),
+        "gs": ("gs://b/x", gcs_options(server.url), f"('gs://b/x?', '{server.url}/storage/v1/')"),
+        "s3": ("s3://b/x", s3_options(server.url), f"('s3://b/x?', '{server.url}')"),
+        "pipe": ("pipe:false", {}, f"('pipe:false', '{os.getcwd()}')"),
+    }[kind]
+    cache.mkdir()
+    (cache / f"{hashlib.sha256(location.encode()).hexdigest()}.shard").write_bytes(CONTENT)
+    assert read(Storage(cache_dir=cache, storage_options=options), url, 9) == CONTENT[9:]
+    assert not server.log
 
 
 def test_commands_are_cached_and_local_files_and_manifests_are_not(server, cache, tmp_path):
@@ -114,7 +142,9 @@ def test_the_least_recently_used_copy_is_evicted(server, cache):
 
 
 def test_a_shard_larger_than_the_cache_is_only_streamed(server, cache):
-    assert read(Storage(cache_dir=cache, cache_size=100_000), f"{server.url}/b/a") == CONTENT
+    for url in (f"{server.url}/b/a", f"pipe:cat {server.folder}/b/a"):
+        with pytest.warns(UserWarning, match="larger than cache_size"):
+            assert read(Storage(cache_dir=cache, cache_size=100_000), url) == CONTENT
     assert files(cache) == []
 
 
@@ -131,6 +161,7 @@ def test_many_processes_fill_and_evict_at_once(server, cache):
 
 
 def test_what_a_killed_process_left_is_swept_and_a_live_copy_is_not(server, cache):
+    server.headers = {"ETag": None}
     storage = Storage(cache_dir=cache)
 
     def die():

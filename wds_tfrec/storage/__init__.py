@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from . import patterns
-from .cache import Cache
+from .cache import Cache, Entry, note_use
 from .pipes import PipeStream
 from .streams import FileStream
 from .urls import local_path, parent, redact, resolve, shown, unsigned
@@ -69,25 +69,22 @@ class Storage:
         `stop` is the offset up to which the caller expects to read: nothing beyond it is requested
         unless the caller does read on. Any thread may close a stream, even during a read.
         """
-        source = functools.partial(self._open_source, url, offset, stop)
-        if self._cache is None or local_path(url) is not None:
-            return source()
-        try:
-            location = self._location(url)
-        except OSError:  # no client can be made, which the stream will say
-            return source()
-        return self._cache.open(location, offset, source)
+        if entry := self._cache_entry(url):
+            with contextlib.suppress(OSError):
+                copy = FileStream(io.FileIO(entry.whole_path), offset)
+                note_use(entry.whole_path)
+                return copy
+        return self._open_source(url, offset, stop, entry)
 
     def forget(self, url: str) -> None:
-        """Removes the cached copy, if there is one."""
-        if self._cache and local_path(url) is None:
-            with contextlib.suppress(OSError):
-                os.unlink(self._cache.path_of(self._location(url)))
+        """Removes all that the cache holds of `url`."""
+        if entry := self._cache_entry(url):
+            entry.remove()
 
     def read_bytes(self, url: str, *, limit: int) -> bytes:
         """A whole file, never from the cache, or ValueError as soon as it passes `limit` bytes."""
         content = io.BytesIO()
-        with self._open_source(url, 0) as stream:
+        with self._open_source(url, 0, None, None) as stream:
             while chunk := stream.read(1 << 18):
                 content.write(chunk)
                 if content.tell() > limit:
@@ -127,12 +124,20 @@ class Storage:
         path = local_path(url)
         return sorted(self._remote(url).list() if path is None else os.listdir(path))
 
-    def _open_source(self, url: str, offset: int, stop: int | None = None) -> io.RawIOBase:
+    def _open_source(
+        self, url: str, offset: int, stop: int | None, entry: Entry | None
+    ) -> io.RawIOBase:
         if url.startswith("pipe:"):
-            return PipeStream(url, offset)
+            return PipeStream(url, offset, entry)
         if (path := local_path(url)) is None:
-            return self._remote(url).open(offset, stop)
+            return self._remote(url).open(offset, stop, entry)
         return FileStream(io.FileIO(path), offset)
+
+    def _cache_entry(self, url: str) -> Entry | None:
+        if self._cache and local_path(url) is None:
+            with contextlib.suppress(OSError):  # no client can be made, which the stream will say
+                return self._cache.entry(self._location(url))
+        return None
 
     def _location(self, url: str) -> str:
         """All that decides which bytes a URL names."""

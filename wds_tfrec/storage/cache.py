@@ -1,4 +1,9 @@
-"""Copies of shards on a local disk, made while they are streamed."""
+"""The folder of cached shards: its names, its size, and whole copies.
+
+HASH.shard            a whole copy, which never changes
+partial/HASH.pieces   what has been fetched so far of one object (see pieces.py)
+partial/RANDOM.part   a file that one process is preparing, and holds a lock on
+"""
 
 from __future__ import annotations
 
@@ -9,14 +14,44 @@ import io
 import math
 import os
 import re
+import time
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from .streams import FileStream, Stream
+_WHOLE = re.compile(r"[0-9a-f]{64}\.shard")
+_PIECES = re.compile(r"[0-9a-f]{64}\.pieces")
+_DRAFT = re.compile(r"[0-9a-f]{32}\.part")
 
-_COPY = re.compile(r"[0-9a-f]{64}\.shard")
-_PARTIAL_COPY = re.compile(r"[0-9a-f]{32}\.part")
+_IDLE_SECONDS = 3600  # after which a copy no longer counts as in use
+_FULL_SECONDS = 10  # for which a full folder is not listed again
+
+
+class Entry(NamedTuple):
+    """The place of one object in a cache."""
+
+    cache: Cache
+    whole_path: str
+    pieces_path: str
+
+    def remove(self) -> None:
+        for path in (self.pieces_path, self.whole_path):
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+
+    def publish(self, draft: io.FileIO, draft_path: str) -> None:
+        """Makes a draft the whole copy."""
+        # After a power cut, a copy that is short could end exactly between two records.
+        os.fsync(draft.fileno())
+        with contextlib.suppress(FileNotFoundError):  # the folder was emptied meanwhile
+            os.replace(draft_path, self.whole_path)
+            os.unlink(self.pieces_path)
+
+
+class _Copy(NamedTuple):
+    last_use: float
+    size: int
+    path: str
 
 
 class Cache:
@@ -29,99 +64,148 @@ class Cache:
             )
         self.folder = os.path.abspath(os.path.expanduser(folder))
         self.size = math.inf if size is None else size
+        self._partial = os.path.join(self.folder, "partial")
+        self._created = time.time()
+        self._full_until = 0.0
 
-    def path_of(self, location: str) -> str:
+    def entry(self, location: str) -> Entry:
         name = hashlib.sha256(location.encode(errors="surrogatepass")).hexdigest()
-        return os.path.join(self.folder, f"{name}.shard")
+        whole_path = os.path.join(self.folder, f"{name}.shard")
+        return Entry(self, whole_path, os.path.join(self._partial, f"{name}.pieces"))
 
-    def open(self, location: str, offset: int, source: Callable[[], io.RawIOBase]) -> io.RawIOBase:
-        path = self.path_of(location)
-        try:
-            copy = io.FileIO(path)
-        except OSError:
-            return source() if offset else _CopyingStream(source(), self, path)
-        with contextlib.suppress(OSError):
-            os.utime(path)  # the time of last use, which decides what is evicted
-        return FileStream(copy, offset)
+    def warn(self, cause: str, cure: str) -> None:
+        warnings.warn(
+            f"A shard can't be cached in {self.folder} ({cause}), so it is only streamed. {cure}",
+            stacklevel=1,
+        )
 
-    def start_copy(self) -> io.FileIO:
-        """A new partial copy. Its lock lasts as long as its writer, which tells it from litter."""
-        folder = os.path.join(self.folder, "partial")
-        os.makedirs(folder, exist_ok=True)
-        for name in filter(_PARTIAL_COPY.fullmatch, os.listdir(folder)):
-            with contextlib.suppress(OSError), io.FileIO(os.path.join(folder, name), "r+") as other:
+    def warn_of_disk(self, error: OSError) -> None:
+        self.warn(str(error.strerror), "Free some space, lower cache_size or change cache_dir.")
+
+    def admits(self, size: int) -> bool:
+        """Whether a shard of this size could be kept at all. Warns if not."""
+        if size > self.size:
+            self.warn("it is larger than cache_size", "Raise that, or write smaller shards.")
+        return size <= self.size
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps the processes of a host from adding or renaming copies at the same time."""
+        os.makedirs(self._partial, exist_ok=True)
+        with contextlib.ExitStack() as stack:
+            folder = os.open(self.folder, os.O_RDONLY)
+            stack.callback(os.close, folder)
+            with contextlib.suppress(OSError):  # without it, only the size is less exact
+                stack.enter_context(holding_lock(folder, fcntl.LOCK_EX))
+            yield
+
+    def draft_path(self) -> str:
+        return os.path.join(self._partial, f"{os.urandom(16).hex()}.part")
+
+    def start_draft(self) -> io.FileIO:
+        """A new draft. Its lock lasts as long as its writer, which tells it from litter."""
+        os.makedirs(self._partial, exist_ok=True)
+        for path in _paths(self._partial, _DRAFT):
+            with contextlib.suppress(OSError), io.FileIO(path, "r+") as other:
                 fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                os.unlink(other.name)
-        partial = io.FileIO(os.path.join(folder, f"{os.urandom(16).hex()}.part"), "x")
+                os.unlink(path)
+        draft = io.FileIO(self.draft_path(), "x")
         with contextlib.suppress(OSError):  # where locks don't work, nothing is swept either
-            fcntl.flock(partial, fcntl.LOCK_EX)
-        return partial
+            fcntl.flock(draft, fcntl.LOCK_EX)
+        return draft
 
-    def publish(self, partial: io.FileIO, path: str) -> None:
-        # After a power cut, a copy that is short could end exactly between two records.
-        os.fsync(partial.fileno())
-        with contextlib.suppress(FileNotFoundError):  # swept in the instant before it was locked
-            os.replace(partial.name, path)
-        if self.size < math.inf:
-            self._evict()
+    def make_room(self, size: int, *, for_whole_shard: bool) -> bool:
+        """Removes the least recently used copies until `size` more bytes fit, if that is worth it.
 
-    def _evict(self) -> None:
-        copies = []
-        for name in filter(_COPY.fullmatch, os.listdir(self.folder)):
+        Runs come from all shards in turn. If each displaced a copy that is in use, a dataset that
+        is larger than the cache would never get to fill one.
+        """
+        if self.size == math.inf:
+            return True
+        now = time.time()
+        if now < self._full_until and not for_whole_shard:
+            return False
+        in_use_since = max(self._created, now - _IDLE_SECONDS)
+        copies = sorted(self._copies())
+        excess = sum(copy.size for copy in copies) + size - self.size
+        doomed = []
+        for copy in copies:
+            is_whole = copy.path.endswith(".shard")
+            if excess > 0 and (copy.last_use < in_use_since or (for_whole_shard and is_whole)):
+                doomed.append(copy.path)
+                excess -= copy.size
+        if excess > 0:
+            self._full_until = now + _FULL_SECONDS
+            return False
+        for path in doomed:
             with contextlib.suppress(FileNotFoundError):
-                status = os.stat(path := os.path.join(self.folder, name))
-                copies.append((status.st_mtime_ns, status.st_size, path))
-        total = 0
-        for _, size, path in sorted(copies, reverse=True):
-            total += size
-            if total > self.size:
-                with contextlib.suppress(FileNotFoundError):
-                    os.unlink(path)
+                os.unlink(path)
+        return True
+
+    def _copies(self) -> Iterator[_Copy]:
+        for path in (*_paths(self.folder, _WHOLE), *_paths(self._partial, _PIECES)):
+            with contextlib.suppress(FileNotFoundError):
+                status = os.stat(path)
+                yield _Copy(status.st_mtime, status.st_size, path)
 
 
-class _CopyingStream(Stream):
-    def __init__(self, source: Any, cache: Cache, path: str) -> None:
-        super().__init__(path)
-        self._source, self._cache, self._path = source, cache, path
-        self._partial: io.FileIO | None = None
-        self._copying = True
-        self._owner = os.getpid()
+class WholeCopy:
+    """Copies a stream that is read from its first byte, and keeps the copy if its last arrives."""
 
-    def _read(self, buffer: Any) -> int:
-        count = self._source.readinto(buffer)
-        try:
-            if self._copying:
-                self._copy(memoryview(buffer).cast("B")[:count])
-        except OSError as error:
-            self._stop_copying()
-            warnings.warn(
-                f"A shard can't be cached in {self._cache.folder} ({error.strerror}), so it "
-                "is only streamed. Free some space, lower cache_size or change cache_dir.",
-                stacklevel=1,
-            )
-        return count
+    def __init__(self, entry: Entry) -> None:
+        self._entry, self._cache = entry, entry.cache
+        self._draft: io.FileIO | None = None
+        self._is_over = False
 
-    def _wake(self) -> None:
-        self._source.close()
-
-    def _release(self) -> None:
-        if os.getpid() == self._owner:
-            self._stop_copying()
-
-    def _copy(self, data: memoryview) -> None:
-        self._partial = self._partial or self._cache.start_copy()
-        if self._partial.tell() + len(data) > self._cache.size:
-            self._stop_copying()
+    def add(self, data: bytes | memoryview, *, is_last: bool) -> None:
+        if self._is_over:
             return
-        while data:
-            data = data[self._partial.write(data) :]
-        if self._source.exhausted:
-            self._cache.publish(self._partial, self._path)
-            self._stop_copying()
+        try:
+            draft = self._draft = self._draft or self._cache.start_draft()
+            if not self._cache.admits(size := draft.tell() + len(data)):
+                self.end()
+                return
+            write_all(draft, data)
+            if is_last:
+                os.fsync(draft.fileno())  # now, while no other process waits for it
+                with self._cache.locked():
+                    self._entry.remove()
+                    if self._cache.make_room(size, for_whole_shard=True):
+                        self._entry.publish(draft, str(draft.name))
+                self.end()
+        except OSError as error:
+            self.end()
+            self._cache.warn_of_disk(error)
 
-    def _stop_copying(self) -> None:
-        self._copying = False
-        if self._partial:
-            with contextlib.suppress(OSError), self._partial:
-                os.unlink(self._partial.name)
-            self._partial = None
+    def end(self) -> None:
+        self._is_over = True
+        if self._draft:
+            with contextlib.suppress(OSError), self._draft:
+                os.unlink(self._draft.name)
+            self._draft = None
+
+
+@contextlib.contextmanager
+def holding_lock(file: int | io.FileIO, kind: int) -> Iterator[None]:
+    fcntl.flock(file, kind)
+    try:
+        yield
+    finally:
+        # Closing is not enough: a worker that was forked meanwhile would keep the lock.
+        fcntl.flock(file, fcntl.LOCK_UN)
+
+
+def write_all(file: io.FileIO, data: bytes | memoryview) -> None:
+    rest = memoryview(data)
+    while rest:
+        rest = rest[file.write(rest) :]
+
+
+def note_use(path: str) -> None:
+    """A file's time is that of its last use, which decides what is evicted."""
+    with contextlib.suppress(OSError):
+        os.utime(path)
+
+
+def _paths(folder: str, pattern: re.Pattern[str]) -> list[str]:
+    return [os.path.join(folder, name) for name in filter(pattern.fullmatch, os.listdir(folder))]

@@ -25,6 +25,8 @@ async def list_folder(client: Client, url: str, retries: Retries) -> dict[str, b
 class Download:
     """Ranges of one version of an object. Await the first before asking for several at once."""
 
+    alignment = 1  # ranges are best ended at multiples of this
+
     def __init__(
         self, client: Client, url: str, retries: int, timeout: float, targets: Targets
     ) -> None:
@@ -39,28 +41,39 @@ class Download:
         self._turn = asyncio.Lock()
         self._unfinished: Reply | None = None
 
+    @property
+    def keeps_pieces(self) -> bool:
+        """Whether the ranges go into a cache."""
+        return False
+
     async def fetch(self, start: int, stop: int) -> list[bytes]:
         """The bytes from `start` to `stop`; fewer only at the true end of the object."""
-        chunks: list[bytes] = []
-        retries = Retries(self._url, self._retries, self._timeout)
         async with self._turn if self._in_turns else contextlib.nullcontext():
-            while start < min(stop, self.size):
-                known = len(chunks)
-                try:
-                    await self._attempt(start, stop, chunks)
-                except Exception as error:
-                    if len(chunks) > known:
-                        retries.reset()
-                    await retries.pause_or_raise(error)
-                start += sum(map(len, chunks[known:]))
-        return chunks
+            return await self._fetch(start, stop)
 
     def close(self) -> None:
         if self._unfinished:
             self._unfinished.close()
 
+    async def _fetch(self, start: int, stop: int) -> list[bytes]:
+        chunks: list[bytes] = []
+        retries = Retries(self._url, self._retries, self._timeout)
+        while start < min(stop, self.size):
+            known = len(chunks)
+            try:
+                await self._attempt(start, stop, chunks)
+            except Exception as error:
+                if len(chunks) > known:
+                    retries.reset()
+                await retries.pause_or_raise(error)
+            start += sum(map(len, chunks[known:]))
+        return chunks
+
     async def _attempt(self, start: int, stop: int, chunks: list[bytes]) -> None:
         reply, self._unfinished = self._unfinished, None
+        if reply and reply.position > start:
+            reply.close()
+            reply = None
         try:
             reply = reply or await self._client.get(
                 self._url, start, min(stop, self.size), self._targets

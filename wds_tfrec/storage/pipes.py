@@ -11,21 +11,20 @@ import weakref
 from typing import Any
 
 from ..errors import printable
-from .streams import POLL_MILLISECONDS, Stream
+from .cache import Entry
+from .streams import POLL_MILLISECONDS, SourceStream
 from .urls import redact_text, shown
 
 _STDERR_BYTES = 2000
 
 
-class PipeStream(Stream):
+class PipeStream(SourceStream):
     """Ends only if the command succeeded and wrote something; raises OSError otherwise."""
 
-    def __init__(self, url: str, offset: int) -> None:
-        super().__init__(url)
+    def __init__(self, url: str, offset: int, entry: Entry | None) -> None:
+        super().__init__(url, entry)
         self._offset = offset
-        self._owner = os.getpid()
         self._received = 0
-        self.exhausted = False  # whether the command is known to have ended well
         self._stderr_tail = b""
         self._process: Any = None  # until the command has started
         self._process = subprocess.Popen(
@@ -44,11 +43,6 @@ class PipeStream(Stream):
             self._poll.register(output, select.POLLIN)
         self._kill = weakref.finalize(self, _kill, self._process, self._owner)  # at exit too
 
-    def readinto(self, buffer: Any) -> int:
-        if os.getpid() != self._owner:  # only the command's parent can learn its exit status
-            raise OSError(f"{shown(self._url)}: the stream was opened in another process")
-        return super().readinto(buffer)
-
     def _read(self, buffer: Any) -> int:
         while self._received < self._offset:
             self._receive(bytearray(min(self._offset - self._received, 1 << 16)))
@@ -59,12 +53,19 @@ class PipeStream(Stream):
             self._kill()
 
     def _release(self) -> None:
+        super()._release()
         if self._process and os.getpid() == self._owner:
             self._process.wait()
             self._process.stdout.close()
             self._process.stderr.close()
 
     def _receive(self, buffer: Any) -> int:
+        count = self._wait_for_output(buffer)
+        if self._copy:
+            self._copy.add(memoryview(buffer).cast("B")[:count], is_last=not count)
+        return count
+
+    def _wait_for_output(self, buffer: Any) -> int:
         while True:
             self._check_open()
             count = self._process.stdout.readinto(buffer)
@@ -79,7 +80,6 @@ class PipeStream(Stream):
                 status = self._process.wait(POLL_MILLISECONDS / 1000)
                 self._check_open()  # a close kills the command, which is no failure of its own
                 self._check_end(status)
-                self.exhausted = True
                 return 0
 
     def _drain_stderr(self) -> None:

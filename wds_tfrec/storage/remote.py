@@ -16,8 +16,11 @@ from fsspec.asyn import get_loop
 from isal import igzip, isal_zlib
 
 from . import downloads
+from .cache import Entry
+from .cached_downloads import CachedDownload
 from .clients import Client, client_for
 from .retries import Retries, as_os_error
+from .streams import SourceStream
 from .urls import shown
 from .web import Targets
 
@@ -49,11 +52,16 @@ class Remote:
             cause = RuntimeError(f"{type(error).__name__}: {error}")
         raise as_os_error(cause, self.url, "can't make a client: ")
 
-    def open(self, offset: int, stop: int | None) -> RemoteStream:
-        return RemoteStream(self, offset, stop)
+    def open(self, offset: int, stop: int | None, entry: Entry | None) -> RemoteStream:
+        return RemoteStream(self, offset, stop, entry)
 
-    def download(self) -> downloads.Download:
-        return downloads.Download(self.client(), self.url, self.retries, self.timeout, self.targets)
+    def download(
+        self, entry: Entry | None = None, offset: int = 0, stop: int | None = None
+    ) -> downloads.Download:
+        settings = self.client(), self.url, self.retries, self.timeout, self.targets
+        if entry is None:
+            return downloads.Download(*settings)
+        return CachedDownload(*settings, entry=entry, offset=offset, stop=stop)
 
     def list(self) -> dict[str, bool]:
         client = self.client()
@@ -80,80 +88,78 @@ class Remote:
             return False
 
 
-class RemoteStream(io.RawIOBase):
+class RemoteStream(SourceStream):
     """An object's content. If it is stored with `Content-Encoding: gzip`, that is undone."""
 
-    def __init__(self, remote: Remote, offset: int, stop: int | None) -> None:
+    def __init__(self, remote: Remote, offset: int, stop: int | None, entry: Entry | None) -> None:
+        super().__init__(remote.url, entry)
         self._remote, self._offset = remote, offset
         self._stored: _StoredBytes | None = None
         self._content: Any = None
         self._error: OSError | None = None
-        self._owner = os.getpid()
-        self.exhausted = False  # whether the last byte is known to have been read
         try:
-            self._stored = _StoredBytes(remote.download(), offset, stop)
+            self._stored = _StoredBytes(remote.download(entry, offset, stop), offset, stop)
         except OSError as error:
             self._error = error
 
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
+    def _read(self, buffer: Any) -> int:
         name = self._remote.url
         try:
             if self._error:
                 raise self._error
-            if os.getpid() != self._owner:
-                raise OSError(f"{shown(name)}: the stream was opened in another process")
-            if self.closed:
-                raise CancelledError
-            self._content = self._content or self._find_content()
-            count = self._content.readinto(buffer)
-            if isinstance(self._content, _StoredBytes):
-                self.exhausted = self._content.position >= self._content.size
-            else:
-                self.exhausted = not self._content.peek(1)
-            return count
+            if self._content is None:
+                self._find_content()
+            return self._receive(buffer)
         except CancelledError:
             self._error = OSError(f"{shown(name)}: the stream was closed")
         except _GZIP_ERRORS as error:
             self._error = OSError(f"{shown(name)}: its Content-Encoding: gzip is damaged: {error}")
         except OSError as error:
             self._error = error
-        if self._stored:
-            self._stored.close()
+        self._wake()
         raise self._error
 
-    def close(self) -> None:
-        super().close()
+    def _wake(self) -> None:
         if self._stored:
             self._stored.close()
 
-    def _find_content(self) -> Any:
+    def _receive(self, buffer: Any) -> int:
+        count = self._content.readinto(buffer)
+        if self._copy:
+            # A reader that knows its count never asks for the end.
+            if isinstance(self._content, _StoredBytes):
+                is_last = self._content.position >= self._content.size
+            else:
+                is_last = not self._content.peek(1)
+            self._copy.add(memoryview(buffer).cast("B")[:count], is_last=is_last)
+        return count
+
+    def _find_content(self) -> None:
         assert self._stored
         encoding = self._stored.wait_for_encoding()
         if encoding is None and self._offset:
             # The offset lies past the stored bytes, but perhaps not past the inflated ones.
             encoding = self._remote.probe().encoding
         if encoding not in ("gzip", "x-gzip"):
-            return self._stored
+            if self._offset or self._stored.download.keeps_pieces:
+                self._copy = None
+            self._content = self._stored
+            return
         if self._offset:
             self._stored.close()
             self._stored = _StoredBytes(self._remote.download(), 0, None)
-            if self.closed:
-                raise CancelledError
-        content = igzip.IGzipFile(fileobj=self._stored, mode="rb")
+            self._check_open()
+        self._content = igzip.IGzipFile(fileobj=self._stored, mode="rb")
         unwanted = self._offset
-        while unwanted and (chunk := content.read(min(unwanted, BLOCK_BYTES))):
-            unwanted -= len(chunk)
-        return content
+        while unwanted and (count := self._receive(bytearray(min(unwanted, BLOCK_BYTES)))):
+            unwanted -= count
 
 
 class _StoredBytes(io.RawIOBase):
     """Keeps requests for the next ranges under way, and gives their bytes in order."""
 
     def __init__(self, download: downloads.Download, offset: int, stop: int | None) -> None:
-        self._download, self._loop = download, get_loop()
+        self.download, self._loop = download, get_loop()
         self.position = self._requested = offset
         self._blocks: deque[Future[list[bytes]]] = deque()
         self._chunks: deque[memoryview] = deque()
@@ -165,11 +171,11 @@ class _StoredBytes(io.RawIOBase):
 
     @property
     def size(self) -> int:
-        return self._download.size
+        return self.download.size
 
     def wait_for_encoding(self) -> str | None:
         self._next_block()
-        return self._download.encoding
+        return self.download.encoding
 
     def readinto(self, buffer: Any) -> int:
         while not self._chunks and self.position < self.size:
@@ -205,8 +211,9 @@ class _StoredBytes(io.RawIOBase):
         self._request(self._first_bytes)
 
     def _request(self, size: int) -> None:
-        fetch = self._download.fetch(self._requested, self._requested + size)
-        self._requested += size
+        start, stop = self._requested, self._requested + size
+        self._requested = stop + -stop % self.download.alignment
+        fetch = self.download.fetch(start, self._requested)
         self._blocks.append(block := asyncio.run_coroutine_threadsafe(fetch, self._loop))
         if self.closed:  # by another thread, just now
             block.cancel()

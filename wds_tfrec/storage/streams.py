@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from .cache import Entry, WholeCopy
 from .urls import shown
 
 T = TypeVar("T")
@@ -67,6 +68,24 @@ class Stream(io.RawIOBase):
                 self._release()
             finally:
                 self._in_use.release()
+
+
+class SourceStream(Stream):
+    """A download or a command. It belongs to the process that opened it, and may be copied."""
+
+    def __init__(self, url: str, entry: Entry | None) -> None:
+        super().__init__(url)
+        self._owner = os.getpid()
+        self._copy = WholeCopy(entry) if entry else None
+
+    def readinto(self, buffer: Any) -> int:
+        if os.getpid() != self._owner:
+            raise OSError(f"{shown(self._url)}: the stream was opened in another process")
+        return super().readinto(buffer)
+
+    def _release(self) -> None:
+        if self._copy and os.getpid() == self._owner:
+            self._copy.end()
 
 
 class FileStream(Stream):

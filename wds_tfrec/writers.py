@@ -41,7 +41,7 @@ class TFRecordWriter:
 
     def __init__(self, path: str | os.PathLike[str], *, compression: str | None = None) -> None:
         self.path = _local_path(path)
-        self.compression = compression = _choose_compression(self.path, compression)
+        self.compression = compression = choose_compression(self.path, compression)
         self._target = os.path.realpath(self.path)
         if os.path.exists(self._target) and not os.path.isfile(self._target):
             raise ValueError(f"{self.path!r} is a folder or a device; give the name of a file")
@@ -206,7 +206,7 @@ def other_shards(pattern: str, paths: list[str]) -> list[str]:
     return sorted(path for path in found if path.removeprefix(start).removesuffix(end).isdigit())
 
 
-def _choose_compression(path: str, compression: str | None) -> str | None:
+def choose_compression(path: str, compression: str | None) -> str | None:
     _check_compression(compression)
     suffix = os.path.splitext(path)[1]
     named = _CODEC_OF_SUFFIX.get(suffix.lower())

@@ -79,7 +79,12 @@ def test_a_closed_pipe_ends_quietly(data):
 
 @pytest.mark.parametrize(
     ("command", "progress"),
-    [(["inspect", "--all"], b"Reading"), (["verify"], b"Verified"), (["index"], b"Counting")],
+    [
+        (["inspect", "--all"], b"Reading"),
+        (["verify"], b"Verified"),
+        (["index"], b"Counting"),
+        (["reshard", "--shuffle", "--shards", "2"], b"Reading"),
+    ],
 )
 def test_a_terminal_shows_progress_and_ctrl_c_ends_an_endless_shard(
     command, progress, data, tmp_path
@@ -89,7 +94,8 @@ def test_a_terminal_shows_progress_and_ctrl_c_ends_an_endless_shard(
     laps = tmp_path / "laps"
     laps.touch()
     url = f"pipe:while cat '{data}/images.tfrecord'; do sleep 0.05; echo >>'{laps}'; done"
-    output = ["-o", tmp_path / "m.json"] if command == ["index"] else []
+    outputs = {"index": ["-o", tmp_path / "m.json"], "reshard": ["-o", tmp_path / "%d"]}
+    output = outputs.get(command[0], [])
     arguments = [*COMMAND, *command, *output, url]
     # A test run that was started in the background ignores SIGINT, and its children inherit that.
     as_in_a_terminal = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)

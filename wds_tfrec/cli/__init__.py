@@ -1,4 +1,4 @@
-"""Look into TFRecord shards, check them, and count them."""
+"""Look into TFRecord shards, check them, count them, and rewrite them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .. import __version__
 from ..errors import printable
 
 # Each is a module here with `add_arguments` and `run`; its docstring is its help.
-_COMMANDS = ("inspect", "preview", "verify", "index", "check")
+_COMMANDS = ("inspect", "preview", "verify", "index", "reshard", "check")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -27,23 +27,25 @@ def add_data_arguments(parser: argparse.ArgumentParser, *, required: bool = True
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
-def output_path(name: str, suffixes: tuple[str, ...], shards: Sequence[str]) -> str:
-    """The path for `-o`, checked before the work so that none is wasted."""
+def output_path(
+    name: str, suffixes: tuple[str, ...], shards: Sequence[str], *, option: str = "-o"
+) -> str:
+    """The path of a file to write, checked before the work so that none is wasted."""
     path = local_path(name)
     if path is None:
-        raise ValueError("-o takes a local file. Write it here, then copy it to the store.")
+        raise ValueError(f"{option} takes a local file. Write it here, then copy it to the store.")
     if not path.lower().endswith(suffixes):
-        raise ValueError(f"-o {name}: the name must end in {' or '.join(suffixes)}.")
+        raise ValueError(f"{option} {name}: the name must end in {' or '.join(suffixes)}.")
     if not os.path.isdir(folder := os.path.dirname(path) or "."):
-        raise FileNotFoundError(f"-o {name}: there is no folder {folder}.")
+        raise FileNotFoundError(f"{option} {name}: there is no folder {folder}.")
     if not os.access(folder, os.W_OK):
-        raise PermissionError(f"-o {name}: the folder {folder} is read-only. Choose another.")
+        raise PermissionError(f"{option} {name}: the folder {folder} is read-only. Choose another.")
     if os.path.exists(path):
         if not os.path.isfile(path):
-            raise ValueError(f"-o {name} is a folder or a device. Give the name of a file.")
+            raise ValueError(f"{option} {name} is a folder or a device. Give the name of a file.")
         inputs = filter(os.path.exists, filter(None, map(local_path, shards)))
         if any(os.path.samefile(path, shard) for shard in inputs):
-            raise ValueError(f"-o {name} is one of the shards. Choose another name.")
+            raise ValueError(f"{option} {name} is one of the shards. Choose another name.")
     return path
 
 

@@ -1,0 +1,178 @@
+"""Rewrite shards as even ones with a manifest, fully shuffled if you ask."""
+
+from __future__ import annotations
+
+import argparse
+import array
+import contextlib
+import itertools
+import os
+import re
+import signal
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from ..errors import DataError, printable
+from ..storage import local_path
+from .common import add_data_arguments, counted, output_path, print_json
+from .interrupts import stoppable_storage
+
+if TYPE_CHECKING:
+    from ..manifest import Catalog, Extent
+
+_MEGABYTE = 10**6
+_LEAST_MEMORY = 256
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_data_arguments(parser)
+    add = parser.add_argument
+    add("-o", "--output", required=True, metavar="PATTERN", help="such as out/train-%%05d.tfrecord")
+    add("--shards", required=True, type=int, metavar="N", help="how many shards to write")
+    add("--shuffle", action="store_true", help="put all records in a random order")
+    add("--seed", type=int, metavar="S", help="for --shuffle (default: 0)")
+    add("--compression", choices=["none", "gzip", "zlib"], help="default: as PATTERN ends")
+    add("--manifest", metavar="FILE.json", help="default: PATTERN up to its number, and .json")
+    add("--memory", type=int, default=1000, metavar="MB", help="for --shuffle (default: 1000)")
+    add("--temp-dir", metavar="FOLDER", help="for --shuffle (default: the output's folder)")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from ..manifest import Catalog, write_manifest
+    from .shards import warn_of_gap
+
+    _check_numbers(arguments)
+    with stoppable_storage(arguments.storage_options) as storage, contextlib.ExitStack() as stack:
+        # A scheduler's SIGTERM would otherwise leave a hidden copy of the data behind.
+        previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        stack.callback(signal.signal, signal.SIGTERM, previous)
+        catalog = Catalog.build(storage, arguments.urls)
+        warn_of_gap(catalog)
+        output = _Output(arguments)
+        staging = stack.enter_context(_hidden_folder(output.folder))
+        payloads: Iterable[bytes]
+        if arguments.shuffle:
+            from .disk_shuffle import DiskShuffle
+
+            spill = stack.enter_context(_hidden_folder(arguments.temp_dir or output.folder))
+            # The other half is for Python, a store's client, and gaps between freed records.
+            payloads = DiskShuffle(spill, arguments.memory * _MEGABYTE // 2, arguments.seed or 0)
+            with _progress("Reading", None) as bar:
+                for some in _read(catalog):
+                    payloads.add(some)
+                    bar.update(len(some))
+            total = payloads.count
+        else:
+            total = int(catalog.count(strict=True).sum())
+            payloads = itertools.chain.from_iterable(_read(catalog))
+        if total < arguments.shards:
+            raise ValueError(f"--shards {arguments.shards} is more than the {total:,} records.")
+        extents = output.stage(iter(payloads), total, staging)
+        output.publish(staging)
+        write_manifest(output.manifest, output.paths, extents)
+    if arguments.json:
+        print_json({"manifest": output.manifest, "shards": output.paths, "records": total})
+    else:
+        totals = f"{counted(total, 'record')} in {counted(len(extents), 'shard')}"
+        print(f"Wrote {totals}, and their manifest {printable(output.manifest)}.")
+    return 0
+
+
+def _check_numbers(arguments: argparse.Namespace) -> None:
+    from ..storage.patterns import MAX_SHARDS
+
+    if not 1 <= arguments.shards <= MAX_SHARDS:
+        raise ValueError(f"--shards must be from 1 to {MAX_SHARDS:,}.")
+    if arguments.memory < _LEAST_MEMORY:
+        raise ValueError(f"--memory counts megabytes, and must be at least {_LEAST_MEMORY}.")
+    if arguments.seed is not None and not (arguments.shuffle and arguments.seed >= 0):
+        raise ValueError("--seed needs --shuffle, and a number from 0 up.")
+
+
+def _read(catalog: Catalog) -> Iterator[list[bytes]]:
+    from ..format import RecordReader
+
+    for place, (url, name) in enumerate(zip(catalog.urls, catalog.names, strict=True)):
+        with RecordReader(catalog.storage.open(url), name) as reader:
+            while records := reader.read():
+                yield list(records)
+        if catalog.extents and reader.number != (expected := catalog.extents[place].records):
+            found = (
+                f"the shard has {counted(reader.number, 'record')}, but its count is {expected:,}"
+            )
+            raise DataError(f"{found}. If it has changed, count it again.", name)
+
+
+class _Output:
+    """The files to write. None may exist, so no input is overwritten, whatever its URL."""
+
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        from ..writers import check_pattern, choose_compression, other_shards
+
+        if (pattern := local_path(arguments.output)) is None:
+            raise ValueError("-o takes local files. Write them here, then copy them to the store.")
+        check_pattern(pattern)
+        self.paths = [pattern % number for number in range(arguments.shards)]
+        wanted = None if arguments.compression == "none" else arguments.compression
+        self._compression = choose_compression(pattern, wanted)
+        if self._compression and arguments.compression == "none":
+            raise ValueError(f"-o {pattern} promises {self._compression}; drop --compression none.")
+        start = re.split(r"%[^%]", pattern.replace("%%", "\0"))[0].replace("\0", "%")
+        self.folder = os.path.dirname(start) or "."
+        stem = os.path.basename(start).rstrip("-_. ") or "manifest"
+        manifest = arguments.manifest or os.path.join(os.path.dirname(start), f"{stem}.json")
+        names = [*self.paths, *other_shards(pattern, []), local_path(manifest) or ""]
+        if taken := next(filter(os.path.lexists, names), None):
+            raise FileExistsError(
+                f"{taken} exists, and reshard replaces nothing and writes beside no older shards. "
+                "Delete it, or choose another name with -o or --manifest."
+            )
+        os.makedirs(self.folder, exist_ok=True)
+        self.manifest = output_path(manifest, (".json",), [], option="--manifest")
+
+    def stage(self, payloads: Iterator[bytes], total: int, staging: str) -> list[Extent]:
+        """Writes all shards under `staging`, with counts that differ by at most one."""
+        each, larger = divmod(total, len(self.paths))
+        with _progress("Writing", total) as bar:
+            extents = [
+                self._write(f"{staging}/{n}", itertools.islice(payloads, each + (n < larger)), bar)
+                for n in range(len(self.paths))
+            ]
+        for _ in payloads:  # there are none, unless reading to the end shows a count to be wrong
+            pass
+        return extents
+
+    def publish(self, staging: str) -> None:
+        for number, path in enumerate(self.paths):
+            os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+            os.replace(f"{staging}/{number}", path)
+
+    def _write(self, path: str, payloads: Iterable[bytes], bar: Any) -> Extent:
+        import numpy as np
+
+        from ..format.frames import OVERHEAD
+        from ..manifest import Extent
+        from ..writers import TFRecordWriter
+
+        offsets, end = array.array("q"), 0
+        with TFRecordWriter(path, compression=self._compression) as writer:
+            for payload in payloads:
+                writer.write(payload)
+                offsets.append(end)
+                end += len(payload) + OVERHEAD
+                bar.update()
+        return Extent.of(np.frombuffer(offsets, np.int64), end, self._compression or "none")
+
+
+def _hidden_folder(parent: str) -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix=".reshard-", dir=parent)
+
+
+def _progress(title: str, total: int | None) -> Any:
+    from tqdm import tqdm
+
+    return tqdm(
+        desc=title, total=total, unit=" records", unit_scale=True, leave=False, disable=None
+    )

@@ -67,6 +67,15 @@ def test_records_of_all_sizes_across_buffers(compress):
     assert ([*scan.offsets, scan.end], scan.damage) == (offsets, [])
 
 
+@pytest.mark.parametrize("compress", [bytes, lambda d: gzip.compress(d, 1)])
+def test_large_records_outgrow_what_is_reserved_for_them(monkeypatch, compress):
+    monkeypatch.setattr("wds_tfrec.format.reader._RESERVED", 300)
+    payloads = [random.Random(size).randbytes(size) for size in (299, 300, 301, 600, 5000, 1)]
+    data = compress(wire.shard(payloads))
+    for buffer_size in 64, 512:
+        assert list(open_reader(wire.Trickle(data, 170), buffer_size=buffer_size)) == payloads
+
+
 @pytest.mark.parametrize("step", [13, 14, 15, 16, 17, 29])
 def test_gzip_headers_and_trailers_may_straddle_steps(monkeypatch, step):
     monkeypatch.setattr(source, "_INPUT_STEP", step)

@@ -20,6 +20,7 @@ from .source import Source
 MAX_RECORD_SIZE = 2 << 30
 
 BUFFER_SIZE = 256 << 10  # small enough to stay in the processor's cache while it is checked
+_RESERVED = 16 << 20  # for a large record, ahead of the bytes that have arrived
 _PAGE = 4 << 10
 _MIN_SEEK, _MAX_SEEK = 16 << 10, 1 << 30
 
@@ -171,12 +172,20 @@ class RecordReader:
         return self._damage(reason, start)
 
     def _read_payload(self, size: int) -> bytes:
-        """Reads one frame piece by piece, so that memory grows only as its bytes arrive."""
+        """Reads a frame that is larger than the buffer straight into the bytes that it returns."""
         start = self._offset
         self._consume(HEADER_SIZE)
-        pieces = io.BytesIO()
-        while pieces.tell() < size and self._gather(1):
-            self._consume(pieces.write(self._unread[: size - pieces.tell()]))
+        # BytesIO takes over these bytes, and hands them back, without a copy.
+        pieces = io.BytesIO(bytes(min(size, _RESERVED)))
+        done = pieces.write(self._unread[:size])
+        self._consume(done)
+        while done < size and not self._ended:
+            if pieces.seek(0, io.SEEK_END) == done:  # a length alone must not take much memory
+                pieces.write(bytes(min(size - done, _RESERVED)))
+            with pieces.getbuffer() as whole, whole[done:] as rest:
+                received = self._receive(rest)
+            done += received
+            self._offset += received
         if not self._gather(FOOTER_SIZE):
             raise self._cut_short(start)
         payload = pieces.getvalue()
@@ -241,15 +250,19 @@ class RecordReader:
         if size >= count:
             return True
         self._buffer[:size] = self._unread
+        while size < count and not self._ended:
+            size += self._receive(self._buffer[size:at_most])
+        self._unread = self._buffer[:size]
+        return size >= count
+
+    def _receive(self, target: memoryview) -> int:
+        """One read, which gives 0 where the data ends."""
         try:
-            while size < count and not self._ended:
-                received = self._source.readinto(self._buffer[size:at_most])
-                size += received
-                self._ended = not received
+            received = self._source.readinto(target)
         except InflateError as error:
-            self._ended, self._inflate_error = True, str(error)
+            received, self._inflate_error = 0, str(error)
         except OSError:
             self._end()
             raise
-        self._unread = self._buffer[:size]
-        return size >= count
+        self._ended = not received
+        return received

@@ -2,6 +2,7 @@
 
 import io
 import json
+import tracemalloc
 import zlib
 
 import numpy as np
@@ -11,6 +12,8 @@ import webdataset as wds
 from shards import plain
 
 import wds_tfrec as wt
+from wds_tfrec.features.serialize import serialize
+from wds_tfrec.format import NATIVE, Records
 
 PACKAGE = "tensorflow_datasets.core.features."
 
@@ -33,6 +36,14 @@ def old_sequence(feature, kind="sequence_feature.Sequence"):
 
 def old_image(shape=(None, None, 3), dtype="uint8"):
     return old("image_feature.Image", shape=shape, dtype=dtype, encoding_format=None)
+
+
+def old_steps(length=None, **features):
+    return old("dataset_feature.Dataset", feature=old_dict(**features), length=length)
+
+
+def ragged(key, lengths):
+    return {f"{key}/ragged_flat_values": [1] * sum(lengths), f"{key}/ragged_row_lengths_0": lengths}
 
 
 def png(pixels):
@@ -158,10 +169,17 @@ def test_an_absent_sequence_is_empty_unless_the_record_is_of_another_dataset(loa
             {"x/a": [1], "x/b": [1, 2]},
             "'x'.*differ in length",
         ),
+        (
+            old_sequence(old_steps(a=old_tensor("int8"), b=old_tensor("int8"))),
+            ragged("x/a", [1, 1]) | ragged("x/b", [1, 1]),
+            ragged("x/a", [1, 1]) | ragged("x/b", [2, 0]),
+            "'x'.*differ in length",
+        ),
     ],
 )
-def test_a_bad_record_is_named_and_can_be_skipped(load, feature, good, bad, message):
-    dataset = load(old_dict(x=feature), good, bad, good)
+@pytest.mark.parametrize("steps", ["rows", "columns"])
+def test_a_bad_record_is_named_and_can_be_skipped(load, feature, good, bad, message, steps):
+    dataset = load(old_dict(x=feature), good, bad, good, steps=steps)
     for chain in (dataset, dataset.batched(3)):
         with pytest.raises(wt.DataError, match=f"shard, record 1, .*{message}"):
             list(chain)
@@ -186,3 +204,45 @@ def test_a_bad_record_is_named_and_can_be_skipped(load, feature, good, bad, mess
 def test_what_is_no_description_names_the_file(load, description):
     with pytest.raises(ValueError, match=r"features\.json (is not|must describe)"):
         load(description)
+
+
+def robot_parser(folder, length=None, **options):
+    steps = old_steps(length, used=old_image(), unused=old_image(), x=old_tensor("float32", [500]))
+    description = old_dict(steps=steps, note=old("text_feature.Text"))
+    (folder / "features.json").write_text(json.dumps(description))
+    return wt.tfds_features(
+        folder / "features.json", steps="columns", decode_images=False, **options
+    )
+
+
+def robot_record(**others):
+    cameras = {"steps/used": [bytes(1000)] * 4, "steps/unused": [bytes(500_000)] * 4}
+    return serialize(cameras | {"steps/x": np.zeros((4, 500))} | others)
+
+
+@pytest.mark.parametrize("length", [None, 4])
+@pytest.mark.parametrize(("name", "size"), [("used", 4000), ("x", 8000)])
+def test_a_column_keeps_nothing_else_alive(tmp_path, length, name, size):
+    parser = robot_parser(tmp_path, length)
+    parser.sample(robot_record(note="x"), 0)  # so that what is made once is not counted
+    tracemalloc.start()
+    try:
+        records = Records([robot_record(note="x") for _ in range(10)])
+        kept = parser.columns(records, None)["steps"][3][name]
+        del records
+        assert len(kept) == 4
+        assert size < tracemalloc.get_traced_memory()[0] < size + 30_000
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.skipif(not NATIVE, reason="protobuf copies the whole record")
+@pytest.mark.parametrize("others", [{"note": "x"}, {}], ids=["complete", "lacking its text"])
+def test_a_camera_that_only_leaves_out_is_never_copied(tmp_path, others):
+    parser, payload = robot_parser(tmp_path, only=["steps/used", "note"]), robot_record(**others)
+    tracemalloc.start()
+    try:
+        assert parser.sample(payload, 0)["steps"] == {"used": [bytes(1000)] * 4}
+        assert tracemalloc.get_traced_memory()[1] < 400_000
+    finally:
+        tracemalloc.stop()

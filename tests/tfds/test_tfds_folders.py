@@ -205,6 +205,8 @@ def test_bad_dataset_info(zoo, split, message):
         ("train", {"only": []}, "no names"),
         ("train", {"counts": "scan"}, "drop counts="),
         ("train", {"only": "text", "parse": "raw"}, "can't be combined"),
+        ("train", {"steps": "columns", "parse": "raw"}, "can't be combined"),
+        ("train", {"steps": "column"}, '"rows" or "columns"'),
     ],
 )
 def test_bad_arguments(zoo, split, options, message):

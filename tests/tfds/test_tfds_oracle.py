@@ -1,15 +1,18 @@
 """Datasets that TFDS built read as TFDS reads them. One module, since TFDS is slow to start."""
 
+import io
 import json
 import pickle
 from pathlib import Path
 
 import numpy as np
+import PIL.Image
 import pytest
 import torch
 from shards import plain
 
 import wds_tfrec as wt
+from wds_tfrec.tfds.schema import leaves
 from wds_tfrec.tfds.splits import select
 
 DATASETS = ("tensors", "optionals", "images", "structures", "episodes")
@@ -65,8 +68,55 @@ def test_the_form_that_to_json_writes(root, expected, name):
     assert list(differences(list(dataset), expected[name])) == []
 
 
-@pytest.mark.parametrize("name", DATASETS)
-def test_whole_batches_equal_batched_samples(root, name):
+def step_of(columns, number):
+    if isinstance(columns, dict):
+        return {name: step_of(column, number) for name, column in columns.items()}
+    return columns[number]
+
+
+def as_rows(columns):
+    [count] = {len(column) for column in leaves(columns)}
+    return [step_of(columns, number) for number in range(count)]
+
+
+def test_columns_hold_the_steps_that_tfds_gives(root, expected):
+    episodes = list(wt.from_tfds(root / "episodes", "train", steps="columns", interleave=1))
+    assert [len(episode["steps"]["action"]) for episode in episodes] == [0, 1, 2, 3]
+    for episode in episodes:
+        for key in "steps", "even_steps", "two_steps", "plain_steps":
+            episode[key] = as_rows(episode[key])
+        for step in episode["steps"]:
+            step["tries"] = as_rows(step["tries"])
+    assert list(differences(episodes, expected["episodes"])) == []
+
+
+def test_columns_equal_the_steps_that_tensorflow_batches(root, expected):
+    dataset = wt.from_tfds(root / "episodes", "train", steps="columns", interleave=1)
+    empty, *others = (episode["even_steps"] for episode in dataset)
+    assert list(differences(others, [batch for [batch] in expected["even_steps"][1:]])) == []
+    assert (empty.pop("goal"), empty.pop("blob")) == ([], [])
+    assert {name: (column.dtype.name, column.shape) for name, column in empty.items()} == {
+        "camera": ("uint8", (0, 2, 3, 3)),
+        "id": ("uint64", (0,)),
+        "joints": ("float64", (0, 2)),
+    }
+
+
+def test_columns_of_encoded_pictures_are_lists_of_bytes(root):
+    options = {"only": "even_steps/camera", "steps": "columns", "interleave": 1}
+    decoded = wt.from_tfds(root / "episodes", "train", **options)
+    encoded = wt.from_tfds(root / "episodes", "train", decode_images=False, **options)
+    for count, (one, other) in enumerate(zip(decoded, encoded, strict=True)):
+        [pictures] = other["even_steps"].values()
+        assert type(pictures) is list and [*map(type, pictures)] == [bytes] * count
+        pixels = [np.array(PIL.Image.open(io.BytesIO(data))).tolist() for data in pictures]
+        assert pixels == one["even_steps"]["camera"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "steps"), [*((name, "rows") for name in DATASETS), ("episodes", "columns")]
+)
+def test_whole_batches_equal_batched_samples(root, name, steps):
     """A `map` keeps the chain from parsing whole batches."""
 
     def outcome(dataset):
@@ -77,7 +127,7 @@ def test_whole_batches_equal_batched_samples(root, name):
 
     first = next(iter(wt.from_tfds(root / name, "train")))
     for key in first.keys() - {"__key__", "__url__", "empty"}:
-        dataset = wt.from_tfds(root / name, "train", only=key)
+        dataset = wt.from_tfds(root / name, "train", only=key, steps=steps)
         assert outcome(dataset) == outcome(dataset.map(dict)), key
 
 

@@ -216,6 +216,22 @@ def episodes():
         }
 
     yield "steps", feature, lambda i: [step(n) for n in range(i)]
+    feature = F.Dataset(
+        {
+            "camera": F.Image(shape=(2, 3, 3)),
+            "joints": tensor("float64", (2,), "bytes"),
+            "id": np.uint64,
+            "goal": F.Text(),
+            "blob": tensor("string", ()),
+        }
+    )
+
+    def even_step(n):
+        arrays = {"camera": numbers("uint8", 2, 3, 3), "joints": numbers("float64", 2)}
+        return arrays | {"id": numbers("uint64"), "goal": b"caf\xe9", "blob": b"\0" * n}
+
+    yield "even_steps", feature, lambda i: [even_step(n) for n in range(i)]
+    yield "two_steps", F.Dataset({"x": np.int32}, length=2), lambda i: [{"x": i}, {"x": -i}]
     yield "plain_steps", F.Dataset(np.int64), lambda i: list(range(i))
     yield "metadata", F.FeaturesDict({"file": F.Text()}), lambda i: {"file": f"f{i}"}
 
@@ -303,6 +319,12 @@ results = {}
 for cases in (tensors, optionals, images, structures, episodes):
     options = {"decoders": {"flac": tfds.decode.SkipDecoding()}} if cases is structures else {}
     results[cases.__name__] = read(prepare(cases, {"train": range(4)}), **options)
+results["even_steps"] = [
+    [plain(steps) for steps in episode["even_steps"].batch(99)]
+    for episode in tfds.builder_from_directory(ROOT / "episodes/1.0.0").as_dataset(
+        "train", read_config=tfds.ReadConfig(interleave_cycle_length=1, try_autocache=False)
+    )
+]
 builder = prepare(flat, {"train": range(250), "test": range(1000, 1037)}, shards=7)
 results["ids"] = {
     split: [int(np.frombuffer(sample["id"][2], np.int64)[0]) for sample in read(builder, split)]

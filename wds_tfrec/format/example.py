@@ -24,6 +24,24 @@ def decode_example(
     return decoded
 
 
+def feature_names(payload: bytes) -> set[str]:
+    """The names of the features, with none of their values copied."""
+    asked = _NoneWanted()
+    decode_example(payload, asked)
+    return {name.decode(errors="replace") for name, is_list in asked.keys if not is_list}
+
+
+class _NoneWanted:
+    """Notes what it is asked for."""
+
+    def __init__(self) -> None:
+        self.keys: list[Any] = []
+
+    def __contains__(self, key: object) -> bool:
+        self.keys.append(key)
+        return False
+
+
 def parse_example(payload: bytes) -> dict[str, Any]:
     """All values in one dict. A feature list whose name is taken gets LIST_PREFIX."""
     sample, feature_lists = decode_example(payload)

@@ -13,7 +13,7 @@ from ..stages.verbs import is_strict
 from ..storage import Storage, local_path, resolve
 from ..storage.urls import shown
 from .info import FEATURES, INFO, describe_gap, find_folder, missing_shards, shard_url
-from .parser import TfdsParser, read_class_names, read_tree
+from .parser import StepForm, TfdsParser, read_class_names, read_tree
 from .splits import select
 
 _STORAGE_OPTIONS = ("storage_options", "cache_dir", "cache_size", "timeout", "retries")
@@ -29,6 +29,7 @@ def from_tfds(
     *,
     only: str | Iterable[str] | None = None,
     decode_images: bool = True,
+    steps: StepForm = "rows",
     **options: Any,
 ) -> TfdsDataset:
     """A split of a prepared TFDS dataset, with its label names in `class_names`.
@@ -38,13 +39,17 @@ def from_tfds(
         split: As in TFDS: "train", "train[:10%]", "train+test".
         only: The features to read, with "/" for nested ones: ["image", "objects/label"].
         decode_images: False leaves images as bytes, for a later `.decode`.
+        steps: An RLDS episode's steps as "rows", a list with a dict for each step, or as
+            "columns", one dict of arrays and lists with time first.
         options: For `TFRecordDataset`. `features=` or `parse=` replaces `features.json`.
     """
     if options.get("counts") is not None or options.get("index") is not None:
         raise ValueError(f"from_tfds takes the counts from {INFO}: drop counts= and index=.")
     is_declared = options.get("features") is not None or "parse" in options
-    if is_declared and (only is not None or not decode_images):
-        raise ValueError("only= and decode_images= can't be combined with features= or parse=.")
+    if is_declared and (only is not None or not decode_images or steps != "rows"):
+        raise ValueError(
+            "only=, decode_images= and steps= can't be combined with features= or parse=."
+        )
     storage = Storage(**{key: options.pop(key) for key in _STORAGE_OPTIONS if key in options})
     folder, info = find_folder(storage, os.fspath(path))
     parts = _parts(folder, info, split)
@@ -62,7 +67,7 @@ def from_tfds(
         tree = {}
     class_names = read_class_names(storage, folder, tree)
     if not is_declared:
-        options["features"] = TfdsParser(tree, only, decode_images, class_names)
+        options["features"] = TfdsParser(tree, only, decode_images, class_names, steps)
     dataset = TfdsDataset(Catalog.of_parts(storage, parts), **options)
     dataset.class_names = class_names
     return dataset

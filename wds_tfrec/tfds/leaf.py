@@ -101,9 +101,7 @@ class Leaf:
     def finish(self, values: Any) -> Any:
         """Gives the true dtype to a value, or to arrays or lists of them."""
         if self.dtype == "str":
-            if isinstance(values, list):
-                return [self.finish(value) for value in values]
-            return values.decode(errors="surrogateescape")  # TFDS lets any bytes into Text
+            return _as_text(values)
         is_bits = self.dtype == "uint64" or (self.dtype == "bfloat16" and self.is_itemwise)
         if not is_bits:
             return values
@@ -114,7 +112,10 @@ class Leaf:
     def read(self, columns: dict[str, Any], row: int) -> Any:
         """The value for one record. Sequences but the innermost are lists."""
         if self.is_column:
-            return self.finish(columns[self.key][row])
+            column = columns[self.key]
+            is_stacked = bool(self.lengths) and not isinstance(column, list)
+            # A row of a stacked column would keep the other records' rows alive.
+            return self.finish(column[[row]][0] if is_stacked else column[row])
         suffix = "/ragged_flat_values" if self._length_keys else ""
         values = columns[self._value_key + suffix][row]
         try:
@@ -146,6 +147,15 @@ class Leaf:
             shape = (0, *(max(size, 0) for size in self.shape))
             return np.empty(shape, dtypes.held_as(self.dtype))
         return np.stack(items) if len({item.shape for item in items}) == 1 else items
+
+
+def _as_text(values: Any) -> Any:
+    """Bytes, or lists of them, as str. TFDS lets any bytes into Text."""
+    if isinstance(values, bytes):
+        return values.decode(errors="surrogateescape")
+    if values and isinstance(values[0], bytes) and values.count(values[0]) == len(values):
+        return [_as_text(values[0])] * len(values)  # such as the instruction in each step
+    return [_as_text(value) for value in values]
 
 
 def _split(values: Any, lengths: list[int]) -> list[Any]:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import io
 import os
 import warnings
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from ..errors import ParseError, printable
 from ..features import Padding, Parser, make_parser
 from ..features.padding import LENGTH_SUFFIX
 from ..format import Records
-from ..format.example import decode_example
+from ..format.example import feature_names
 from ..storage import Storage, parent, resolve
 from ..storage.urls import shown
 from .leaf import Leaf
@@ -23,18 +24,22 @@ from .schema import Steps, build, leaves, map_leaves
 
 _MAX_LABEL_BYTES = 128 << 20
 
+StepForm = Literal["rows", "columns"]
+
 
 def tfds_features(
     json_path: str | os.PathLike[str],
     *,
     only: str | Iterable[str] | None = None,
     decode_images: bool = True,
+    steps: StepForm = "rows",
     storage_options: Mapping[str, Any] | None = None,
 ) -> TfdsParser:
     """A `features.json` as a value for `features=`, with `class_names` from the files beside it."""
     storage, url = Storage(storage_options=storage_options), os.fspath(json_path)
     tree = read_tree(storage.read_json(url), url)
-    return TfdsParser(tree, only, decode_images, read_class_names(storage, parent(url), tree))
+    class_names = read_class_names(storage, parent(url), tree)
+    return TfdsParser(tree, only, decode_images, class_names, steps)
 
 
 def read_tree(description: Any, url: str) -> dict[str, Any]:
@@ -86,7 +91,11 @@ class TfdsParser(Parser):
         only: str | Iterable[str] | None,
         decode_images: bool,
         class_names: dict[str, list[str]],
+        steps: StepForm = "rows",
     ) -> None:
+        if steps not in ("rows", "columns"):
+            raise ValueError(f'steps must be "rows" or "columns"; got {steps!r}.')
+        self._steps = steps
         self.class_names = class_names
         self._described = [leaf.key for leaf in leaves(tree)]
         if only is not None:
@@ -96,6 +105,7 @@ class TfdsParser(Parser):
                 tree, lambda x: Leaf(x.path, x.lengths) if x.encoding == "image" else x
             )
         self._tree = tree
+        self._has_steps = any(isinstance(node, Steps) for node in tree.values())
         strict, lenient = _declare(tree, lenient=False), _declare(tree, lenient=True)
         self._expected = {key for key, feature in strict.items() if feature.default is None}
         self._required = {key for key, feature in lenient.items() if feature.default is None}
@@ -116,7 +126,7 @@ class TfdsParser(Parser):
             columns[name] = column = []
             try:
                 for row in range(len(records)):
-                    column.append(_read(node, stored, row))
+                    column.append(_read(node, stored, row, self._steps))
             except ParseError as error:
                 raise ParseError(str(error), len(column)) from None
         return columns | {key: stored[key] for key in self._added}
@@ -135,15 +145,15 @@ class TfdsParser(Parser):
         return parser
 
     def _stored(self, records: Records) -> dict[str, Any]:
-        try:
-            return self._strict.columns(records, None)
-        except ParseError:
-            pass
+        # Episodes are checked first: it costs them little, while a failed try copies all cameras.
+        if not self._has_steps:
+            with contextlib.suppress(ParseError):
+                return self._strict.columns(records, None)
         # Optional text and empty sequences may be left out, and features.json doesn't say where.
         # But with the wrong features.json, that would give empty samples and no error.
         for row, payload in enumerate(records):
             try:
-                names = decode_example(payload)[0].keys()
+                names = feature_names(payload)
             except ParseError as error:
                 raise ParseError(str(error), row) from None
             if missing := self._expected - names:
@@ -182,21 +192,33 @@ def _declare(tree: dict[str, Any], lenient: bool) -> dict[str, Any]:
     return features
 
 
-def _read(node: Any, stored: dict[str, Any], row: int) -> Any:
+def _read(node: Any, stored: dict[str, Any], row: int, steps: StepForm) -> Any:
     if isinstance(node, dict):
-        return {name: _read(child, stored, row) for name, child in node.items()}
-    if isinstance(node, Steps):
-        return _as_steps(_read(node.step, stored, row), node.key, node.depth)
-    return node.read(stored, row)
+        return {name: _read(child, stored, row, steps) for name, child in node.items()}
+    if not isinstance(node, Steps):
+        return node.read(stored, row)
+    values = _read(node.step, stored, row, steps)
+    if steps == "rows":
+        return _as_rows(values, node.key, node.depth)
+    _count_steps(list(leaves(values)), node.key, node.depth)
+    return values
 
 
-def _as_steps(values: Any, key: str, depth: int) -> list[Any]:
-    """From dicts of sequences to sequences of dicts, through `depth` + 1 levels."""
-    counts = {len(sequence) for sequence in leaves(values)}
+def _count_steps(columns: Sequence[Any], key: str, depth: int = 0) -> int:
+    """The length that all columns must share, as they must theirs `depth` levels further in."""
+    counts = set(map(len, columns))
     if len(counts) > 1:
         raise ParseError(f"the features under {key!r} differ in length: {sorted(counts)}")
-    steps = _unzip(values, max(counts, default=0))
-    return [_as_steps(step, key, depth - 1) for step in steps] if depth else steps
+    if depth:
+        for inner in zip(*columns, strict=True):
+            _count_steps(inner, key, depth - 1)
+    return max(counts, default=0)
+
+
+def _as_rows(values: Any, key: str, depth: int) -> list[Any]:
+    """From dicts of sequences to sequences of dicts, through `depth` + 1 levels."""
+    steps = _unzip(values, _count_steps(list(leaves(values)), key))
+    return [_as_rows(step, key, depth - 1) for step in steps] if depth else steps
 
 
 def _unzip(values: Any, count: int) -> list[Any]:

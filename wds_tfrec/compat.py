@@ -13,9 +13,11 @@ import numpy as np
 import torch
 
 from .errors import DataError, ParseError
-from .format import RecordReader
+from .format import Records
 from .format.example import decode_example
-from .storage import Storage, redact
+from .manifest import Catalog
+from .reading.shards import ShardReader
+from .storage import Storage
 
 __all__ = ["TfRecordReader"]
 
@@ -39,11 +41,12 @@ class TfRecordReader:
         *,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        url = os.fspath(path)
-        self._name = redact(url)
+        catalog = Catalog(Storage(storage_options=storage_options), [os.fspath(path)])
+        self._name = catalog.names[0]
         self._transforms = {} if transforms is None else transforms
-        self._reader = RecordReader(Storage(storage_options=storage_options).open(url), self._name)
-        self._close = weakref.finalize(self, self._reader.close)
+        reader = ShardReader(catalog)
+        self._pieces = reader.whole(0)
+        weakref.finalize(self, reader.close)
         self._waiting: deque[tuple[bytes, list[int]]] = deque()
         self._lock = threading.Lock()
 
@@ -79,11 +82,11 @@ class TfRecordReader:
 
     def _next(self) -> tuple[bytes, list[int]] | None:
         with self._lock:
-            if not self._waiting and self._close.alive:
-                records = self._reader.read()
-                self._waiting.extend(zip(records, records.places().tolist(), strict=True))
-                if not records:
-                    self._close()
+            while not self._waiting and (piece := next(self._pieces, None)) is not None:
+                if isinstance(piece, Exception):
+                    raise piece
+                if isinstance(piece, Records):
+                    self._waiting.extend(zip(piece, piece.places().tolist(), strict=True))
             return self._waiting.popleft() if self._waiting else None
 
 

@@ -22,6 +22,10 @@ class DataError(ValueError):
         return f"{place}: {self.reason}" if place else self.reason
 
 
+class StaleError(DataError):
+    """Stored counts or offsets that no longer fit. Going on would repeat or lose data."""
+
+
 class ParseError(ValueError):
     """A payload that can't be parsed or decoded; the caller knows where it came from.
 

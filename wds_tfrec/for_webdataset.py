@@ -7,6 +7,7 @@ import os
 import random
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -14,12 +15,14 @@ from typing import Any
 import webdataset as wds
 
 from .backends.ranks import RankFinder
-from .dataset.tally import Tally
-from .errors import DataError, ParseError
 from .features import Parser, make_parser
-from .format import MAX_RECORD_SIZE, RecordReader
-from .stages.verbs import Handler
-from .storage import Storage, redact
+from .format import MAX_RECORD_SIZE, Records
+from .manifest import Catalog
+from .plan.order import UNCOUNTED, Visit
+from .reading.samples import key_of, sample_of
+from .reading.shards import ShardReader
+from .stages.tally import Handler, Tally
+from .storage import Storage
 from .storage.urls import unsigned
 
 Stage = Callable[[Iterable[Any]], Iterator[Any]]
@@ -72,32 +75,17 @@ def _samples(
 def _samples_or_errors(
     storage: Storage, parser: Parser, options: dict[str, Any], url: str
 ) -> Iterator[dict[str, Any] | Exception]:
-    name = redact(url)
+    catalog = Catalog(storage, [url])
     # This stage never sees the whole list, so a hash stands for the shard's place in it.
-    place = hashlib.blake2b(os.fsencode(unsigned(url)), digest_size=8).hexdigest()
-    try:
-        with RecordReader(storage.open(url), name, **options) as reader:
-            while True:
-                try:
-                    records = reader.read()
-                except DataError as error:
-                    storage.forget(url)
-                    yield error
-                    continue
-                if not len(records):
-                    if reader.first_damage:  # reading on has completed the copy
-                        storage.forget(url)
-                    return
-                for (_, number, offset, _), payload in zip(
-                    records.places().tolist(), records, strict=True
-                ):
-                    try:
-                        sample = parser.sample(
-                            payload, random.getrandbits(64) if parser.random else 0
-                        )
-                    except ParseError as error:
-                        yield DataError(str(error), name, number, offset)
-                    else:
-                        yield {**sample, "__url__": name, "__key__": f"{place}:{number}"}
-    except OSError as error:
-        yield error
+    shard = hashlib.blake2b(os.fsencode(unsigned(url)), digest_size=8).hexdigest()
+    with closing(ShardReader(catalog, **options)) as reader:
+        for piece in reader.lane([Visit(0, range(UNCOUNTED))], UNCOUNTED):
+            if isinstance(piece, Exception):
+                yield piece
+            elif isinstance(piece, Records):
+                for place, payload in zip(piece.places().tolist(), piece, strict=True):
+                    seed = random.getrandbits(64) if parser.random else 0
+                    sample = sample_of(parser, payload, seed, place, catalog.names)
+                    if isinstance(sample, dict):
+                        sample["__key__"] = key_of(shard, place[1])
+                    yield sample

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from .errors import DataError, ParseError
+from .errors import DataError
 from .features import make_parser
 from .format import read_frame
 from .manifest import Catalog, scan_shard
 from .manifest.counting import in_parallel
 from .plan.seeds import derive
-from .stages.columns import origin
+from .reading.samples import sample_of
 from .storage import Storage
 
 
@@ -64,11 +64,10 @@ class IndexedDataset(Dataset[Any]):
             while len(frame) < stop - start and (more := stream.read(stop - start - len(frame))):
                 frame += more
         payload = read_frame(bytes(frame), name, number, start, verify=self._verify)
-        try:
-            sample = self._parser.sample(payload, derive(self._seed, int(self._epoch), index))
-        except ParseError as error:
-            raise DataError(str(error), name, number, start) from error.__cause__
-        sample.update(origin([shard, number], self._catalog.names))
+        seed, place = derive(self._seed, int(self._epoch), index), (shard, number, start)
+        sample = sample_of(self._parser, payload, seed, place, self._catalog.names)
+        if isinstance(sample, DataError):
+            raise sample
         return self._transform(sample) if self._transform else sample
 
     def _frame_bounds(self, url: str) -> np.ndarray:

@@ -18,8 +18,8 @@ from processes import HERE, children, megabytes, peak, reset_peak, send
 from workloads import CACHE, RECORDS, SHARDS, VOLUME, VOLUMES_PER_FILE, WORKLOADS, shards
 
 from wds_tfrec import Feature, Loader, TFRecordDataset
-from wds_tfrec.dataset.schedule import Position, Schedule
-from wds_tfrec.dataset.sharing import Lap
+from wds_tfrec.dataset.schedule import Schedule
+from wds_tfrec.plan.position import Lap, Position
 from wds_tfrec.plan.steps import Layout
 
 

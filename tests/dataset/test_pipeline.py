@@ -16,7 +16,6 @@ from shards import ID, flat, ids, plain, steps, write_shards
 from torch.utils.data import DataLoader, get_worker_info
 
 import wds_tfrec as wt
-from wds_tfrec.dataset.fastpath import plan_fast_path
 
 
 @pytest.fixture(scope="module")
@@ -144,8 +143,8 @@ def test_the_fast_path_gives_the_general_paths_batches(tmp_path, threads, ranks,
     head = wt.TFRecordDataset(written(tmp_path / "f", samples), **options).shuffle(20)
     head = before(head.pad_to({"tokens": 6}))
     fast, general = after(head), after(head.map(lambda sample: sample))
-    assert plan_fast_path(fast._recipe)
-    assert not plan_fast_path(general._recipe)
+    assert "fast path: yes" in repr(fast)
+    assert "fast path: no, since map takes one sample at a time" in repr(general)
     expected = list(map(plain, wt.Loader(general, num_threads=1)))
     assert list(map(plain, wt.Loader(fast, num_threads=threads))) == expected
     assert list(map(plain, wt.Loader(general, num_threads=threads))) == expected

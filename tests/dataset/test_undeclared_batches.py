@@ -8,7 +8,6 @@ import wire
 from shards import plain
 
 import wds_tfrec as wt
-from wds_tfrec.dataset.fastpath import plan_fast_path
 from wds_tfrec.features import make_parser
 from wds_tfrec.format import NATIVE, Records
 
@@ -70,7 +69,7 @@ def test_an_odd_record_has_the_same_effect_on_both_paths(tmp_path, odd, where):
     for handler, threads in (wds.reraise_exception, 1), (wds.ignore_and_continue, 3):
         head = wt.TFRecordDataset(tmp_path / "f", handler=handler)
         for chain in CHAINS:
-            assert plan_fast_path(chain(head)._recipe)
+            assert "fast path: yes" in repr(chain(head))
             assert outcome(chain(head), threads) == outcome(chain(head.map(lambda s: s)), 1)
 
 

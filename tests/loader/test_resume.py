@@ -212,7 +212,7 @@ def test_other_data_is_refused_and_a_moved_folder_is_not(tmp_path):
 @pytest.mark.parametrize(
     "change",
     [
-        {"version": 2},
+        {"version": 3},
         {"received": "x"},
         {"epoch": -1},
         {"earlier": [[0, 1, 1]]},

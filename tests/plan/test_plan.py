@@ -10,7 +10,7 @@ import pytest
 from wds_tfrec.plan.order import Order, Visit, size
 from wds_tfrec.plan.seeds import derive, permutation, record_seeds
 from wds_tfrec.plan.shares import Remainder, ShardLine, share_of_shards
-from wds_tfrec.plan.steps import Cut, Layout, dealt
+from wds_tfrec.plan.steps import Layout, Partition, dealt
 
 
 def records_of(visits):
@@ -47,9 +47,9 @@ def test_each_record_has_one_consumer_and_ranks_have_equal_steps(seed):
     steps = total // (ranks * batch) if tail == "drop" else -(-total // (ranks * batch))
     if tail == "short" and total < steps * ranks:
         with pytest.raises(ValueError, match="pad=True"):
-            Cut(total, ranks, workers, batch, tail)
+            Partition(total, ranks, workers, batch, tail)
         return
-    cut, seen = Cut(total, ranks, workers, batch, tail), []
+    cut, seen = Partition(total, ranks, workers, batch, tail), []
     for rank in range(ranks):
         assert tail == "free" or cut.steps(rank) == steps
         sizes = [
@@ -88,7 +88,7 @@ def test_changes_of_layout_lose_and_repeat_nothing(seed):
     batch, window, seen = rng.choice([1, 4, 9]), rng.choice([1, 5, 50]), []
     for stint in range(4):
         tail = "fill" if stint == 3 else rng.choice(["drop", "fill", "free"])
-        cut = Cut(
+        cut = Partition(
             line.records,
             1 if tail == "free" else rng.choice([2, 3, 17]),
             rng.randint(1, 3),
@@ -129,7 +129,7 @@ def test_the_plan_by_shards_covers_each_record_once(shards, ranks, workers):
 
 def test_ten_billion_records_are_planned_without_listing_them():
     line = ShardLine(permutation(1, 100_000), np.full(100_000, 100_000), 12345)
-    cut = Cut(line.records, 4096, 8, 256, "drop")
+    cut = Partition(line.records, 4096, 8, 256, "drop")
     assert size(line.between(*cut.span(4095, 7))) == 1192 * 256
 
 

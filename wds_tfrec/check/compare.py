@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ..backends.collectives import gather, gather_words, peers
-from ..dataset.cursor import UNKNOWN
 from ..manifest import count_shards
+from ..stages.origins import UNKNOWN
 from .observe import ID, POSITION, WORKER, IdFunction, Observation, words_of
 from .report import Report
 

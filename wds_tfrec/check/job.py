@@ -20,9 +20,9 @@ from torch.utils.data import IterableDataset
 
 from ..dataset import TFRecordDataset
 from ..dataset.run import Run
-from ..dataset.schedule import Position
 from ..errors import ParseError
 from ..loader import Loader
+from ..plan.position import Position
 from ..plan.steps import Layout
 from .compare import check_uniqueness, on_every_rank
 from .observe import IdFunction

@@ -16,11 +16,10 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from ..dataset import TFRecordDataset
-from ..dataset.cursor import UNKNOWN
-from ..dataset.schedule import Position
-from ..dataset.tally import COUNTERS
 from ..loader import Loader
 from ..plan.steps import ceil_div
+from ..stages.origins import UNKNOWN, as_rows
+from ..stages.tally import COUNTERS
 
 IdFunction = Callable[[Any], Any]
 
@@ -61,8 +60,8 @@ class Observation:
             loader = Loader(loader)
 
         with closing(self._arrivals(loader)) as arrivals:
-            for batch, tag, worker in islice(arrivals, num_iters):
-                self._note(batch, tag, worker)
+            for batch, origin, worker in islice(arrivals, num_iters):
+                self._note(batch, origin, worker)
                 self.steps += 1
             self.is_whole_epoch = next(arrivals, None) is None
         self.sightings = np.frombuffer(self._rows, np.int64).reshape(-1, 5)
@@ -93,18 +92,18 @@ class Observation:
             self._url_words = [words_of(url)[0] for url in self.dataset._recipe.catalog.urls]
         progress = loader._progress
         start = progress.start
-        progress.move_to(Position(start.epoch))
+        progress.move_to(start.at_epoch(start.epoch))
         try:
             for batch, note in loader._parcels():
-                yield batch, note.tag, note.worker
+                yield batch, note.origin, note.worker
         finally:
             for name in (*COUNTERS, "evened", "cut_short"):
                 self.counts[name] += progress.total(name)
             loader._end_pass()
             progress.move_to(start)  # training starts where it would have without the check
 
-    def _note(self, batch: Any, tag: Any, worker: int) -> None:
-        origins = None if tag is None else np.reshape(tag, (-1, 4))[:, :2].tolist()
+    def _note(self, batch: Any, origin: Any, worker: int) -> None:
+        origins = None if origin is None else as_rows(origin)[:, :2].tolist()
         if origins is not None and any(
             not 0 <= shard < len(self._url_words) for shard, _ in origins
         ):
@@ -123,7 +122,7 @@ class Observation:
                 self._rows.extend([*position, *position, worker])
             self._labels += [None] * len(positions)
             return
-        labels = _labels_of(batch, self._id_fn, not isinstance(tag, np.ndarray))
+        labels = _labels_of(batch, self._id_fn, not isinstance(origin, np.ndarray))
         if len(labels) < len(positions):
             raise ValueError(
                 f"id_fn gave {len(labels)} ids for a batch of {len(positions)} samples."

@@ -11,7 +11,6 @@ from dataclasses import replace
 from typing import Any
 
 import cloudpickle
-import torch
 import webdataset as wds
 from torch.utils.data import IterableDataset, get_worker_info
 
@@ -19,19 +18,35 @@ from ..backends.ranks import Rank, RankFinder
 from ..features import Padding, make_parser
 from ..format import MAX_RECORD_SIZE
 from ..manifest import Catalog
+from ..plan.position import Position
 from ..plan.steps import Layout
-from ..stages import verbs
 from ..stages.collation import collate
 from ..stages.decoding import Decoder, SampleDecoder
-from ..stages.verbs import EachItem, Handler
+from ..stages.tally import Handler
 from ..storage import Storage
-from .recipe import Hook, Recipe
+from ..verbs.base import Verb
+from ..verbs.batched import Batched
+from ..verbs.compose import Compose
+from ..verbs.decode import Decode
+from ..verbs.map import Map
+from ..verbs.map_dict import MapDict
+from ..verbs.map_tuple import MapTuple
+from ..verbs.pad_to import PadTo
+from ..verbs.rename import Rename
+from ..verbs.repeat import Repeat
+from ..verbs.select import Select
+from ..verbs.shuffle import Shuffle
+from ..verbs.to_tuple import ToTuple
+from ..verbs.unbatched import Unbatched
+from ..verbs.with_epoch import WithEpoch
+from .compiler import compile_recipe
+from .epochs import EpochKeeper
+from .hooks import Hook, places_chosen
+from .recipe import Recipe
 from .run import Run
-from .schedule import Position, Schedule
-from .sharing import places_chosen
+from .schedule import Schedule
+from .summary import summarise
 
-_EPOCH, _FINISHED, _WARNED = range(3)
-_spare_cells: dict[int, list[torch.Tensor]] = {}  # by process
 _RAISE = wds.reraise_exception
 
 
@@ -99,8 +114,7 @@ class TFRecordDataset(IterableDataset[Any]):
             shard_shuffle=shard_shuffle,
         )
         self._ranks = RankFinder(rank, world_size)
-        self._set_epoch_calls = 0
-        self._start_at(0)
+        self._epochs = EpochKeeper()
         self.shard_selection = shard_selection
 
     def shuffle(
@@ -116,7 +130,7 @@ class TFRecordDataset(IterableDataset[Any]):
             return copy.copy(self)
         limit = None if max_bytes is None else at_least(1, int(max_bytes), "max_bytes")
         seed = None if seed is None else operator.index(seed)
-        return self._then(verbs.Shuffle(operator.index(size), initial, seed, limit))
+        return self._then(Shuffle(operator.index(size), initial, seed, limit))
 
     def decode(
         self,
@@ -130,49 +144,32 @@ class TFRecordDataset(IterableDataset[Any]):
         """Decodes images by their content, and `json`, `txt`, `npy` and the like by their key."""
         decoder = SampleDecoder(specs, pre, post, only, partial)
         custom = bool(pre or post) or not all(isinstance(spec, str) for spec in specs)
-        return self._each("decode", wds.map, [decoder], {}, handler, user_code=custom)
+        return self._then(Decode(handler, decoder, custom))
 
     def map(
         self, f: Callable[..., Any], handler: Handler = _RAISE, *, rng: bool = False
     ) -> TFRecordDataset:
         """With `rng`, calls `f(sample, generator)`, seeded by seed, epoch and record."""
-        if not rng:
-            return self._each("map", wds.map, [f], {}, handler)
-
-        def apply(items: Any) -> Iterator[Any]:
-            return wds.map(lambda item: f(item, items.rng()), handler=items.handle)(items)
-
-        return self._then(EachItem("map", apply, handler))
+        return self._then(Map(handler, f, rng))
 
     def map_dict(
-        self, handler: Handler = _RAISE, **functions: Callable[[Any], Any]
+        self, /, handler: Handler = _RAISE, **functions: Callable[[Any], Any]
     ) -> TFRecordDataset:
-        return self._each("map_dict", wds.map_dict, [], functions, handler)
+        return self._then(MapDict(handler, functions))
 
     def map_tuple(
         self, *functions: Callable[[Any], Any] | None, handler: Handler = _RAISE
     ) -> TFRecordDataset:
-        return self._each("map_tuple", wds.map_tuple, functions, {}, handler)
+        return self._then(MapTuple(handler, functions))
 
-    def select(self, predicate: Callable[[Any], Any]) -> TFRecordDataset:
-        def apply(items: Any) -> Iterator[Any]:
-            for item in items:
-                try:
-                    is_kept = predicate(item)
-                except Exception as error:
-                    is_kept = not items.handle(error)
-                if is_kept:
-                    yield item
-
-        return self._then(EachItem("select", apply, filters=True))
+    def select(self, predicate: Callable[..., Any], *, rng: bool = False) -> TFRecordDataset:
+        """With `rng`, calls `predicate(sample, generator)`, as `map` does."""
+        return self._then(Select(_RAISE, predicate, rng))
 
     def rename(
-        self, *, handler: Handler = _RAISE, keep: bool = True, **names: str
+        self, /, *, handler: Handler = _RAISE, keep: bool = True, **names: str
     ) -> TFRecordDataset:
-        options = {"keep": keep, **names}
-        return self._each(
-            "rename", wds.rename, [], options, handler, user_code=False, only_names=True
-        )
+        return self._then(Rename(handler, names, keep))
 
     def to_tuple(
         self,
@@ -182,21 +179,14 @@ class TFRecordDataset(IterableDataset[Any]):
         none_is_error: bool | None = None,
     ) -> TFRecordDataset:
         keys = tuple(keys[0].split()) if len(keys) == 1 and isinstance(keys[0], str) else keys
-        if self._recipe.ends_in_padded_batches and "__mask__" not in keys:
-            keys += ("__mask__",)
-        options = {"missing_is_error": missing_is_error, "none_is_error": none_is_error}
-        traits = {"user_code": False, "only_names": missing_is_error}
-        return self._each("to_tuple", wds.to_tuple, keys, options, handler, **traits)
+        none_is_error = missing_is_error if none_is_error is None else none_is_error
+        return self._then(ToTuple(handler, keys, missing_is_error, none_is_error))
 
     def pad_to(
         self, lengths: Mapping[str, int], *, value: Any = 0, overflow: str = "error"
     ) -> TFRecordDataset:
         """Gives features a fixed length, with the true one under `key + "/length"`."""
-        padding = Padding(dict(lengths), value, overflow)
-        handler = self._recipe.handler
-        return self._each(
-            "pad_to", wds.map, [padding.apply], {}, handler, user_code=False, padding=padding
-        )
+        return self._then(PadTo(self._recipe.handler, Padding(dict(lengths), value, overflow)))
 
     def batched(
         self,
@@ -212,22 +202,21 @@ class TFRecordDataset(IterableDataset[Any]):
                 "pad=True keeps the last records and partial=False drops them: choose one."
             )
         size = at_least(1, batchsize, "the batch size")
-        return self._then(verbs.Batch(size, collation_fn, partial, pad))
+        return self._then(Batched(size, collation_fn, partial, pad))
 
     def listed(self, batchsize: int, partial: bool = True) -> TFRecordDataset:
         return self.batched(batchsize, None, partial)
 
     def unbatched(self) -> TFRecordDataset:
-        batchers = [stage for stage in self._recipe.stages if isinstance(stage, verbs.Batch)]
-        return self._then(verbs.Unbatch(batchers[-1] if batchers else None))
+        return self._then(Unbatched())
 
     def compose(self, *stages: Any) -> TFRecordDataset:
         """Appends webdataset stages, or functions from an iterator to an iterator."""
-        return self._then(*map(verbs.Compose, stages))
+        return self._then(*map(Compose, stages))
 
     def with_epoch(self, nsamples: int = -1, nbatches: int = -1) -> TFRecordDataset:
         """Cuts or fills an epoch to so many items per rank, counted at this place in the chain."""
-        return self._then(verbs.Epoch(at_least(1, max(nsamples, nbatches), "with_epoch's count")))
+        return self._then(WithEpoch(at_least(1, max(nsamples, nbatches), "with_epoch's count")))
 
     def with_length(self, n: int, silent: bool = True) -> TFRecordDataset:
         """Sets `len`, and nothing else."""
@@ -237,7 +226,7 @@ class TFRecordDataset(IterableDataset[Any]):
 
     def repeat(self, nepochs: int = -1, nbatches: int = -1) -> TFRecordDataset:
         """Goes over the data `nepochs` times or for ever, each time by a fresh plan."""
-        repeated = self._then(verbs.Repeat(operator.index(nepochs) if nepochs > 0 else None))
+        repeated = self._then(Repeat(operator.index(nepochs) if nepochs > 0 else None))
         return repeated.with_epoch(nbatches) if nbatches > 0 else repeated
 
     @property
@@ -262,62 +251,37 @@ class TFRecordDataset(IterableDataset[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """For a stock DataLoader, whose workers it reaches even if they are persistent."""
-        self._epoch = at_least(0, epoch, "the epoch")
-        self._set_epoch_calls += 1
-        if self._owner != os.getpid():  # another rank's copy must not move this one's workers
-            self._start_at(self._epoch)
-        self._shared[_EPOCH], self._shared[_FINISHED] = self._epoch, False
+        self._epochs.set(at_least(0, epoch, "the epoch"))
 
     def __iter__(self) -> Iterator[Any]:
-        for _, item in self._tagged():
-            yield item
+        # A generator, since an error in `iter()` itself makes MpDeviceLoader hang.
+        layout = current_layout(self._ranks.find())
+        program = compile_recipe(self._recipe)
+        is_watched = bool(program.window or program.shuffles_shards)
+        with self._epochs.passing(is_watched and not (layout.rank or layout.worker)) as one_pass:
+            for _, item in self._run(layout, Position(one_pass.epoch)):
+                one_pass.count_item()
+                yield item
 
     def __len__(self) -> int:
         """The items that this rank gets in an epoch."""
         if self._recipe.length is not None:
             return self._recipe.length
-        return Schedule(self._recipe, Layout(*self._ranks.find()), Position(self._epoch)).length()
+        position = Position(self._epochs.epoch)
+        return Schedule(self._recipe, Layout(*self._ranks.find()), position).length()
 
     def __bool__(self) -> bool:
         return True  # or `if dataset:` would count the shards
 
-    def _tagged(self) -> Iterator[tuple[Any, Any]]:
-        # A generator, since an error in `iter()` itself makes MpDeviceLoader hang.
-        epoch = int(self._shared[_EPOCH]) if get_worker_info() else self._epoch
-        layout = current_layout(self._ranks.find())
-        is_first = not (layout.rank or layout.worker)
-        if is_first and self._shared[_FINISHED] and not self._shared[_WARNED]:
-            self._shared[_WARNED] = True
-            warnings.warn(
-                f"This pass repeats the order of the last one, epoch {epoch}. Call "
-                "dataset.set_epoch(n) before each epoch, or use wds_tfrec.Loader.",
-                stacklevel=2,
-            )
-        yield from self._run(layout, Position(epoch))
-        if is_first and (self._recipe.window or self._recipe.shuffles_shards):
-            self._shared[_FINISHED] = True
+    def __repr__(self) -> str:
+        return summarise(type(self).__name__, compile_recipe(self._recipe))
 
     def _run(self, layout: Layout, position: Position, **options: Any) -> Run:
         return Run(Schedule(self._recipe, layout, position), **options)
 
-    def _each(
-        self,
-        name: str,
-        stage: Any,
-        arguments: Iterable[Any],
-        options: Mapping[str, Any],
-        handler: Handler,
-        **traits: Any,
-    ) -> TFRecordDataset:
-        def apply(items: Any) -> Iterator[Any]:
-            return stage(*arguments, handler=items.handle, **options)(items)
-
-        return self._then(EachItem(name, apply, handler, **traits))
-
-    def _then(self, *stages: verbs.Stage) -> TFRecordDataset:
-        recipe = self._recipe
-        for stage in stages:
-            recipe = recipe.then(stage)
+    def _then(self, *verbs: Verb) -> TFRecordDataset:
+        recipe = replace(self._recipe, verbs=(*self._recipe.verbs, *verbs))
+        compile_recipe(recipe)  # a chain that can't run fails where it is written
         return self._with(recipe)
 
     def _with(self, recipe: Recipe) -> TFRecordDataset:
@@ -325,21 +289,10 @@ class TFRecordDataset(IterableDataset[Any]):
         dataset._recipe = recipe
         return dataset
 
-    def _start_at(self, epoch: int) -> None:
-        self._epoch, self._owner = epoch, os.getpid()
-        # Cut from larger blocks, since each block of shared memory holds a file descriptor.
-        spare = _spare_cells.setdefault(self._owner, [])
-        try:
-            self._shared = spare.pop()
-        except IndexError:
-            block = torch.zeros(256, 3, dtype=torch.int64, device="cpu").share_memory_()
-            self._shared, *spare[:] = block
-        self._shared[_EPOCH] = epoch
-
     def __copy__(self) -> TFRecordDataset:
         dataset = object.__new__(type(self))
         vars(dataset).update(vars(self))
-        dataset._start_at(self._epoch)
+        dataset._epochs = self._epochs.copy()
         return dataset
 
     def __getstate__(self) -> dict[str, Any]:
@@ -348,7 +301,6 @@ class TFRecordDataset(IterableDataset[Any]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _recipe=cloudpickle.loads(state["_recipe"]))
-        self._shared.share_memory_()
 
 
 def current_layout(rank: Rank) -> Layout:

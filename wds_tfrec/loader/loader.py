@@ -19,14 +19,15 @@ from ..backends.ranks import Rank, RankFinder, xla_replica
 from ..backends.tensors import map_tensors
 from ..dataset import TFRecordDataset
 from ..dataset.chain import at_least
+from ..dataset.compiler import compile_recipe
 from ..dataset.recipe import Recipe
-from ..dataset.schedule import Position, Schedule
+from ..dataset.schedule import Schedule
 from ..plan.steps import Layout, ceil_div
 from ..stages.collation import collate
 from . import state
 from .parcels import Note, Parcel, Unpacker
 from .progress import Progress
-from .workers import Shift, with_last_marked
+from .workers import WorkerDataset, has_lost_a_worker, with_last_marked
 
 _REFUSED = {
     "sampler": "a stream has no indices. Samplers work with IndexedDataset and a stock DataLoader",
@@ -91,10 +92,11 @@ class Loader:
         )
         self._pin, self._options = pin_memory, options
         self._replica = xla_replica()  # only this thread can tell
-        self._progress = Progress(dataset._epoch if self._recipe() else 0, max(num_workers, 1))
-        self._seen_set_epoch_calls = 0
-        self._dataset_has_new_epoch()
-        self._workers: tuple[Shift, DataLoader[Any]] | None = None
+        self._progress = Progress(
+            dataset._epochs.epoch if self._recipe() else 0, max(num_workers, 1)
+        )
+        self._seen_set_epoch_calls = self._set_epoch_calls()
+        self._workers: tuple[WorkerDataset, DataLoader[Any]] | None = None
         self._pass: Callable[[], Generator[Parcel, None, None] | None] = lambda: None
         self._passes = 0
         self._warned: set[str] = set()
@@ -111,13 +113,16 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch received, as a small dict that JSON can hold."""
-        return state.save(self._recipe(), self._layout(), self._progress.position)
+        recipe, position = self._recipe(), self._progress.position
+        if obstacle := state.obstacle_to_resuming(recipe, position):
+            self._warn(f"This state can't be resumed: {obstacle}. Save at the end of an epoch.")
+        return state.save(recipe, self._layout(), position)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Makes the next pass continue exactly, or raises ValueError with the reason."""
         position = state.load(self._recipe(), self._layout(), state_dict)
         self._end_pass()
-        self._dataset_has_new_epoch()  # the state overrules it
+        self._seen_set_epoch_calls = self._set_epoch_calls()  # the state overrules them
         self._progress.move_to(position)
 
     def stats(self) -> dict[str, Any]:
@@ -127,7 +132,8 @@ class Loader:
     def __len__(self) -> int:
         """The batches of a whole epoch."""
         if (recipe := self._recipe()) and recipe.length is None:
-            return Schedule(recipe, self._layout(), Position(self.epoch)).length()
+            position = self._progress.start.at_epoch(self.epoch)
+            return Schedule(recipe, self._layout(), position).length()
         items, size = len(self.dataset), self._batch_size or 1
         return items // size if self._drop_last else ceil_div(items, size)
 
@@ -140,8 +146,9 @@ class Loader:
     def _parcels(self) -> Iterator[Parcel]:
         """Begins a pass."""
         self._end_pass()
-        if self._dataset_has_new_epoch():
-            self.set_epoch(self.dataset._epoch)
+        if self._seen_set_epoch_calls != self._set_epoch_calls():
+            self._seen_set_epoch_calls = self._set_epoch_calls()
+            self.set_epoch(self.dataset._epochs.epoch)
         if self._progress.begin_pass() > 1:
             self._warn(
                 "The last pass was left before its end, so this one starts the same epoch again. "
@@ -190,21 +197,24 @@ class Loader:
                 )
 
     def _from_workers(self, layout: Layout) -> Iterator[Parcel]:
+        if self._workers and has_lost_a_worker(self._workers[1]):
+            self._workers = None
         if self._workers:
-            shift, workers = self._workers
+            served, workers = self._workers
         else:
             dataset = self._batched(self.dataset) if self._recipe() else self.dataset
-            shift = Shift(dataset, self._batched, self._threads, self._depth)
-        shift.prepare(Rank(layout.rank, layout.ranks), self._progress.start)
+            served = WorkerDataset(dataset, self._batched, self._threads, self._depth)
+        served.prepare(Rank(layout.rank, layout.ranks), self._progress.start)
         if not self.num_workers:
-            if (recipe := self._recipe()) and recipe.ends_in_tensors:
-                return shift.parcels()
-            return (
-                (map_tensors(batch, lambda tensor: tensor), note) for batch, note in shift.parcels()
-            )
+            program = (recipe := self._recipe()) and compile_recipe(recipe)
+            if program and program.collates_last:
+                return served.parcels()
+            # A user's code may fill the same memory again while the loader looks ahead.
+            own = torch.clone if not program or program.runs_user_code else lambda tensor: tensor
+            return ((map_tensors(batch, own), note) for batch, note in served.parcels())
         if not self._workers:
             workers = DataLoader(
-                shift,
+                served,
                 batch_size=None,
                 num_workers=self.num_workers,
                 collate_fn=tuple,  # which leaves a packed parcel as it is
@@ -214,7 +224,7 @@ class Loader:
                 **self._options,
             )
             if workers.persistent_workers:
-                self._workers = shift, workers
+                self._workers = served, workers
         return map(Unpacker().unpack, workers)
 
     def _relay_warnings(self, note: Note) -> None:
@@ -238,11 +248,8 @@ class Loader:
         if arriving := self._pass():
             arriving.close()
 
-    def _dataset_has_new_epoch(self) -> bool:
-        """Whether `dataset.set_epoch` was called since this was last asked."""
-        seen, calls = self._seen_set_epoch_calls, getattr(self.dataset, "_set_epoch_calls", 0)
-        self._seen_set_epoch_calls = calls
-        return calls != seen
+    def _set_epoch_calls(self) -> int:
+        return self.dataset._epochs.calls if isinstance(self.dataset, TFRecordDataset) else 0
 
     def _recipe(self) -> Recipe | None:
         if not isinstance(self.dataset, TFRecordDataset):

@@ -28,7 +28,7 @@ _LARGEST_TRAY = 4 << 20
 class Note:
     worker: int
     has_batch: bool = False
-    tag: Any = None
+    origin: Any = None
     counts: dict[str, int] = field(default_factory=dict)  # the worker's totals so far
     seconds: dict[str, float] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)

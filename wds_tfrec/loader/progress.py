@@ -7,9 +7,9 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
-from ..dataset.cursor import digest
-from ..dataset.schedule import Position
-from ..dataset.tally import COUNTERS
+from ..plan.position import Position
+from ..stages.origins import digest
+from ..stages.tally import COUNTERS
 from .parcels import Note
 
 
@@ -24,15 +24,16 @@ class Progress:
     def move_to(self, position: Position) -> None:
         self.start = position  # of the next pass
         self._received = list(position.received or [0] * self._workers)
-        self._last_tags: dict[int, Any] = {}
+        self._last_origins: dict[int, Any] = {}
         self._dropped, self.map_dropped = position.dropped, position.map_dropped
 
     def set_epoch(self, epoch: int) -> None:
-        self.move_to(self.start if epoch == self.start.epoch else Position(epoch))
+        self.move_to(self.start if epoch == self.start.epoch else self.start.at_epoch(epoch))
 
     @property
     def position(self) -> Position:
-        last = dict(enumerate(self.start.last)) | {w: digest(t) for w, t in self._last_tags.items()}
+        last = dict(enumerate(self.start.last))
+        last |= {worker: digest(origin) for worker, origin in self._last_origins.items()}
         is_whole = all(worker in last for worker, count in enumerate(self._received) if count)
         return replace(
             self.start,
@@ -55,13 +56,14 @@ class Progress:
                 self._latest[each.worker] = each
         if note.has_batch:
             self._received[note.worker] += 1
-            self._last_tags[note.worker] = note.tag
+            if note.origin is not None:
+                self._last_origins[note.worker] = note.origin
             self._batches += 1
-            self._dropped |= any(map(note.counts.get, ("skips", "filtered", "lost_in_replay")))
+            self._dropped |= any(map(note.counts.get, ("skips", "removed", "lost_in_replay")))
             self.map_dropped |= bool(note.counts.get("map_dropped"))
         self._last_arrival = perf_counter()
         if note.is_last:
-            self.move_to(Position(self.start.epoch + 1))
+            self.move_to(self.start.at_epoch(self.start.epoch + 1))
 
     def add_wait(self, seconds: float) -> None:
         self._waited += seconds

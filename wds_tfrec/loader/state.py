@@ -3,42 +3,58 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NoReturn
 
+from ..dataset.compiler import compile_recipe
+from ..dataset.program import Program
 from ..dataset.recipe import Recipe
-from ..dataset.schedule import Position, Schedule, Stint
-from ..dataset.sharing import Lap
+from ..dataset.schedule import Schedule
+from ..plan.position import EarlierLayout, Lap, Position
 from ..plan.seeds import derive
 from ..plan.steps import Layout, dealt
-from ..stages.verbs import Batch, EachItem
 
-VERSION = 1
+VERSION = 2
 _FIELDS = {"data", "seed", "order", "selection", "epoch", "rank", "ranks", "received", "earlier"}
 _FIELDS |= {"dropped", "map_dropped", "last"}
-MAX_STINTS = 200  # each one is planned again on a resume, recursively
+MAX_EARLIER_LAYOUTS = 200  # each one is planned again on a resume, recursively
+
+
+def obstacle_to_resuming(recipe: Recipe | None, position: Position) -> str:
+    if not any(position.received):
+        return ""
+    if recipe is None:
+        return "only a TFRecordDataset can be continued within an epoch"
+    return compile_recipe(recipe).obstacle_to_resuming
 
 
 def save(recipe: Recipe | None, layout: Layout, position: Position) -> dict[str, Any]:
     """`recipe` is None for a dataset that is not ours."""
-    may_drop = recipe and (recipe.may_drop or position.dropped)
+    schedule = recipe and Schedule(recipe, layout, position)
+    program = schedule and schedule.program
+    replay_may_differ = program and (
+        program.may_drop or position.dropped or (program.reorders and program.runs_user_code)
+    )
     is_portable = (
-        recipe
-        and not (may_drop or recipe.has_hook)
-        and Schedule(recipe, layout, position).has_fixed_quotas
+        schedule
+        and schedule.has_fixed_quotas
+        and not (schedule.program.may_drop or position.dropped or schedule.recipe.has_hook)
     )
     return {
         "version": VERSION,
         "data": recipe and _describe_data(recipe),
         "seed": recipe and recipe.seed,
-        "order": recipe and recipe.describe_order(),
+        "order": program and program.describe_order(VERSION),
+        "released_order": position.is_released_order,
         "epoch": position.epoch,
         "rank": None if is_portable else layout.rank,
         "ranks": layout.ranks,
         "received": list(position.received or [0] * layout.workers),
-        "earlier": [list(stint) for stint in position.earlier],
-        "dropped": position.dropped or not position.is_own,
+        "earlier": [list(part) for part in position.earlier],
+        "dropped": position.may_have_dropped,
         "map_dropped": position.map_dropped,
-        "last": list(position.last) if may_drop else [],
+        "last": list(position.last) if replay_may_differ else [],
+        "last_rank": layout.rank if replay_may_differ else None,
         "selection": recipe and _describe_selection(recipe),
     }
 
@@ -47,16 +63,19 @@ def load(recipe: Recipe | None, layout: Layout, state: Mapping[str, Any]) -> Pos
     _check_form(state)
     _must_match("data", state["data"], recipe and _describe_data(recipe))
     _must_match("seed", state["seed"], recipe and recipe.seed)
-    epoch, received = state["epoch"], tuple(state["received"])
-    earlier = tuple(Stint(*stint) for stint in state["earlier"])
+    start = Position(state["epoch"], bool(state.get("released_order", True)))
+    received = tuple(state["received"])
+    earlier = tuple(EarlierLayout(*part) for part in state["earlier"])
     if not (earlier or any(received)):
-        return Position(epoch)
-    if recipe is None:
-        _refuse("only a TFRecordDataset can be continued within an epoch")
-    _must_match("chain", state["order"], recipe.describe_order())
-
+        return start
+    if obstacle := obstacle_to_resuming(recipe, replace(start, received=(1,))):
+        _refuse(obstacle)
+    assert recipe is not None
     saved = Layout(state["rank"] or 0, state["ranks"], 0, len(received))
-    old = Schedule(recipe, saved, Position(epoch))
+    old = Schedule(recipe, saved, start)
+    program = old.program
+    _must_match("chain", state["order"], program.describe_order(state["version"]))
+
     is_fixed = saved.ranks == 1 or old.has_fixed_quotas
     if (saved.ranks, saved.workers) == (layout.ranks, layout.workers):
         is_own = state["rank"] == layout.rank
@@ -67,19 +86,21 @@ def load(recipe: Recipe | None, layout: Layout, state: Mapping[str, Any]) -> Pos
             )
         if is_own:
             _must_match("shard_selection", state["selection"], _describe_selection(recipe))
-        if state["dropped"] and not (state["map_dropped"] or recipe.may_drop):
+        if state["dropped"] and not (state["map_dropped"] or program.may_drop):
             _refuse("a handler had skipped records, and this chain has no such handler")
-        return Position(
-            epoch,
-            earlier,
-            received,
+        return replace(
+            start,
+            earlier=earlier,
+            received=received,
             dropped=state["dropped"],
             map_dropped=state["map_dropped"],
-            is_own=is_own or not recipe.may_drop,
-            last=tuple(state["last"]) if is_own else (),
+            is_own=is_own or not program.may_drop,
+            last=tuple(state["last"])
+            if state.get("last_rank", state["rank"]) == layout.rank
+            else (),
         )
 
-    if obstacle := _obstacle_to_another_layout(recipe, state, is_fixed):
+    if obstacle := _obstacle_to_another_layout(program, state, is_fixed):
         _refuse(
             f"it was saved with {saved.ranks} ranks x {saved.workers} workers, there are now "
             f"{layout.ranks} x {layout.workers}, and {obstacle}. Use the saved layout, or a state "
@@ -88,35 +109,34 @@ def load(recipe: Recipe | None, layout: Layout, state: Mapping[str, Any]) -> Pos
     steps = sum(received)
     if received != tuple(dealt(steps, w, saved.workers) for w in range(saved.workers)):
         _refuse(f"its workers did not deliver in turn ({received}), so it needs the saved layout")
-    position = Position(epoch, (*earlier, Stint(saved.ranks, saved.workers, steps)))
+    position = replace(start, earlier=(*earlier, EarlierLayout(saved.ranks, saved.workers, steps)))
     new = Schedule(recipe, layout, position)
     left = new.sharing.line(Lap()).records
     try:
-        new.cut_of(left, layout.ranks, layout.workers)
+        new.partition_of(left, layout.ranks, layout.workers)
     except ValueError:
         _refuse(
             f"the {left} records left in its epoch can't give {layout.ranks} ranks equal steps. "
-            f"Use {saved.ranks} ranks, or give them up with set_epoch({epoch + 1})"
+            f"Use {saved.ranks} ranks, or give them up with set_epoch({start.epoch + 1})"
         )
     return position
 
 
-def _obstacle_to_another_layout(recipe: Recipe, state: Mapping[str, Any], is_fixed: bool) -> str:
-    others = [stage for stage in recipe.stages if not isinstance(stage, EachItem)]
-    if not recipe.by_records:
+def _obstacle_to_another_layout(program: Program, state: Mapping[str, Any], is_fixed: bool) -> str:
+    if not program.recipe.by_records:
         return "the data is split by shards, not by records"
     if not is_fixed:
         return "the ranks' steps were not equal"
-    if len(others) > 1 or not all(isinstance(stage, Batch) for stage in others):
-        return f"the chain ({recipe.describe_order()}) reorders, repeats or regroups samples"
-    if recipe.window and recipe.window.max_bytes:
+    if not program.keeps_order or program.epoch or program.repeat:
+        return f"the chain ({state['order']}) reorders, repeats or regroups samples"
+    if program.window and program.window.max_bytes:
         return "the shuffle buffer is limited in bytes"
     if state["dropped"]:
         return "samples were dropped in this epoch"
-    if recipe.may_drop and state["ranks"] > 1:
+    if program.may_drop and state["ranks"] > 1:
         return "select or a handler may have dropped samples on other ranks"
-    if len(state["earlier"]) >= MAX_STINTS:
-        return f"the layout has already changed {MAX_STINTS} times in this epoch"
+    if len(state["earlier"]) >= MAX_EARLIER_LAYOUTS:
+        return f"the layout has already changed {MAX_EARLIER_LAYOUTS} times in this epoch"
     return ""
 
 
@@ -137,9 +157,10 @@ def _check_form(state: Any) -> None:
 
     if not isinstance(state, Mapping) or "version" not in state:
         _refuse("it is not what Loader.state_dict() returns")
-    if state["version"] != VERSION:
-        _refuse(f"its version is {state['version']!r}, and this release reads version {VERSION}")
-    if lacking := _FIELDS - set(state):
+    if state["version"] not in (1, VERSION):
+        _refuse(f"its version is {state['version']!r}, and this release reads 1 and {VERSION}")
+    fields = _FIELDS if state["version"] == 1 else _FIELDS | {"released_order", "last_rank"}
+    if lacking := fields - set(state):
         _refuse(f"it lacks {sorted(lacking)}")
     if not (
         are_counts([state["epoch"], state["rank"] or 0])

@@ -7,18 +7,21 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import cloudpickle
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from ..backends.ranks import Rank, assumed
 from ..dataset import TFRecordDataset
 from ..dataset.chain import current_layout
-from ..dataset.schedule import Position
+from ..plan.position import Position
+from ..stages.surroundings import Surroundings
 from .parcels import Note, Packer, Parcel, shared_bytes
 
 _MAILBOX_BYTES = 1 << 15
 
 
-class Shift(IterableDataset[Any]):
+class WorkerDataset(IterableDataset[Any]):
+    """Runs whichever pass `prepare` has named, in a worker or in the training process."""
+
     def __init__(
         self, dataset: Any, batched: Callable[[Any], Any], threads: int, depth: int
     ) -> None:
@@ -51,8 +54,8 @@ class Shift(IterableDataset[Any]):
             if isinstance(self._dataset, TFRecordDataset):
                 options = {"threads": self._threads, "depth": self._depth, "warn": warnings.append}
                 run = self._dataset._run(layout, position, **options)
-            for tag, batch in run or self._foreign(rank, position.epoch):
-                yield batch, note(has_batch=True, tag=tag)
+            for origin, batch in run or self._foreign(rank, position.epoch):
+                yield batch, note(has_batch=True, origin=origin)
         except Exception as error:
             yield None, note(error=error)
         else:
@@ -61,8 +64,7 @@ class Shift(IterableDataset[Any]):
     def _foreign(self, rank: Rank, epoch: int) -> Iterator[tuple[None, Any]]:
         if hasattr(self._dataset, "set_epoch"):
             self._dataset.set_epoch(epoch)
-        with assumed(rank):
-            items = iter(self._batched(self._dataset))
+        items = Surroundings(epoch).iterate(lambda: self._batched(self._dataset))
         while True:
             with assumed(rank):
                 item = next(items, self)
@@ -80,6 +82,12 @@ class Shift(IterableDataset[Any]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         for name, value in state.items():
             setattr(self, name, cloudpickle.loads(value) if isinstance(value, bytes) else value)
+
+
+def has_lost_a_worker(loader: DataLoader[Any]) -> bool:
+    """Persistent workers may die during a training step, where torch raises past us."""
+    workers = getattr(loader._iterator, "_workers", ())
+    return not all(worker.is_alive() for worker in workers)
 
 
 def with_last_marked(parcels: Iterator[Parcel]) -> Generator[Parcel, None, None]:

@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from .order import UNCOUNTED, Order, Visit
-from .steps import Cut, Layout, dealt
+from .steps import Layout, Partition, dealt
 
 
 class Line(Protocol):
@@ -54,21 +54,27 @@ class Remainder:
     """What is left of a line after each rank took `steps` steps: a line for another layout."""
 
     def __init__(
-        self, line: Line, cut: Cut, steps: int, order_of: Callable[[list[Visit], int, int], Order]
+        self,
+        line: Line,
+        partition: Partition,
+        steps: int,
+        order_of: Callable[[list[Visit], int, int], Order],
     ) -> None:
-        self._line, self._cut = line, cut
+        self._line, self._partition = line, partition
 
         @cache
         def order(consumer: int) -> Order:
-            rank, worker = divmod(consumer, cut.workers)
-            return order_of(line.between(*cut.span(rank, worker)), rank, worker)
+            rank, worker = divmod(consumer, partition.workers)
+            return order_of(line.between(*partition.span(rank, worker)), rank, worker)
 
         self._order = order
-        consumers = [(r, w) for r in range(cut.ranks) for w in range(cut.workers)]
-        self._done = [cut.taken(r, w, dealt(steps, w, cut.workers)) for r, w in consumers]
-        left = np.array([cut.size(r, w) for r, w in consumers]) - self._done
+        consumers = [(r, w) for r in range(partition.ranks) for w in range(partition.workers)]
+        self._done = [
+            partition.taken(r, w, dealt(steps, w, partition.workers)) for r, w in consumers
+        ]
+        left = np.array([partition.size(r, w) for r, w in consumers]) - self._done
         # The tail that the old layout would have dropped comes last, as one more consumer's.
-        self._starts = np.concatenate([[0], np.cumsum([*left, cut.dropped])])
+        self._starts = np.concatenate([[0], np.cumsum([*left, partition.dropped])])
         self.records = int(self._starts[-1])
 
     def between(self, start: int, stop: int) -> list[Visit]:
@@ -81,7 +87,7 @@ class Remainder:
                 first += self._done[consumer]
                 visits += self._order(consumer).delivered(first, first + count)
             else:
-                first += self._cut.records - self._cut.dropped
+                first += self._partition.records - self._partition.dropped
                 visits += self._line.between(first, first + count)
             start += count
         return visits

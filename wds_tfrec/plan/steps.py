@@ -34,7 +34,7 @@ def dealt(items: int, hand: int, hands: int) -> int:
 
 
 @dataclass(frozen=True)
-class Cut:
+class Partition:
     """A line of records, cut into one range per rank and these into whole batches per worker.
 
     Step s of a rank belongs to worker s mod `workers`.
@@ -77,6 +77,12 @@ class Cut:
         return (
             len(own) * self.batch - (steps - 2 in own) * moved - (steps - 1 in own) * (lack - moved)
         )
+
+    def shortened(self, rank: int, worker: int) -> tuple[tuple[int, int], ...]:
+        """Which of a worker's batches are not full, and how many records each lacks."""
+        last_two = range(self.quota(rank, worker))[-2:]
+        sizes = {n: self.taken(rank, worker, n + 1) - self.taken(rank, worker, n) for n in last_two}
+        return tuple((n, self.batch - size) for n, size in sizes.items() if size < self.batch)
 
     def size(self, rank: int, worker: int) -> int:
         return self.taken(rank, worker, self.records)

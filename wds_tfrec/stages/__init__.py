@@ -1,1 +1,1 @@
-"""What each verb of a pipeline does to the samples that pass through it."""
+"""What running verbs are made of: the rows that pass, their origins, and the counters."""

@@ -76,15 +76,6 @@ def _ragged(samples: Sequence[Any], name: str) -> CollationError:
     )
 
 
-def with_mask(batch: Any, real: int, size: int, *, listed: bool) -> Any:
-    mask = torch.from_numpy(np.arange(size) < real)
-    if isinstance(batch, dict):
-        return {**batch, "__mask__": mask}
-    if isinstance(batch, (tuple, list)) and not listed:
-        return (*batch, mask)
-    return batch, mask
-
-
 def rows_of(batch: Any) -> Iterator[Any]:
     batch = tuple(batch) if isinstance(batch, list) else batch
     if len(lengths := _lengths(batch)) != 1:

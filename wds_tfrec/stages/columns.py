@@ -9,27 +9,21 @@ import numpy as np
 import torch
 
 from ..features.parsers import WHOLE_SAMPLES
+from ..reading.samples import key_of, names_of
 from .collation import collate
-
-
-def key_of(shard: int, number: int) -> str:
-    return f"{shard}:{number}"
-
-
-def origin(place: list[int], urls: Sequence[str]) -> dict[str, str]:
-    return {"__url__": urls[place[0]], "__key__": key_of(place[0], place[1])}
+from .origins import NO_ROWS
 
 
 class Columns:
     """Slices, adds and multiplies like the list of samples that it stands for."""
 
-    __slots__ = ("places", "values")
+    __slots__ = ("origins", "values")
 
-    def __init__(self, values: dict[str, Any], places: np.ndarray) -> None:
-        self.values, self.places = values, places
+    def __init__(self, values: dict[str, Any], origins: np.ndarray) -> None:
+        self.values, self.origins = values, origins
 
     def __len__(self) -> int:
-        return len(self.places)
+        return len(self.origins)
 
     @property
     def nbytes(self) -> int:
@@ -37,7 +31,7 @@ class Columns:
 
     def __getitem__(self, rows: slice) -> Columns:
         return Columns(
-            {key: column[rows] for key, column in self.values.items()}, self.places[rows]
+            {key: column[rows] for key, column in self.values.items()}, self.origins[rows]
         )
 
     def __add__(self, other: Columns) -> Columns:
@@ -50,12 +44,12 @@ class Columns:
     def concat(parts: list[Columns]) -> Columns:
         parts = [part for part in parts if len(part)]
         if len(parts) <= 1:
-            return parts[0] if parts else Columns({}, np.empty((0, 4), np.int64))
+            return parts[0] if parts else Columns({}, NO_ROWS)
         layout = parts[0]._layout()
         if any(part._layout() != layout for part in parts[1:]):
-            parts = [Columns({WHOLE_SAMPLES: part._rows()}, part.places) for part in parts]
+            parts = [Columns({WHOLE_SAMPLES: part._rows()}, part.origins) for part in parts]
         values = {key: _join([part.values[key] for part in parts]) for key in parts[0].values}
-        return Columns(values, np.concatenate([part.places for part in parts]))
+        return Columns(values, np.concatenate([part.origins for part in parts]))
 
     @property
     def is_uneven(self) -> bool:
@@ -63,8 +57,8 @@ class Columns:
         return WHOLE_SAMPLES in self.values
 
     def samples(self, urls: Sequence[str]) -> Iterator[tuple[list[int], dict[str, Any]]]:
-        for place, row in zip(self.places.tolist(), self._rows(), strict=True):
-            yield place, row | origin(place, urls)
+        for origin, row in zip(self.origins.tolist(), self._rows(), strict=True):
+            yield origin, row | names_of(origin, urls)
 
     def batch(self, urls: Sequence[str]) -> dict[str, Any]:
         """What `collate` makes of the same samples."""
@@ -72,8 +66,8 @@ class Columns:
             key: torch.from_numpy(column) if type(column) is np.ndarray else _collate(column, key)
             for key, column in self.values.items()
         }
-        batch["__url__"] = Names(self.places, urls)
-        batch["__key__"] = Names(self.places, None)
+        batch["__url__"] = Names(self.origins, urls)
+        batch["__key__"] = Names(self.origins, None)
         return batch
 
     def _rows(self) -> list[dict[str, Any]]:
@@ -108,27 +102,27 @@ def _join(columns: list[Any]) -> Any:
 class Names(Sequence[str]):
     """A batch's keys or URLs, which are only spelled out if someone looks."""
 
-    __slots__ = ("_places", "_urls")
+    __slots__ = ("_origins", "_urls")
 
-    def __new__(cls, places: Any, *urls: Any) -> Any:
+    def __new__(cls, origins: Any, *urls: Any) -> Any:
         # Lightning, torch and others rebuild any sequence as `type(sequence)(items)`.
-        return super().__new__(cls) if urls else list(places)
+        return super().__new__(cls) if urls else list(origins)
 
-    def __init__(self, places: np.ndarray, urls: Sequence[str] | dict[int, str] | None) -> None:
-        self._places, self._urls = places, urls
+    def __init__(self, origins: np.ndarray, urls: Sequence[str] | dict[int, str] | None) -> None:
+        self._origins, self._urls = origins, urls
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._origins)
 
     def __iter__(self) -> Iterator[str]:
         if self._urls is None:
-            return (key_of(shard, number) for shard, number in self._places[:, :2].tolist())
-        return map(self._urls.__getitem__, self._places[:, 0].tolist())
+            return (key_of(shard, number) for shard, number in self._origins[:, :2].tolist())
+        return map(self._urls.__getitem__, self._origins[:, 0].tolist())
 
     def __getitem__(self, rows: Any) -> Any:
         if isinstance(rows, slice):
-            return list(Names(self._places[rows], self._urls))
-        return next(iter(Names(self._places[[int(rows)]], self._urls)))
+            return list(Names(self._origins[rows], self._urls))
+        return next(iter(Names(self._origins[[int(rows)]], self._urls)))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, (list, Names)) and list(self) == list(other)
@@ -143,7 +137,7 @@ class Names(Sequence[str]):
         return repr(list(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        places, urls = self._places[:, :2], self._urls
+        origins, urls = self._origins[:, :2], self._urls
         if urls is not None:
-            urls = {shard: urls[shard] for shard in set(places[:, 0].tolist())}
-        return Names, (places, urls)
+            urls = {shard: urls[shard] for shard in set(origins[:, 0].tolist())}
+        return Names, (origins, urls)

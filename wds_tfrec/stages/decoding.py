@@ -14,7 +14,7 @@ from webdataset import autodecode
 
 from ..errors import DataError, ParseError
 from ..images import open_image, sniff
-from .verbs import Handler
+from .tally import Handler
 
 Decoder = Callable[[str, bytes], Any]
 

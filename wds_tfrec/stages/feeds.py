@@ -6,18 +6,19 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
-Opened = tuple[int, Iterator[Any]]  # how many items were skipped, and the others
-
 
 class ItemFeed:
+    """Over single items. `take` gives a list of them."""
+
     def __init__(self, items: Iterator[Any]) -> None:
         self._items = items
 
     def take(self, count: int) -> Any:
         return list(islice(self._items, count))
 
-    def discard(self, count: int) -> int:
-        return sum(1 for _ in islice(self._items, count))
+    def pieces(self, count: int) -> Iterator[tuple[Any, int]]:
+        """Up to `count` rows, as the stream had them, and how many each piece holds."""
+        return ((item, 1) for item in islice(self._items, count))
 
     def rest(self) -> Iterator[Any]:
         return self._items
@@ -45,24 +46,28 @@ class BlockFeed:
         return len(self._block) - self._used
 
     def take(self, count: int) -> Any:
-        parts = []
-        while count and (rows := min(self.ready(), count)):
-            is_whole = rows == len(self._block)
-            parts.append(self._block if is_whole else self._block[self._used : self._used + rows])
-            self._used += rows
-            count -= rows
+        parts = [part for part, _ in self.pieces(count)]
         return parts[0] if len(parts) == 1 else self._concat(parts)
 
-    def discard(self, count: int) -> int:
-        done = 0
-        while done < count and (rows := min(self.ready(), count - done)):
-            self._used += rows
-            done += rows
-        return done
+    def pieces(self, count: int) -> Iterator[tuple[Any, int]]:
+        while count and (rows := min(self.ready(), count)):
+            count -= rows
+            yield self._cut_off(rows), rows
 
     def rest(self) -> Iterator[Any]:
         while rows := self.ready():
-            yield self.take(rows)
+            yield self._cut_off(rows)
+
+    def _cut_off(self, rows: int) -> Any:
+        block, start = self._block, self._used
+        self._used += rows
+        if self._used == len(block):  # it may be large, so it is not kept
+            self._block, self._used = (), 0
+        return block if rows == len(block) else block[start : start + rows]
 
 
 Feed = ItemFeed | BlockFeed
+
+
+def discard(feed: Feed, count: int) -> int:
+    return sum(rows for _, rows in feed.pieces(count))

@@ -7,15 +7,24 @@ from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any, TypeVar
 
+import webdataset as wds
+
 from ..errors import DataError
-from ..stages.verbs import Handler
+from .origins import Origin, repeats_in, rows_in
 
 T = TypeVar("T")
+Handler = Callable[[Exception], bool]
 
 COUNTERS = ("records", "bytes", "skips", "lost", "filtered", "repeats", "padded", "dropped")
 
 
+def is_strict(handler: Handler) -> bool:
+    return handler in (wds.reraise_exception, wds.filters.reraise_exception)
+
+
 class Tally:
+    """Counters, times and warnings, which are only reported, and the cap on skips."""
+
     def __init__(self, warn: Callable[[str], None], max_skips: int) -> None:
         self.counts: Counter[str] = Counter()
         self.seconds: dict[str, float] = {}
@@ -24,11 +33,9 @@ class Tally:
         self._timed = 0.0
         self.skips_in_lap = 0
 
-    def forget_replay(self) -> None:
-        """What a resume passed over is not this pass's work, but a loss there shifts all after."""
-        losses = self.counts["skips"] + self.counts["filtered"]
-        self.counts.clear()
-        self.counts["lost_in_replay"] = losses
+    def remove(self, reason: str, origin: Origin) -> None:
+        """Counts an item that goes no further. Repeats in it were never part of the epoch."""
+        self.counts[reason] += rows_in(origin) - repeats_in(origin)
 
     def warn(self, message: str) -> None:
         if message not in self._warned:

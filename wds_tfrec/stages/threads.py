@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import partial
 from itertools import islice
+from queue import SimpleQueue
+from threading import Lock, Thread
 from typing import Any, TypeVar
-
-from ..format import Records
 
 T = TypeVar("T")
 
@@ -21,20 +21,33 @@ _MAX_BYTES_AHEAD = 256 << 20
 
 
 class _Task:
-    def __init__(self, executor: ThreadPoolExecutor, work: Callable[[], Any]) -> None:
-        self._work = work
-        self.future = executor.submit(work)
+    """Work that is done once, by whichever thread comes first."""
 
-    def take_over(self) -> bool:
+    def __init__(self, work: Callable[[], Any]) -> None:
+        self._work: Callable[[], Any] | None = work
+        self._claim = Lock()
+        self.future: Future[Any] = Future()
+
+    def take(self) -> Callable[[], Any] | None:
+        with self._claim:
+            work, self._work = self._work, None
+        return work
+
+    def run(self) -> bool:
         """Does the work on this thread, unless another has started on it."""
-        if not self.future.cancel():
+        if (work := self.take()) is None:
             return False
-        self.future = Future()
         try:
-            self.future.set_result(self._work())
+            self.future.set_result(work())
         except Exception as error:
             self.future.set_exception(error)
         return True
+
+
+def _serve(queue: SimpleQueue[_Task | None]) -> None:
+    while task := queue.get():
+        task.run()
+        del task  # its result may be large
 
 
 class Pool:
@@ -44,12 +57,13 @@ class Pool:
     """
 
     def __init__(self, threads: int, depth: int) -> None:
-        self._executor = ThreadPoolExecutor(threads - 1, "wds_tfrec") if threads > 1 else None
+        self._helpers, self._started = threads - 1, 0
+        self._queue: SimpleQueue[_Task | None] = SimpleQueue()
         self._most_ahead = threads * depth
         self._tasks: dict[_Task, None] = {}  # whose results are still to be fetched, oldest first
 
     def __bool__(self) -> bool:
-        return self._executor is not None
+        return self._helpers > 0
 
     def ahead(self, items: Iterator[T], is_slow: Callable[[], bool]) -> Iterator[T]:
         """Stays one item ahead, from the moment that this is worth a thread."""
@@ -65,7 +79,8 @@ class Pool:
             yield ready.pop()
             ready = self._result(task)
 
-    def map(self, work: Callable[[Records], T], blocks: Iterator[Records]) -> Iterator[T]:
+    def map(self, work: Callable[[Any], T], blocks: Iterator[Any]) -> Iterator[T]:
+        """`work` for each block, which has `nbytes`."""
         if not self:
             yield from map(work, blocks)
             return
@@ -73,12 +88,12 @@ class Pool:
         error: Exception | None = None
         while True:
             try:
-                records = next(blocks, None)
+                block = next(blocks, None)
             except Exception as raised:
-                records, error = None, raised
-            if records is None:
+                block, error = None, raised
+            if block is None:
                 break
-            pending.append((self._submit(partial(work, records)), records.nbytes))
+            pending.append((self._submit(partial(work, block)), block.nbytes))
             while len(pending) > self._most_ahead or (
                 len(pending) > 1 and sum(nbytes for _, nbytes in pending) > _MAX_BYTES_AHEAD
             ):
@@ -89,18 +104,25 @@ class Pool:
             raise error
 
     def close(self) -> None:
+        # No waiting: the garbage collector may call this on one of the pool's own threads.
+        for task in self._tasks:
+            task.take()
         self._tasks.clear()
-        if self._executor:
-            # No waiting: the garbage collector may call this on one of the pool's own threads.
-            self._executor.shutdown(wait=False, cancel_futures=True)
+        for _ in range(self._started):
+            self._queue.put(None)
 
     def _submit(self, work: Callable[[], Any]) -> _Task:
-        assert self._executor
-        self._tasks[task := _Task(self._executor, work)] = None
+        self._tasks[task := _Task(work)] = None
+        self._queue.put(task)
+        if self._started < min(self._helpers, len(self._tasks)):
+            self._started += 1
+            # Daemons, since one that waits on a stalled source must not hold up the exit.
+            name = f"wds_tfrec_{self._started}"
+            Thread(target=_serve, args=(self._queue,), name=name, daemon=True).start()
         return task
 
     def _result(self, task: _Task) -> Any:
-        while not task.future.done() and any(each.take_over() for each in (task, *self._tasks)):
+        while not task.future.done() and any(each.run() for each in (task, *self._tasks)):
             pass
         del self._tasks[task]
         return task.future.result()

@@ -1,0 +1,108 @@
+"""A compiled chain."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..features import Parser
+from ..stages.tally import is_strict
+from ..verbs.base import Verb
+from ..verbs.batched import Batched
+from ..verbs.repeat import Repeat
+from ..verbs.shuffle import Shuffle
+from ..verbs.with_epoch import WithEpoch
+from .recipe import Recipe
+
+
+class Step(NamedTuple):
+    verb: Verb
+    label: str  # names it for seeds, so that adding a verb of another kind changes no order
+    gives_columns: bool = False
+    carries_mask: bool = False
+
+
+class FastPath(NamedTuple):
+    parser: Parser  # with any `pad_to` built in
+    batch: int
+
+
+@dataclass(frozen=True)
+class Program:
+    """The steps that will run, and all that others need to know of them, for any layout."""
+
+    recipe: Recipe
+    window: Shuffle | None  # the shuffle that the source does
+    steps: tuple[Step, ...]
+    described: tuple[str, ...]  # each verb after the window, for saved states
+    shuffles_shards: bool
+    fast: FastPath | str  # or else the reason against it
+    # The verbs that count items, with their places in `steps`, or -1.
+    batcher: Batched | None  # the first that no `unbatched` undoes: its batches are the steps
+    batcher_place: int
+    epoch: WithEpoch | None
+    epoch_place: int
+    repeat: Repeat | None
+    repeat_place: int
+    pads_to_epoch: bool  # whether `with_epoch` counts the batcher's own padded batches
+    keeps_order: bool  # whether the rows of the steps are the source's, in its order
+    collates_last: bool  # whether our collation makes each item, and no user's code follows
+    obstacle_to_resuming: str
+
+    @property
+    def batch(self) -> int:
+        return self.batcher.size if self.batcher else 1
+
+    @property
+    def lanes(self) -> int:
+        """How many shards a consumer reads at once."""
+        if self.recipe.interleave or not self.shuffles_shards:
+            return self.recipe.interleave or 1
+        # A large buffer holds whole shards, and only more lanes mix it further. Remote lanes are
+        # dear, since each reads megabytes ahead.
+        size = self.window.size if self.window and not self.window.max_bytes else 0
+        return min(max(size // 16, 8), 64 if self.recipe.catalog.is_local else 8)
+
+    @property
+    def is_endless(self) -> bool:
+        is_cut = self.epoch_place > self.repeat_place
+        return self.repeat is not None and self.repeat.times is None and not is_cut
+
+    @property
+    def rounds(self) -> int:
+        """The times of a `repeat` that only makes the line longer, as nothing before it counts."""
+        if self.repeat is None or self.repeat.times is None:
+            return 1
+        counting = [place for place in (self.batcher_place, self.epoch_place) if place >= 0]
+        return self.repeat.times if all(self.repeat_place < place for place in counting) else 1
+
+    @property
+    def may_drop(self) -> bool:
+        """Whether losing samples is part of the design; a `map` that returns None is not."""
+        drops = any(step.verb.traits.drops for step in self.steps)
+        return drops or not is_strict(self.recipe.handler)
+
+    @property
+    def runs_user_code(self) -> bool:
+        in_verbs = any(step.verb.traits.runs_user_code for step in self.steps)
+        return in_verbs or self.recipe.parser_is_user_code
+
+    @property
+    def reorders(self) -> bool:
+        return any(step.verb.traits.reorders for step in self.steps)
+
+    def describe_order(self, version: int) -> str:
+        """All that decides which samples come when, as a state of this version says it."""
+        recipe = self.recipe
+        words = [
+            "records" if recipe.by_records else "shards",
+            "shardshuffle" if self.shuffles_shards else "",
+            f"interleave({self.lanes})",
+            "" if recipe.equal_steps else "unequal",
+            "" if recipe.selected is None else "shard_selection",
+            "shard_shuffle" if recipe.shard_shuffle else "",
+            self.window.describe() if self.window else "",
+            "parse" if version > 1 else "",
+            *self.described,
+        ]
+        return " ".join(filter(None, words))

@@ -1,0 +1,27 @@
+"""`repr(dataset)`."""
+
+from __future__ import annotations
+
+from ..errors import printable
+from .program import Program
+
+
+def summarise(name: str, program: Program) -> str:
+    """Reads and counts nothing."""
+    recipe, catalog = program.recipe, program.recipe.catalog
+    shards = f"{len(catalog.names)}, {catalog.names[0]}"
+    if len(catalog.names) > 1:
+        shards += f" ... {catalog.names[-1]}"
+    plan = "by records" if recipe.by_records else "by shards"
+    plan += ", with counts" if recipe.can_count else ", without counts"
+    plan += ", shards shuffled" if program.shuffles_shards else ", in the stored order"
+    head = ["read", *([program.window.describe()] if program.window else []), "parse"]
+    runs = head + [step.verb.describe() or step.verb.name for step in program.steps]
+    lines = {
+        "shards": shards,
+        "chain": " > ".join(verb.describe() or verb.name for verb in recipe.verbs) or "no verbs",
+        "plan": f"{plan}, {program.lanes} read at once",
+        "runs as": " > ".join(runs),
+        "fast path": f"no, since {program.fast}" if isinstance(program.fast, str) else "yes",
+    }
+    return "\n".join([name, *(f"  {key}: {printable(text)}" for key, text in lines.items())])

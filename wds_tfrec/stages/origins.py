@@ -1,0 +1,73 @@
+"""Where each item came from. An origin travels beside its value, through every stage."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..plan.position import Lap
+from ..plan.seeds import derive
+
+# For a sample, a list with these columns. For a batch, an array with a row for each real sample.
+Origin = Any
+SHARD, NUMBER, OFFSET, SIZE, ITEM, PASS, IS_REPEAT = range(WIDTH := 7)
+Item = tuple[Origin, Any]
+
+UNKNOWN = -1  # as the shard or the offset, after a stage that we can't see into
+NO_ITEM = -1  # the sample is a whole record
+NO_ROWS = np.empty((0, WIDTH), np.int64)
+
+
+def origins_of(places: np.ndarray, lap: Lap) -> np.ndarray:
+    """From `Records.places()`."""
+    origins = np.empty((len(places), WIDTH), np.int64)
+    origins[:, :ITEM] = places
+    origins[:, ITEM:] = NO_ITEM, lap.number, lap.is_spare
+    return origins
+
+
+def as_rows(origin: Origin) -> np.ndarray:
+    return np.reshape(origin, (-1, WIDTH))
+
+
+def rows_in(origin: Origin) -> int:
+    return len(origin) if isinstance(origin, np.ndarray) else 1
+
+
+def repeats_in(origin: Origin) -> int:
+    return int(origin[:, IS_REPEAT].sum()) if isinstance(origin, np.ndarray) else origin[IS_REPEAT]
+
+
+def joined(origins: Sequence[Origin]) -> np.ndarray:
+    if any(isinstance(origin, np.ndarray) for origin in origins[:1]):
+        return np.vstack(origins)
+    return np.array(origins, np.int64).reshape(-1, WIDTH)
+
+
+def located(origin: Origin, names: list[str]) -> tuple[str | None, int | None, int | None]:
+    """A sample's URL, record number and byte offset, as far as they are known."""
+    if not isinstance(origin, list) or not 0 <= origin[SHARD] < len(names):
+        return None, None, None
+    offset = origin[OFFSET]
+    return names[origin[SHARD]], origin[NUMBER], None if offset == UNKNOWN else offset
+
+
+def digest(origin: Origin) -> int:
+    """Saved states hold it."""
+    return derive(np.asarray(origin)[..., :ITEM].tolist()) >> 32
+
+
+def recovered(value: Any, serial: int, source: Origin) -> Origin:
+    """The origin as far as a sample's key still tells it. `serial` keeps its seed apart.
+
+    `source` is the origin of the input that it was made from, or of the latest one.
+    """
+    rows = as_rows(source)
+    marks = rows[-1, PASS:].tolist() if len(rows) else [0, 0]
+    key = value.get("__key__") if isinstance(value, dict) else None
+    shard, _, number = key.partition(":") if isinstance(key, str) else ("", "", "")
+    if shard.isdecimal() and number.isdecimal() and len(key or "") < 19:
+        return [int(shard), int(number), UNKNOWN, serial, NO_ITEM, *marks]
+    return [UNKNOWN, UNKNOWN, UNKNOWN, serial, NO_ITEM, *marks]

@@ -1,0 +1,148 @@
+"""`batched` and `listed`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import count, repeat
+from typing import Any
+
+import numpy as np
+
+from ..errors import DataError
+from ..plan.position import Lap
+from ..plan.steps import ceil_div
+from ..stages.collation import CollationError, collate
+from ..stages.columns import Columns
+from ..stages.masks import with_mask
+from ..stages.origins import IS_REPEAT, Item, joined, located, repeats_in, rows_in
+from ..stages.randomness import seeded_aside
+from .base import Count, Node, Opened, Traits, Verb, feed_of
+from .each_item import EachItem
+from .laps import open_not_empty
+
+_MASKED_BATCHES_A_LAP = 256  # a lap must end, in case a later stage drops them all
+
+
+@dataclass(frozen=True)
+class Batched(Verb):
+    """Groups items in their order. With `pad`, its mask is true only for rows that are due."""
+
+    name = "batched"
+    size: int
+    collation: Callable[[list[Any]], Any] | None
+    partial: bool
+    pad: bool
+    # Set by compiling:
+    is_undone: bool = False  # by a later `unbatched`, so no one sees its mask
+    shortened: tuple[tuple[int, int], ...] = ()  # (batch, rows that it lacks), for equal steps
+    renamings: tuple[EachItem, ...] = ()  # on the fast path, they apply to whole batches
+
+    @property
+    def traits(self) -> Traits:
+        is_ours = self.collation in (None, collate)
+        return Traits(drops=False, reorders=False, runs_user_code=not is_ours)
+
+    def output_count(self, inputs: Count) -> Count:
+        if inputs.items is None:
+            return Count(None)
+        batches = self._batches_of(inputs.items + self._lack_before(inputs.items))
+        kept = _first(inputs, batches * self.size)
+        return Count(batches, None if self.pad else kept, None if self.shortened else self.size)
+
+    def describe(self) -> str:
+        tail = ", pad=True" if self.pad else "" if self.partial else ", partial=False"
+        return f"batched({self.size}{tail})"
+
+    def open(self, node: Node, lap: Lap, skip: int) -> Opened:
+        if self.pad and not self.is_undone and lap.fills is not None:
+            skip = min(skip, _MASKED_BATCHES_A_LAP)
+            return skip, self._masked(node, lap.fills, _MASKED_BATCHES_A_LAP - skip)
+        lack = self._lack_before(skip)
+        skipped, items = node.inputs.open(lap, skip * self.size - lack)
+        return self._batches_of(skipped + lack), node.timed(self._batches(node, items, skip))
+
+    def _batches_of(self, items: int) -> int:
+        return ceil_div(items, self.size) if self.partial else items // self.size
+
+    def _lack_before(self, batch: int) -> int:
+        return sum(lack for number, lack in self.shortened if number < batch)
+
+    def _batches(self, node: Node, items: Iterator[Any], first: int) -> Iterator[Item]:
+        feed, lacks = feed_of(node.inputs, items), dict(self.shortened)
+        for number in count(first):
+            if not len(rows := feed.take(self.size - lacks.get(number, 0))):
+                return
+            if not self.partial and len(rows) < self.size:
+                node.consumer.tally.remove("dropped", _origins(rows))
+            elif self.pad and not self.is_undone:
+                yield self._batch(node, *_due_first(rows))
+            else:
+                yield self._batch(node, rows, len(rows))
+
+    def _masked(self, node: Node, lap: Lap, batches: int) -> Iterator[Item]:
+        """Batches that are all padding: copies of one row from anywhere in the data."""
+        counts = node.consumer.tally.counts
+        before = counts.copy()
+        # With its own seed, so that it is the same whichever step first needs it.
+        with seeded_aside(node.consumer.seed_for(lap, "stand-in")):
+            row = feed_of(node.inputs, open_not_empty(node.inputs, lap, 0)[1]).take(1)
+        counts.clear()
+        counts.update(before)
+        for rows in repeat(row, batches):
+            yield self._batch(node, rows, 0)
+
+    def _batch(self, node: Node, rows: Any, real: int) -> Item:
+        if self.pad and len(rows) < self.size:
+            rows = rows + rows[-1:] * (self.size - len(rows))
+        origins = _origins(rows[:real] if real < len(rows) else rows)
+        try:
+            if isinstance(rows, Columns):
+                batch = self._from_columns(node, rows)
+            else:
+                batch = (self.collation or list)([value for _, value in rows])
+        except CollationError as error:
+            place = located(_origins(rows)[0].tolist(), node.consumer.names)
+            raise DataError(f"the batch that starts here is uneven. {error}", *place) from None
+        if not self.pad:
+            return origins, batch
+        node.consumer.tally.counts["padded"] += 0 if self.is_undone else self.size - real
+        return origins, with_mask(batch, real, self.size, listed=self.collation is None)
+
+    def _from_columns(self, node: Node, rows: Columns) -> Any:
+        def renamed(items: Iterator[Item]) -> list[Any]:
+            for verb in self.renamings:
+                step = Node(verb, verb.name, node.inputs, node.consumer, False, False)
+                items = verb.outputs(step, Lap(), items)
+            return [value for _, value in items]
+
+        if rows.is_uneven:  # the renamings may yet leave out what differs
+            return collate(renamed(rows.samples(node.consumer.names)))
+        batch = rows.batch(node.consumer.names)
+        # A key that the batch lacks is one that its first record lacks, so errors name that.
+        return renamed(iter([(rows.origins[0].tolist(), batch)]))[0] if self.renamings else batch
+
+
+def _origins(rows: Any) -> np.ndarray:
+    return rows.origins if isinstance(rows, Columns) else joined([origin for origin, _ in rows])
+
+
+def _due_first(rows: Any) -> tuple[Any, int]:
+    """The rows with any repeats moved to the end, and how many come before these."""
+    if isinstance(rows, Columns):  # nothing has reordered them, so repeats come last
+        return rows, len(rows) - int(rows.origins[:, IS_REPEAT].sum())
+    if any(0 < repeats_in(origin) < rows_in(origin) for origin, _ in rows):
+        raise ValueError(
+            "A batch with some repeated rows is batched again with pad=True, whose mask can't say "
+            "so. Give pad=True to the first batched."
+        )
+    due = [row for row in rows if not repeats_in(row[0])]
+    return due + [row for row in rows if repeats_in(row[0])], len(due)
+
+
+def _first(count: Count, items: int) -> Count:
+    if count.items is None or items >= count.items:
+        return count
+    if count.contents is None or count.batch_size is None:
+        return Count(items)
+    return Count(items, _first(count.contents, items * count.batch_size), count.batch_size)

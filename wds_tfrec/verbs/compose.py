@@ -1,0 +1,124 @@
+"""`compose`."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice, tee
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+import webdataset as wds
+
+from ..plan.position import Lap
+from ..stages.masks import MaskWatch
+from ..stages.origins import IS_REPEAT, NO_ROWS, Item, recovered, repeats_in
+from ..stages.randomness import seeded_aside
+from ..stages.surroundings import Surroundings, distant_epoch
+from .base import Count, Node, Opened, Traits, Verb
+
+_COMPARED_OUTPUTS = 64
+
+
+@dataclass(frozen=True)
+class Compose(Verb):
+    """Any function from an iterator to an iterator. Only a sample's key tells its origin."""
+
+    name = "compose"
+    stage: Any
+    precedes_padding: bool = False  # set by compiling
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(drops=False, reorders=True, runs_user_code=True)
+
+    def output_count(self, inputs: Count) -> Count:
+        return Count(None)
+
+    def describe(self) -> str:
+        return "compose"
+
+    @property
+    def is_unseeded_shuffle(self) -> bool:
+        """The usual stage that can't be replayed, which is known without running it."""
+        is_shuffle = getattr(self.stage, "f", None) is wds.shuffle.f
+        options = getattr(self.stage, "kw", {})
+        return is_shuffle and options.get("seed") is None and options.get("rng") is None
+
+    def open(self, node: Node, lap: Lap, skip: int) -> Opened:
+        consumer = node.consumer
+        if any(consumer.position.received) and node.label not in consumer.trusted:
+            self._check_repeatable(node, lap)
+            consumer.trusted.add(node.label)
+        return 0, node.timed(self._outputs(node, lap, node.inputs.open(lap, 0)[1]))
+
+    def _outputs(self, node: Node, lap: Lap, items: Iterator[Item]) -> Iterator[Item]:
+        watch, latest = MaskWatch("compose"), NO_ROWS
+
+        def values() -> Iterator[Any]:
+            nonlocal latest
+            for origin, value in items:
+                latest = origin
+                if not lap.is_spare and (repeats := repeats_in(origin)):
+                    self._lose_sight_of(repeats, node)
+                yield watch.given(value) if node.carries_mask else value
+
+        for serial, value in enumerate(_run(self.stage, values(), node, lap)):
+            origin = recovered(value, serial, latest)
+            origin[IS_REPEAT] = int(lap.is_spare)
+            yield origin, watch.checked(value, has_same_rows=False)
+
+    def _lose_sight_of(self, repeats: int, node: Node) -> None:
+        if self.precedes_padding:
+            raise ValueError(
+                "Repeats that fill an epoch pass through compose, so pad=True can't mask them. "
+                "Put with_epoch after batched."
+            )
+        node.consumer.tally.counts["repeats"] += repeats
+
+    def _check_repeatable(self, node: Node, lap: Lap) -> None:
+        """Runs two copies of the stage on the same inputs, since a resume replays it."""
+        try:
+            pickled = cloudpickle.dumps(self.stage)
+        except Exception:
+            return  # running the stage itself could disturb a state that it keeps
+        results = []
+        for items in tee(node.inputs.open(lap, 0)[1]):
+            values = (copy.copy(value) if type(value) is dict else value for _, value in items)
+            with seeded_aside(node.consumer.seed_for(lap, "trial")):
+                outputs = _run(cloudpickle.loads(pickled), values, node, lap)
+                results.append([_mark(value) for value in islice(outputs, _COMPARED_OUTPUTS)])
+        if results[0] != results[1]:
+            raise ValueError(
+                "Can't resume exactly: a stage in compose gives other samples each time it runs. "
+                "Seed it, use workers (which seed `random`, NumPy and torch), or use a verb such "
+                "as .shuffle(n) in its place."
+            )
+
+
+def _run(stage: Any, values: Iterator[Any], node: Node, lap: Lap) -> Iterator[Any]:
+    position = node.consumer.position
+
+    def start() -> Iterator[Any]:
+        return iter(wds.DataPipeline().invoke(stage, values))
+
+    if position.is_released_order:
+        return start()
+    epoch = distant_epoch(position.epoch, lap.path) if lap.path else position.epoch
+    return Surroundings(epoch).iterate(start)
+
+
+def _mark(value: Any) -> Any:
+    """What tells an item from others: its key, or else its content."""
+    if isinstance(value, Mapping):
+        key = value.get("__key__")
+        return str(key) if key is not None else [_mark(part) for part in value.values()]
+    if isinstance(value, (list, tuple)):
+        return [_mark(part) for part in value]
+    if isinstance(value, (np.ndarray, torch.Tensor)):
+        flat = value.reshape(-1)
+        return str(flat[:: len(flat) // 256 + 1].tolist())
+    return str(value) if isinstance(value, (str, bytes, int, float, np.generic)) else None

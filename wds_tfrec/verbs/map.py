@@ -1,0 +1,35 @@
+"""`map`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ..stages.tally import is_strict
+from .base import Traits
+from .each_item import DROP, Draws, EachItem
+
+
+@dataclass(frozen=True)
+class Map(EachItem):
+    """Gives what the function returns, with the sample's key. None drops the sample."""
+
+    name = "map"
+    function: Callable[..., Any]
+    takes_rng: bool
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(drops=not is_strict(self.handler), reorders=False, runs_user_code=True)
+
+    def describe(self) -> str:
+        return ""
+
+    def apply(self, value: Any, draws: Draws) -> Any:
+        result = self.function(value, draws()) if self.takes_rng else self.function(value)
+        if result is None:
+            return DROP
+        if isinstance(value, dict) and isinstance(result, dict):
+            result["__key__"] = value.get("__key__")
+        return result

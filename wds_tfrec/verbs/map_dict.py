@@ -1,0 +1,33 @@
+"""`map_dict`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..stages.tally import is_strict
+from .base import Traits
+from .each_item import Draws, EachItem
+
+
+@dataclass(frozen=True)
+class MapDict(EachItem):
+    """Replaces some values of a dict by what their functions return."""
+
+    name = "map_dict"
+    functions: Mapping[str, Callable[[Any], Any]]
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(drops=not is_strict(self.handler), reorders=False, runs_user_code=True)
+
+    def describe(self) -> str:
+        return ""
+
+    def apply(self, value: Any, draws: Draws) -> Any:
+        if not isinstance(value, dict):
+            raise TypeError(f"map_dict needs dict samples, not {type(value).__name__}")
+        for key, function in self.functions.items():
+            value[key] = function(value[key])
+        return value

@@ -1,0 +1,33 @@
+"""`map_tuple`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ..stages.tally import is_strict
+from .base import Traits
+from .each_item import Draws, EachItem
+
+
+@dataclass(frozen=True)
+class MapTuple(EachItem):
+    """Replaces the first values of a tuple by what their functions return. None keeps one."""
+
+    name = "map_tuple"
+    functions: tuple[Callable[[Any], Any] | None, ...]
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(drops=not is_strict(self.handler), reorders=False, runs_user_code=True)
+
+    def describe(self) -> str:
+        return ""
+
+    def apply(self, value: Any, draws: Draws) -> Any:
+        if not isinstance(value, (tuple, list)):
+            raise TypeError(f"map_tuple needs tuples, not {type(value).__name__}: use to_tuple")
+        pairs = zip(self.functions, value, strict=False)
+        changed = [part if function is None else function(part) for function, part in pairs]
+        return (*changed, *value[len(changed) :])

@@ -1,0 +1,29 @@
+"""`pad_to`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..features import Padding
+from ..stages.tally import is_strict
+from .base import Traits
+from .each_item import Draws, EachItem
+
+
+@dataclass(frozen=True)
+class PadTo(EachItem):
+    """Gives features a fixed length. The parser does it instead where it can."""
+
+    name = "pad_to"
+    padding: Padding
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(drops=not is_strict(self.handler), reorders=False, runs_user_code=False)
+
+    def describe(self) -> str:
+        return ""
+
+    def apply(self, value: Any, draws: Draws) -> Any:
+        return self.padding.apply(value)

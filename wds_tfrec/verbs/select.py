@@ -1,0 +1,30 @@
+"""`select`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from .base import Traits
+from .each_item import DROP, Draws, EachItem
+
+
+@dataclass(frozen=True)
+class Select(EachItem):
+    """Keeps the items for which the predicate holds."""
+
+    name = "select"
+    predicate: Callable[..., Any]
+    takes_rng: bool
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(drops=True, reorders=False, runs_user_code=True)
+
+    def describe(self) -> str:
+        return "select"
+
+    def apply(self, value: Any, draws: Draws) -> Any:
+        is_kept = self.predicate(value, draws()) if self.takes_rng else self.predicate(value)
+        return value if is_kept else DROP

@@ -1,0 +1,72 @@
+"""`unbatched`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+from ..plan.position import Lap
+from ..stages.collation import rows_of
+from ..stages.masks import mask_of
+from ..stages.origins import WIDTH, Item, Origin, recovered, rows_in
+from .base import Count, Node, Opened, Traits, Verb
+from .batched import Batched
+
+
+@dataclass(frozen=True)
+class Unbatched(Verb):
+    """Gives the rows of batches or the items of lists, without any padding."""
+
+    name = "unbatched"
+    undoes: Batched | None = None  # set by compiling
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(drops=False, reorders=True, runs_user_code=False)
+
+    def output_count(self, inputs: Count) -> Count:
+        return inputs.contents or Count(None)
+
+    def describe(self) -> str:
+        return "unbatched"
+
+    def open(self, node: Node, lap: Lap, skip: int) -> Opened:
+        return 0, node.timed(self._rows(node.inputs.open(lap, 0)[1]))
+
+    def _rows(self, batches: Iterator[Item]) -> Iterator[Item]:
+        serials = count()
+        for origin, batch in batches:
+            values = self._real_rows(batch, origin)
+            if getattr(origin, "shape", None) == (len(values), WIDTH):
+                yield from zip(origin.tolist(), values, strict=True)
+            else:
+                yield from ((recovered(value, next(serials), origin), value) for value in values)
+
+    def _real_rows(self, batch: Any, origin: Origin) -> list[Any]:
+        made = self.undoes
+        mask = mask_of(batch) if made and made.pad else None
+        if made and made.collation is None and mask is not None and isinstance(batch[0], list):
+            batch = batch[0]
+        values = batch if self._lists_samples(batch, origin) else list(rows_of(batch))
+        if mask is not None and len(mask) == len(values):
+            return [value for value, is_real in zip(values, mask.tolist(), strict=True) if is_real]
+        if made and made.pad and len(values) == made.size and not isinstance(origin, list):
+            return values[: len(origin)]
+        return values
+
+    def _lists_samples(self, batch: Any, origin: Origin) -> bool:
+        """A list holds samples or, as torch's collation makes of tuples, columns."""
+        if not isinstance(batch, list):
+            return False
+        if self.undoes and self.undoes.collation is None:
+            return True
+        if not all(isinstance(part, dict) for part in batch):
+            return False
+        if not (self.undoes and batch):
+            return True
+        try:
+            return sum(1 for _ in rows_of(batch)) not in (rows_in(origin), self.undoes.size)
+        except (TypeError, ValueError):
+            return True

@@ -88,10 +88,11 @@ def test_a_source_that_cannot_seek_is_copied_from_an_offset_too(server, cache, s
     assert [path.read_bytes() for path in cache.glob("*.shard")] == [CONTENT]
 
 
-@pytest.mark.parametrize("kind", ["http", "gs", "s3", "pipe"])
+@pytest.mark.parametrize("kind", ["http", "beside a manifest", "gs", "s3", "pipe"])
 def test_copies_of_the_first_release_are_read(server, cache, kind):
     url, options, location = {
         "http": (f"{server.url}/b/x", {}, f"('{server.url}/b/x?', ([], None))"),
+        "beside a manifest": (f"{server.url}/b/x", {}, f"('{server.url}/b/./x?', ([], None))"),
         "gs": ("gs://b/x", gcs_options(server.url), f"('gs://b/x?', '{server.url}/storage/v1/')"),
         "s3": ("s3://b/x", s3_options(server.url), f"('s3://b/x?', '{server.url}')"),
         "pipe": ("pipe:false", {}, f"('pipe:false', '{os.getcwd()}')"),

@@ -17,7 +17,7 @@ from . import patterns
 from .cache import Cache, Entry, note_use
 from .pipes import PipeStream
 from .streams import FileStream
-from .urls import local_path, parent, redact, resolve, shown, unsigned
+from .urls import is_http, local_path, parent, redact, resolve, shown, split_query, unsigned
 
 if TYPE_CHECKING:
     from .remote import Remote
@@ -69,16 +69,17 @@ class Storage:
         `stop` is the offset up to which the caller expects to read: nothing beyond it is requested
         unless the caller does read on. Any thread may close a stream, even during a read.
         """
-        if entry := self._cache_entry(url):
+        entries = self._cache_entries(url)
+        for entry in entries:
             with contextlib.suppress(OSError):
                 copy = FileStream(io.FileIO(entry.whole_path), offset)
                 note_use(entry.whole_path)
                 return copy
-        return self._open_source(url, offset, stop, entry)
+        return self._open_source(url, offset, stop, entries[0] if entries else None)
 
     def forget(self, url: str) -> None:
         """Removes all that the cache holds of `url`."""
-        if entry := self._cache_entry(url):
+        for entry in self._cache_entries(url):
             entry.remove()
 
     def read_bytes(self, url: str, *, limit: int) -> bytes:
@@ -133,11 +134,18 @@ class Storage:
             return self._remote(url).open(offset, stop, entry)
         return FileStream(io.FileIO(path), offset)
 
-    def _cache_entry(self, url: str) -> Entry | None:
-        if self._cache and local_path(url) is None:
-            with contextlib.suppress(OSError):  # no client can be made, which the stream will say
-                return self._cache.entry(self._location(url))
-        return None
+    def _cache_entries(self, url: str) -> list[Entry]:
+        """Where `url` is cached now, and then where else an earlier release may have put it."""
+        if self._cache is None or local_path(url) is not None:
+            return []
+        spellings = [url]
+        if is_http(url):  # a shard beside its manifest was named "folder/./shard"
+            address, query = split_query(url)
+            spellings.append("/./".join(address.rsplit("/", 1)) + query)
+        try:
+            return [self._cache.entry(self._location(spelling)) for spelling in spellings]
+        except OSError:  # no client can be made, which the stream will say
+            return []
 
     def _location(self, url: str) -> str:
         """All that decides which bytes a URL names."""

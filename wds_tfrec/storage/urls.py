@@ -110,9 +110,9 @@ def resolve(folder_url: str, name: str) -> str:
     if (folder := local_path(folder_url)) is not None:
         return path_as_url(name if folder == "." else os.path.join(folder, name))
     name = posixpath.normpath(name)  # buckets take "." and ".." literally
-    while name.startswith("../"):
+    while name.partition("/")[0] == "..":
         folder_url, name = parent(folder_url), name[3:]
-    return remote_child(folder_url, name)
+    return folder_url if name in ("", ".") else remote_child(folder_url, name)
 
 
 def remote_child(folder_url: str, name: str) -> str:

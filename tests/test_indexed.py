@@ -1,8 +1,12 @@
+import random
+
 import pytest
+from servers import HttpServer
 from shards import ID, UNEVEN, flat, plain, steps, write_shards
 from torch.utils.data import DataLoader, DistributedSampler
 
 import wds_tfrec as wt
+from wds_tfrec.cli import main
 
 
 @pytest.fixture(scope="module")
@@ -50,3 +54,43 @@ def test_compressed_and_damaged_shards_are_loud(data):
         wt.IndexedDataset(data / "bad" / "cut-in-payload.tfrecord")
     with pytest.raises(wt.DataError, match="record 1, byte offset 77"):
         wt.IndexedDataset(data / "bad" / "flipped-payload.tfrecord")[1]
+
+
+@pytest.mark.parametrize("manifest", [None, [], ["--every-record"]])
+def test_a_remote_item_is_one_request_of_its_size(tmp_path, manifest):
+    generator = random.Random(0)
+    payloads = [generator.randbytes(size) for size in (5, 900, 5_000_000, 0, 70, 300_000)]
+    payloads += [b"small"] * 199  # so that an ordinary manifest lacks some offsets
+    with wt.TFRecordWriter(tmp_path / "s") as writer:
+        for payload in payloads:
+            writer.write({"b": payload})
+    if manifest is not None:
+        assert main(["index", f"{tmp_path}/s", "-o", f"{tmp_path}/m.json", *manifest]) == 0
+    with HttpServer(tmp_path) as server:
+        name = "s" if manifest is None else "m.json"
+        dataset = wt.IndexedDataset(f"{server.url}/{name}", features={"b": wt.Feature("bytes")})
+        assert (server.bytes_served < 9000) == bool(manifest)
+        server.log.clear()
+        assert [dataset[i]["b"] for i in range(len(dataset))] == payloads
+        assert len(server.log) == len(payloads)
+        assert server.bytes_served == (tmp_path / "s").stat().st_size
+
+
+@pytest.mark.parametrize(("records", "index"), [(6, 4), (4, 4), (3, 3)])
+def test_a_stale_manifest_is_loud(tmp_path, records, index):
+    [path] = write_shards(tmp_path, [5])
+    assert main(["index", path, "-o", f"{tmp_path}/m.json", "--every-record"]) == 0
+    write_shards(tmp_path, [records])
+    with pytest.raises(wt.DataError, match=f"record {index}"):
+        wt.IndexedDataset(f"{tmp_path}/m.json")[index]
+
+
+def test_every_record_with_empty_compressed_and_damaged_shards(urls, data, tmp_path):
+    options = ["-o", f"{tmp_path}/m.json", "--every-record"]
+    assert main(["index", *urls, *options]) == 0
+    assert flat(steps(wt.IndexedDataset(f"{tmp_path}/m.json"))) == list(range(1011))
+    assert flat(steps(wt.TFRecordDataset(f"{tmp_path}/m.json"))) == list(range(1011))
+    assert main(["index", f"{data}/bad/flipped-length.tfrecord", *options]) == 2
+    assert main(["index", f"{data}/gzip-plain-name.tfrecord", *options]) == 0
+    with pytest.raises(wt.DataError, match="Decompress"):
+        wt.IndexedDataset(f"{tmp_path}/m.json")

@@ -13,18 +13,22 @@ from torch.utils.data import Dataset
 
 from .errors import DataError
 from .features import make_parser
-from .format import read_frame
-from .manifest import Catalog, scan_shard
+from .format import MAX_RECORD_SIZE, read_frame
+from .manifest import Catalog, Extent, scan_shard
 from .manifest.counting import in_parallel
 from .plan.seeds import derive
 from .reading.samples import sample_of
-from .storage import Storage
+from .storage import Storage, redact
+from .storage.streams import MAX_RUN_BYTES
+
+_TO_THE_END = -1  # a manifest does not say where a shard's last record ends
 
 
 class IndexedDataset(Dataset[Any]):
     """`len` and `[i]`, for `DistributedSampler` and any other sampler.
 
-    It walks the shards once, and keeps 8 bytes a record. It holds no open file.
+    It walks each shard once, unless a manifest has the offsets of all its records, and keeps
+    8 bytes a record. It holds no open file.
     """
 
     def __init__(
@@ -42,7 +46,12 @@ class IndexedDataset(Dataset[Any]):
         self._parser, self._transform = make_parser(features, parse), transform
         self._seed, self._verify = operator.index(seed), verify
         self._epoch = torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()
-        self._bounds = list(in_parallel(self._frame_bounds, self._catalog.urls))
+        shards = self._catalog.urls
+        extents = dict(zip(shards, self._catalog.extents or (), strict=False))
+        self._catalog.extents = None  # as lists, their offsets take five times the memory
+        self._bounds = list(
+            in_parallel(lambda url: self._frame_bounds(url, extents.get(url)), shards)
+        )
         self._firsts = np.cumsum([0, *(len(bounds) - 1 for bounds in self._bounds)])
 
     def set_epoch(self, epoch: int) -> None:
@@ -59,18 +68,27 @@ class IndexedDataset(Dataset[Any]):
         shard = int(np.searchsorted(self._firsts, index, side="right")) - 1
         number, name = index - int(self._firsts[shard]), self._catalog.names[shard]
         start, stop = self._bounds[shard][number : number + 2].tolist()
-        frame = bytearray()
-        with self._catalog.storage.open(self._catalog.urls[shard], start) as stream:
-            while len(frame) < stop - start and (more := stream.read(stop - start - len(frame))):
-                frame += more
-        payload = read_frame(bytes(frame), name, number, start, verify=self._verify)
+        frame = self._read(self._catalog.urls[shard], start, stop)
+        payload = read_frame(frame, name, number, start, verify=self._verify)
         seed, place = derive(self._seed, int(self._epoch), index), (shard, number, start)
         sample = sample_of(self._parser, payload, seed, place, self._catalog.names)
         if isinstance(sample, DataError):
             raise sample
         return self._transform(sample) if self._transform else sample
 
-    def _frame_bounds(self, url: str) -> np.ndarray:
+    def _read(self, url: str, start: int, stop: int) -> bytes:
+        # A range that passes the end of an object is answered with what is there.
+        size = MAX_RUN_BYTES if stop == _TO_THE_END else stop - start
+        limit = MAX_RECORD_SIZE if stop == _TO_THE_END else size
+        frame = bytearray()
+        with self._catalog.storage.open(url, start, stop=start + size) as stream:
+            while len(frame) < limit and (more := stream.read(min(limit - len(frame), 1 << 20))):
+                frame += more
+        return bytes(frame)
+
+    def _frame_bounds(self, url: str, extent: Extent | None) -> np.ndarray:
+        if extent and extent.compression == "none" and len(extent.offsets) == extent.records > 0:
+            return np.append(extent.offsets, _TO_THE_END)
         scan = scan_shard(self._catalog.storage, url)
         if scan.damage:
             raise scan.damage[0]
@@ -78,7 +96,7 @@ class IndexedDataset(Dataset[Any]):
             raise DataError(
                 f"a {scan.compression} shard can't be read at random. Decompress it, or stream it "
                 "with TFRecordDataset.",
-                self._catalog.names[self._catalog.urls.index(url)],
+                redact(url),
             )
         return np.append(scan.offsets, scan.end)
 

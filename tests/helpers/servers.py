@@ -97,6 +97,19 @@ class HttpServer:
         self._server.server_close()
         self.drop_connections()
 
+    def put(self, files):
+        """Writes a dict of names and contents into the bucket "b", and returns the server."""
+        (self.folder / "b").mkdir(exist_ok=True)
+        for name, content in files.items():
+            (self.folder / "b" / name).write_bytes(content)
+        return self
+
+    def reached_by(self, scheme, path):
+        """The URL of a file and the storage_options, for "http", "gs" or "s3"."""
+        if scheme == "http":
+            return f"{self.url}/{path}", {}
+        return f"{scheme}://{path}", (gcs_options if scheme == "gs" else s3_options)(self.url)
+
     def drop_connections(self):
         for connection in list(self.connections):
             with contextlib.suppress(OSError):

@@ -18,10 +18,7 @@ CONTENT = random.Random(0).randbytes(300_000)
 
 @pytest.fixture
 def server(tmp_path):
-    (tmp_path / "b").mkdir()
-    for name in "abcd":
-        (tmp_path / "b" / name).write_bytes(CONTENT)
-    with HttpServer(tmp_path) as server:
+    with HttpServer(tmp_path).put(dict.fromkeys("abcd", CONTENT)) as server:
         yield server
 
 

@@ -18,20 +18,14 @@ CONTENT = random.Random(0).randbytes(500_000)
 
 @pytest.fixture
 def server(tmp_path):
-    (tmp_path / "b").mkdir()
-    (tmp_path / "b" / "a").write_bytes(CONTENT)
-    with HttpServer(tmp_path) as server:
+    with HttpServer(tmp_path).put({"a": CONTENT}) as server:
         yield server
 
 
 @pytest.fixture(params=["http", "gs", "s3"])
 def client(request, server):
     """The URL of the server's file and the storage_options, for each real client."""
-    return {
-        "http": (f"{server.url}/b/a", {}),
-        "gs": ("gs://b/a", gcs_options(server.url)),
-        "s3": ("s3://b/a", s3_options(server.url)),
-    }[request.param]
+    return server.reached_by(request.param, "b/a")
 
 
 def read(url, options=None, offset=0, **settings):

@@ -10,7 +10,7 @@ import shutil
 import signal
 
 import pytest
-from servers import HttpServer, gcs_options, s3_options
+from servers import HttpServer
 
 from wds_tfrec.storage import Storage, pieces
 
@@ -20,10 +20,7 @@ SHARDS = {name: random.Random(name).randbytes(SIZE) for name in "abcdefgh"}
 
 @pytest.fixture
 def server(tmp_path):
-    (tmp_path / "b").mkdir()
-    for name, content in SHARDS.items():
-        (tmp_path / "b" / name).write_bytes(content)
-    with HttpServer(tmp_path) as server:
+    with HttpServer(tmp_path).put(SHARDS) as server:
         yield server
 
 
@@ -90,8 +87,7 @@ def test_32_processes_fill_it_in_one_epoch(server, cache):
 
 @pytest.mark.parametrize("scheme", ["http", "gs", "s3"])
 def test_only_gaps_are_fetched(server, cache, scheme):
-    url = f"{server.url}/b/a" if scheme == "http" else f"{scheme}://b/a"
-    options = {"gs": gcs_options(server.url), "s3": s3_options(server.url)}.get(scheme)
+    url, options = server.reached_by(scheme, "b/a")
     storage = Storage(cache_dir=cache, storage_options=options)
     for start, stop, requests in [
         (5000, 9000, [(4096, 8192)]),

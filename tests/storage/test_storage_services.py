@@ -19,9 +19,7 @@ CONTENT = random.Random(0).randbytes(100_003) * 90
 
 @pytest.fixture
 def server(tmp_path):
-    (tmp_path / "b").mkdir()
-    (tmp_path / "b" / "a").write_bytes(CONTENT)
-    with HttpServer(tmp_path) as server:
+    with HttpServer(tmp_path).put({"a": CONTENT}) as server:
         yield server
 
 
@@ -34,10 +32,7 @@ def other(server):
 
 @pytest.fixture(params=["http", "gs", "s3"])
 def client(request, server):
-    if request.param == "http":
-        return f"{server.url}/b/a", {}
-    options = gcs_options if request.param == "gs" else s3_options
-    return f"{request.param}://b/a", options(server.url)
+    return server.reached_by(request.param, "b/a")
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
-from servers import HttpServer, gcs_options, s3_options
+from servers import HttpServer
 
 from wds_tfrec.storage import Storage, remote
 from wds_tfrec.storage.streams import FileStream
@@ -61,11 +61,7 @@ def read_exactly(stream, count):
 @pytest.mark.parametrize("scheme", ["http", "gs", "s3"])
 def test_each_short_run_is_one_request_of_its_size_on_one_connection(server, scheme):
     (server.folder / "b").symlink_to(server.folder)
-    url, options = {
-        "http": (f"{server.url}/a", {}),
-        "gs": ("gs://b/a", gcs_options(server.url)),
-        "s3": ("s3://b/a", s3_options(server.url)),
-    }[scheme]
+    url, options = server.reached_by(scheme, "b/a")
     runs = [(0, 1), (7, 100_000), (0, 5_000_000), (3_000_000, 16 << 20), (len(CONTENT) - 9, 9)]
     connections = set()
     for start, size in runs:

@@ -24,23 +24,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="count each piece of damage as one record, as reading does, and go on",
     )
+    parser.add_argument(
+        "--every-record",
+        action="store_true",
+        help="store the offset of every record, which spares IndexedDataset its scan",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
     from ..manifest import Catalog, count_shards, write_manifest
+    from ..manifest.counting import in_parallel
+    from ..manifest.queries import Query
 
     with stoppable_storage(arguments.storage_options) as storage:
         urls = Catalog.build(storage, arguments.urls).urls
         path = output_path(arguments.output, (".json",), urls)
         _check_files(path, urls)
-        if arguments.skip_damaged:
-            extents, damage = _count_past_damage(storage, urls)
-        else:
-            try:
+        try:
+            if arguments.skip_damaged or arguments.every_record:
+                extents, damage = _scan(storage, urls, arguments)
+            else:
                 extents, damage = count_shards(storage, urls, strict=True), []
-            except DataError as error:
-                raise ValueError(f"{error}. --skip-damaged counts past damage.") from None
-    write_manifest(path, urls, extents)
+        except DataError as error:
+            raise ValueError(f"{error}. --skip-damaged counts past damage.") from None
+        queries = list(in_parallel(lambda url: Query.of(storage, url), urls))
+    write_manifest(path, urls, extents, queries=queries)
+    if any(query.needs_more for query in queries):
+        warnings.warn(
+            "The shards' URLs need a part of their query that may be a secret, and so is not in "
+            "the manifest. Pass the URLs as urls, and the manifest as index=.",
+            stacklevel=1,
+        )
     for problem in damage:
         warnings.warn(f"{problem} (counted as one record)", stacklevel=1)
     records = sum(extent.records for extent in extents)
@@ -66,16 +80,22 @@ def _check_files(output: str, urls: list[str]) -> None:
             raise ValueError(f"{path} is not a regular file, so a manifest can't refer to it.")
 
 
-def _count_past_damage(storage: Storage, urls: list[str]) -> tuple[list[Extent], list[str]]:
+def _scan(
+    storage: Storage, urls: list[str], arguments: argparse.Namespace
+) -> tuple[list[Extent], list[str]]:
     from ..manifest import Extent, scan_shard
     from ..manifest.counting import in_parallel
 
     def count(url: str) -> tuple[Extent, list[str]]:
         scan = scan_shard(storage, url)
         for error in scan.damage:
-            if isinstance(error, OSError):  # may pass, and would leave a wrong count for good
+            # An OSError may pass, and would leave a wrong count for good.
+            if isinstance(error, OSError) or not arguments.skip_damaged:
                 raise error
-        return Extent.of(scan.offsets, scan.end, scan.compression), list(map(str, scan.damage))
+        extent = Extent.of(scan.offsets, scan.end, scan.compression)
+        if arguments.every_record and scan.compression == "none":
+            extent = extent._replace(stride=1, offsets=scan.offsets.tolist())
+        return extent, list(map(str, scan.damage))
 
     results = list(in_parallel(count, urls))
     return [extent for extent, _ in results], [line for _, lines in results for line in lines]

@@ -13,17 +13,23 @@ from urllib.parse import unquote
 import numpy as np
 
 from ..errors import printable
-from ..storage import Storage, local_path, parent, redact, resolve
-from ..storage.urls import is_http, shown
+from ..storage import MAX_JSON_BYTES, Storage, local_path, parent, redact, resolve
+from ..storage.urls import is_http, shown, split_query
 from .counting import Extent, replace_file
+from .queries import Query, plain_query, with_query
 
 FORMAT, VERSION = "wds_tfrec manifest", 1
 MAX_IDX_BYTES = 1 << 30
 
 
 def write_manifest(
-    path: str | os.PathLike[str], urls: Sequence[str], extents: Sequence[Extent]
+    path: str | os.PathLike[str],
+    urls: Sequence[str],
+    extents: Sequence[Extent],
+    *,
+    queries: Sequence[Query] = (),
 ) -> None:
+    queries = queries or [Query(plain_query(url)) for url in urls]
     paths = [local_path(url) for url in urls]
     places = [os.path.abspath(p) if p else redact(u) for p, u in zip(paths, urls, strict=True)]
     shared = os.path.commonprefix(places)  # noqa: RUF071, since commonpath mangles URLs
@@ -34,13 +40,24 @@ def write_manifest(
     if all(paths):
         head["relative_folder"] = os.path.relpath(folder, os.path.dirname(os.path.abspath(path)))
     shards = [
-        json.dumps({"name": _unescaped(place[len(folder) :], folder), **extent._asdict()})
-        for place, extent in zip(places, extents, strict=True)
+        json.dumps(_entry(_unescaped(place[len(folder) :], folder), extent, query))
+        for place, extent, query in zip(places, extents, queries, strict=True)
     ]
     # One line a shard, so that people can read it and diff it.
-    replace_file(
-        Path(path), json.dumps(head)[:-1] + ', "shards": [\n' + ",\n".join(shards) + "\n]}\n"
-    )
+    text = json.dumps(head)[:-1] + ', "shards": [\n' + ",\n".join(shards) + "\n]}\n"
+    if len(text) > MAX_JSON_BYTES:
+        raise ValueError(
+            f"The manifest would have {len(text):,} bytes, and none over {MAX_JSON_BYTES:,} is "
+            "read. Write several, each for some of the shards, and pass them all as urls."
+        )
+    replace_file(Path(path), text)
+
+
+def _entry(name: str, extent: Extent, query: Query) -> dict[str, Any]:
+    entry = {"name": name, **extent._asdict()}
+    if query.kept or query.needs_more:
+        entry.update(query=query.kept, needs_more_query=query.needs_more)
+    return entry
 
 
 class Manifest(NamedTuple):
@@ -48,6 +65,8 @@ class Manifest(NamedTuple):
     folders: list[str]  # where the shards may be, as seen from the manifest
     names: list[str]
     extents: list[Extent]
+    origin: str  # the folder in which the shards were counted
+    queries: dict[int, Query]  # by the shard's place; they hold only in that folder
 
     @classmethod
     def read(cls, storage: Storage, url: str) -> Manifest:
@@ -66,9 +85,15 @@ class Manifest(NamedTuple):
         if not isinstance(shards, list) or not shards:
             raise ValueError(f"{name} lists no shards.")
         extents = [_extent(shard, f"{name}, shard {i}") for i, shard in enumerate(shards)]
-        folders = [content.get("relative_folder"), content.get("folder"), "."]
+        places = [content.get("relative_folder"), content.get("folder"), "."]
         names = [shard["name"] for shard in shards]
-        return cls(url, [f for f in folders if f and isinstance(f, str)], names, extents)
+        folders = [folder for folder in places if folder and isinstance(folder, str)]
+        queries = {
+            place: Query(str(shard.get("query", "")), bool(shard.get("needs_more_query")))
+            for place, shard in enumerate(shards)
+            if "query" in shard
+        }
+        return cls(url, folders, names, extents, str(content.get("folder") or "."), queries)
 
     def locate(self, storage: Storage) -> list[str]:
         """The shards' URLs, whether they moved with the manifest, stayed, or now lie beside it."""
@@ -80,8 +105,16 @@ class Manifest(NamedTuple):
         home = parent(self.url)
         folders = list(dict.fromkeys(resolve(home, folder) for folder in self.folders))
         for folder in folders:
-            if any(storage.exists(resolve(folder, self.names[end])) for end in (0, -1)):
-                return [resolve(folder, name) for name in self.names]
+            ends = (self._shard_url(folder, place) for place in (0, len(self.names) - 1))
+            if any(url and storage.exists(url) for url in ends):
+                urls = [self._shard_url(folder, place) for place in range(len(self.names))]
+                if all(urls):
+                    return urls
+        if any(query.needs_more for query in self.queries.values()):
+            raise ValueError(
+                f"{shown(self.url)} lists shards whose URLs need a signature or another query "
+                "field that a manifest never holds. Pass those as urls, and the manifest as index=."
+            )
         tried = printable(", ".join(map(redact, folders)))
         raise FileNotFoundError(
             f"{shown(self.url)} lists {self.names[0]!r}, which is in none of: {tried}. "
@@ -103,6 +136,17 @@ class Manifest(NamedTuple):
             f"{shown(self.url)} has no single entry for {stranger!r} among its "
             f"{len(own)} shards. Write it anew with `wds-tfrec index`."
         )
+
+    def _shard_url(self, folder: str, place: int) -> str:
+        """Empty if the URL would lack a part of its query, and so might name other bytes."""
+        name = self.names[place]
+        url, query = resolve(folder, name), self.queries.get(place)
+        if not query or local_path(url) or redact(url) != redact(resolve(self.origin, name)):
+            return url
+        # A token in the manifest's own URL is passed on to the shards beside it.
+        if query.needs_more and not split_query(url)[1]:
+            return ""
+        return with_query(url, query.kept)
 
 
 def file_name(url: str) -> str:

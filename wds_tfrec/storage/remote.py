@@ -20,7 +20,7 @@ from .cache import Entry
 from .cached_downloads import CachedDownload
 from .clients import Client, client_for
 from .retries import Retries, as_os_error
-from .streams import SourceStream
+from .streams import MAX_RUN_BYTES, SourceStream
 from .urls import shown
 from .web import Targets
 
@@ -29,7 +29,6 @@ FIRST_BYTES = 4 << 20
 FIRST_BYTES_AT_OFFSET = 128 << 10
 MAX_AHEAD_BYTES = 12 << 20
 BLOCK_BYTES = 2 << 20
-MAX_RUN_BYTES = 20 << 20  # a run with a known stop is one request, up to this size
 
 _GZIP_ERRORS: Any = (EOFError, igzip.BadGzipFile, isal_zlib.error)
 

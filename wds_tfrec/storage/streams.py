@@ -14,6 +14,7 @@ from .urls import shown
 
 T = TypeVar("T")
 
+MAX_RUN_BYTES = 20 << 20  # a run with a known stop is one request, up to this size
 POLL_MILLISECONDS = 50  # how soon a read that waits for a pipe notices a close
 
 

@@ -17,6 +17,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from ..backends.ranks import Rank, RankFinder
 from ..features import Padding, make_parser
 from ..format import MAX_RECORD_SIZE
+from ..images import Image
 from ..manifest import Catalog
 from ..plan.position import Position
 from ..plan.steps import Layout
@@ -28,9 +29,13 @@ from ..verbs.base import Verb
 from ..verbs.batched import Batched
 from ..verbs.compose import Compose
 from ..verbs.decode import Decode
+from ..verbs.decode_images import DecodeImages
+from ..verbs.flat_map import FlatMap
+from ..verbs.frames import Frames
 from ..verbs.map import Map
 from ..verbs.map_dict import MapDict
 from ..verbs.map_tuple import MapTuple
+from ..verbs.pack import Pack
 from ..verbs.pad_to import PadTo
 from ..verbs.rename import Rename
 from ..verbs.repeat import Repeat
@@ -134,15 +139,28 @@ class TFRecordDataset(IterableDataset[Any]):
 
     def decode(
         self,
-        *specs: str | Decoder,
+        *specs: str | Decoder | Mapping[str, Image],
         pre: list[Decoder] | None = None,
         post: list[Decoder] | None = None,
         only: str | Iterable[str] | None = None,
         partial: bool = True,
         handler: Handler = _RAISE,
     ) -> TFRecordDataset:
-        """Decodes images by their content, and `json`, `txt`, `npy` and the like by their key."""
-        decoder = SampleDecoder(specs, pre, post, only, partial)
+        """Decodes images by their content, and `json`, `txt`, `npy` and the like by their key.
+
+        Given a dict of `Image`, it applies those to their keys instead.
+        """
+        others = [spec for spec in specs if not isinstance(spec, Mapping)]
+        if (
+            specs
+            and isinstance(specs[0], Mapping)
+            and len(specs) == 1
+            and not (pre or post or only)
+        ):
+            return self._then(DecodeImages(handler, dict(specs[0])))
+        if len(others) < len(specs):
+            raise ValueError("A dict of Image needs a decode of its own, with no other decoder.")
+        decoder = SampleDecoder(others, pre, post, only, partial)
         custom = bool(pre or post) or not all(isinstance(spec, str) for spec in specs)
         return self._then(Decode(handler, decoder, custom))
 
@@ -187,6 +205,27 @@ class TFRecordDataset(IterableDataset[Any]):
     ) -> TFRecordDataset:
         """Gives features a fixed length, with the true one under `key + "/length"`."""
         return self._then(PadTo(self._recipe.handler, Padding(dict(lengths), value, overflow)))
+
+    def flat_map(
+        self, f: Callable[[Any], Iterable[Any]], *, handler: Handler = _RAISE
+    ) -> TFRecordDataset:
+        """`f(sample)` gives any number of items."""
+        return self._then(FlatMap(handler, f))
+
+    def pack(
+        self,
+        lengths: Mapping[str, int],
+        *,
+        split: bool = False,
+        value: Any = 0,
+        overflow: str = "error",
+    ) -> TFRecordDataset:
+        """Rows of fixed length that each hold several samples, with their segments."""
+        return self._then(Pack(self._recipe.handler, lengths, split, value, overflow))
+
+    def frames(self, offsets: Mapping[str, Any], *, keep: str | None = None) -> TFRecordDataset:
+        """One item for each step of an episode, with each key's values at these offsets."""
+        return self._then(Frames(self._recipe.handler, offsets, keep))
 
     def batched(
         self,

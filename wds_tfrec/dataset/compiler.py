@@ -11,10 +11,13 @@ from ..stages.collation import collate
 from ..verbs.base import Verb
 from ..verbs.batched import Batched
 from ..verbs.compose import Compose
+from ..verbs.decode_images import DecodeImages
 from ..verbs.each_item import EachItem
+from ..verbs.makes_items import MakesItems
 from ..verbs.pad_to import PadTo
 from ..verbs.rename import Rename
 from ..verbs.repeat import Repeat
+from ..verbs.rows import Rows
 from ..verbs.shuffle import Shuffle
 from ..verbs.to_tuple import ToTuple
 from ..verbs.unbatched import Unbatched
@@ -34,7 +37,7 @@ def compile_recipe(recipe: Recipe, is_released_order: bool = False) -> Program:
         if sum(isinstance(verb, kind) for verb in verbs) > 1:
             raise ValueError("A chain can have one with_epoch and one repeat.")
     written = _limit_idle_repeat(_move_repeat_down(_follow_masks(_pair_batches(_labelled(verbs)))))
-    fast, steps = _take_fast_path(recipe.parser, written)
+    fast, steps = _take_fast_path(recipe.parser, _decode_after_batching(written))
     batcher_place, batcher = _first(steps, Batched, is_undone=False)
     epoch_place, epoch = _first(steps, WithEpoch)
     repeat_place, repeat = _first(steps, Repeat)
@@ -81,7 +84,7 @@ def _move_shuffle_up(verbs: tuple[Verb, ...]) -> tuple[Shuffle | None, list[Verb
 
 
 def _commutes_with_shuffle(verb: Verb) -> bool:
-    return isinstance(verb, (Repeat, EachItem)) and not verb.traits.runs_user_code
+    return isinstance(verb, (Repeat, EachItem, DecodeImages)) and not verb.traits.runs_user_code
 
 
 def _labelled(verbs: list[Verb]) -> list[Step]:
@@ -147,8 +150,24 @@ def _limit_idle_repeat(steps: list[Step]) -> list[Step]:
 
 def _take_fast_path(parser: Parser, steps: list[Step]) -> tuple[FastPath | str, list[Step]]:
     """Goes from encoded records to batches as columns, with no work for each sample."""
-    if not parser.batchable:
-        return "this parser makes one sample at a time", steps
+    first = steps[0].verb if steps else None
+    fast: FastPath | str
+    if isinstance(first, MakesItems) and (ragged := first.column_parser(parser)):
+        fast = FastPath(ragged, 1)
+    elif not parser.batchable:
+        fast = "this parser makes one sample at a time"
+    else:
+        fast, steps = _columns_to_batcher(parser, steps)
+    for place in reversed(range(len(steps))):
+        if isinstance(verb := steps[place].verb, MakesItems) and verb.gives_columns:
+            reached, rest = _columns_to_batcher(Parser(), steps[place + 1 :])
+            rows = [Step(Rows(), "rows")] if isinstance(reached, str) else []
+            steps = [*steps[:place], steps[place]._replace(gives_columns=True), *rows, *rest]
+    return fast, steps
+
+
+def _columns_to_batcher(parser: Parser, steps: list[Step]) -> tuple[FastPath | str, list[Step]]:
+    """The steps, made to take columns up to `batched`; or why they can't, and them as they were."""
     kept, renamings = list[Step](), list[EachItem]()
     for place, step in enumerate(steps):
         verb = step.verb
@@ -164,6 +183,18 @@ def _take_fast_path(parser: Parser, steps: list[Step]) -> tuple[FastPath | str, 
         else:
             return f"{verb.name} takes one sample at a time", steps
     return "there is no batched", steps
+
+
+def _decode_after_batching(steps: list[Step]) -> list[Step]:
+    """Pictures are then decoded straight into the batch, which is the same."""
+    steps = list(steps)
+    for place in reversed(range(len(steps) - 1)):
+        decoding, batching = steps[place : place + 2]
+        if not isinstance(decoding.verb, DecodeImages) or decoding.verb.traits.drops:
+            continue
+        if isinstance(batching.verb, Batched) and batching.verb.collation is collate:
+            steps[place : place + 2] = batching, decoding
+    return steps
 
 
 def _only_moves_values(verb: EachItem) -> bool:

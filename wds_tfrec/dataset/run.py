@@ -8,7 +8,7 @@ from itertools import count
 
 from ..errors import printable
 from ..plan.position import Lap
-from ..stages.origins import Item, digest, repeats_in, rows_in
+from ..stages.origins import NO_ROWS, Item, digest, repeats_in, rows_in
 from ..stages.randomness import seed_globals, snapshot
 from ..stages.tally import Tally
 from ..stages.threads import Pool
@@ -85,7 +85,7 @@ class Run:
         """Makes the last item once more, to see that the replay has led to the same one."""
         items = self._resumed(skip - 1)
         self._seed_step(skip - 1)
-        origin, _ = next(items, ([], None))
+        origin, _ = next(items, (NO_ROWS, None))
         if digest(origin) != self._schedule.position.last[self._layout.worker]:
             raise ValueError(
                 "Can't resume exactly: other samples are dropped now than before the state was "

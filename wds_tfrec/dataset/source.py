@@ -24,7 +24,7 @@ from .records import RecordStream
 from .schedule import Schedule
 
 _TASK_BYTES = 2 << 20
-_MAX_TASK_BATCHES = 16
+_MAX_TASK_BATCHES, _MAX_TASK_RECORDS = 16, 4096
 
 
 class Source:
@@ -76,12 +76,13 @@ class Source:
 
         def inputs() -> Iterator[Records]:
             wanted = batch - self._rows % batch
+            most = _MAX_TASK_BATCHES if batch > 1 else _MAX_TASK_RECORDS
             while len(records := feed.take(wanted)):
                 yield records
                 # Small batches are parsed several at once, and `batched` slices them apart.
                 cost = max(records.nbytes / len(records), self._parsed_row_bytes / 2, 1)
                 together = 1 if parser.heavy else int(_TASK_BYTES / (batch * cost))
-                wanted = batch * min(max(together, 1), _MAX_TASK_BATCHES)
+                wanted = batch * min(max(together, 1), most)
 
         def parse(records: Records) -> Iterator[Columns | DataError]:
             origins = origins_of(records.places(), lap)

@@ -9,13 +9,13 @@ from ..errors import DataError, ParseError
 from ..features import Parser
 
 
-def key_of(shard: int | str, number: int) -> str:
-    return f"{shard}:{number}"
+def key_of(shard: int | str, number: int, item: int = -1) -> str:
+    return f"{shard}:{number}" if item < 0 else f"{shard}:{number}:{item}"
 
 
-def names_of(place: Sequence[int], urls: Sequence[str]) -> dict[str, str]:
+def names_of(place: Sequence[int], urls: Sequence[str], item: int = -1) -> dict[str, str]:
     """`place` starts with the shard, the record's number and its offset."""
-    return {"__url__": urls[place[0]], "__key__": key_of(place[0], place[1])}
+    return {"__url__": urls[place[0]], "__key__": key_of(place[0], place[1], item)}
 
 
 def parse_failure(cause: Exception, place: Sequence[int], urls: Sequence[str]) -> DataError:

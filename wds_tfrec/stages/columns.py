@@ -11,7 +11,7 @@ import torch
 from ..features.parsers import WHOLE_SAMPLES
 from ..reading.samples import key_of, names_of
 from .collation import collate
-from .origins import NO_ROWS
+from .origins import ITEM, NO_ROWS, NUMBER, SHARD
 
 
 class Columns:
@@ -58,7 +58,7 @@ class Columns:
 
     def samples(self, urls: Sequence[str]) -> Iterator[tuple[list[int], dict[str, Any]]]:
         for origin, row in zip(self.origins.tolist(), self._rows(), strict=True):
-            yield origin, row | names_of(origin, urls)
+            yield origin, row | names_of(origin, urls, origin[ITEM])
 
     def batch(self, urls: Sequence[str]) -> dict[str, Any]:
         """What `collate` makes of the same samples."""
@@ -116,7 +116,7 @@ class Names(Sequence[str]):
 
     def __iter__(self) -> Iterator[str]:
         if self._urls is None:
-            return (key_of(shard, number) for shard, number in self._origins[:, :2].tolist())
+            return (key_of(*row) for row in self._origins[:, [SHARD, NUMBER, ITEM]].tolist())
         return map(self._urls.__getitem__, self._origins[:, 0].tolist())
 
     def __getitem__(self, rows: Any) -> Any:
@@ -137,7 +137,7 @@ class Names(Sequence[str]):
         return repr(list(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        origins, urls = self._origins[:, :2], self._urls
+        origins, urls = self._origins, self._urls
         if urls is not None:
             urls = {shard: urls[shard] for shard in set(origins[:, 0].tolist())}
         return Names, (origins, urls)

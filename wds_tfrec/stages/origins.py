@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..plan.position import Lap
-from ..plan.seeds import derive
+from ..plan.seeds import derive, record_seeds
 
 # For a sample, a list with these columns. For a batch, an array with a row for each real sample.
 Origin = Any
@@ -54,9 +54,23 @@ def located(origin: Origin, names: list[str]) -> tuple[str | None, int | None, i
     return names[origin[SHARD]], origin[NUMBER], None if offset == UNKNOWN else offset
 
 
+def identity(origin: Origin) -> list[Any]:
+    """What seeds and digests are made from. For whole records, stored states fix its form."""
+    rows = np.asarray(origin)
+    return rows[..., : ITEM if (rows[..., ITEM] == NO_ITEM).all() else IS_REPEAT].tolist()
+
+
 def digest(origin: Origin) -> int:
     """Saved states hold it."""
-    return derive(np.asarray(origin)[..., :ITEM].tolist()) >> 32
+    return derive(identity(origin)) >> 32
+
+
+def seeds_of(seed: int, origins: np.ndarray) -> np.ndarray:
+    """A seed for each row, which differs between records, their items and passes."""
+    seeds = record_seeds(seed, origins[:, SHARD], origins[:, NUMBER])
+    for column in (SIZE, ITEM, PASS):  # after `compose`, SIZE holds a serial number
+        seeds = record_seeds(0, seeds, origins[:, column])
+    return seeds
 
 
 def recovered(value: Any, serial: int, source: Origin) -> Origin:

@@ -13,7 +13,7 @@ from ..errors import DataError, ParseError, describe_place
 from ..plan.position import Lap
 from ..plan.seeds import derive
 from ..stages.masks import MaskWatch
-from ..stages.origins import ITEM, OFFSET, UNKNOWN, Item, Origin, as_rows, located
+from ..stages.origins import OFFSET, UNKNOWN, Item, Origin, as_rows, identity, located
 from ..stages.tally import Handler
 from .base import Count, Node, Opened, Verb
 
@@ -47,7 +47,7 @@ class EachItem(Verb):
                 seed = node.consumer.own_seed(lap, node.label)
             else:
                 seed = node.consumer.seed_for(lap, node.label)
-            return np.random.default_rng(derive(seed, rows[:, :ITEM].tolist()))
+            return np.random.default_rng(derive(seed, identity(rows)))
 
         for origin, value in items:
             watch = MaskWatch(self.name) if node.carries_mask else None

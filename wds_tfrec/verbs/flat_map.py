@@ -1,0 +1,49 @@
+"""`flat_map`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..features import Parser
+from ..plan.position import Lap
+from ..stages.tally import Handler, is_strict
+from .base import Node, Traits
+from .makes_items import MakesItems, items_of_each
+
+
+@dataclass(frozen=True)
+class FlatMap(MakesItems):
+    """Gives all that the function gives. A dict's key is the sample's, a colon and its place."""
+
+    name = "flat_map"
+    gives_columns = False
+    least_block_items = 1
+    handler: Handler
+    function: Callable[[Any], Iterable[Any]]
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(drops=not is_strict(self.handler), reorders=True, runs_user_code=True)
+
+    def describe(self) -> str:
+        return "flat_map"
+
+    def column_parser(self, parser: Parser) -> None:
+        return None
+
+    def outputs(self, node: Node, lap: Lap, inputs: Iterator[Any]) -> Iterator[Any]:
+        return items_of_each(self._items, inputs, node, self.handler)
+
+    def _items(self, sample: Any) -> Iterator[Any]:
+        key = sample.get("__key__") if isinstance(sample, dict) else None
+        items = self.function(sample)
+        if items is None or isinstance(items, (Mapping, str, bytes)):
+            raise TypeError(
+                f"flat_map's function must give a list of items or yield them, and this one "
+                f"returned {type(items).__name__}. For one item of each sample, use map."
+            )
+        for number, item in enumerate(items):
+            has_key = key is not None and isinstance(item, dict)
+            yield {**item, "__key__": f"{key}:{number}"} if has_key else item

@@ -48,7 +48,7 @@ def items_of_each(
     make: Callable[[Any], Iterable[Any]], samples: Iterator[Item], node: Node, handler: Handler
 ) -> Iterator[Item]:
     """Numbers the items within their record. A sample that fails gives none of its items."""
-    record, number = None, 0
+    record, number = list[int](), 0
     for origin, sample in samples:
         try:
             values = list(make(sample))

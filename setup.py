@@ -11,7 +11,8 @@ def extension(name: str, folder: str, libraries: list[str]) -> Extension:
         sorted(glob(f"{folder}/*.c")),
         depends=sorted(glob(f"{folder}/*.h")),
         libraries=libraries,
-        extra_compile_args=["-O3", "-std=gnu11", "-fvisibility=hidden"],
+        # A fused multiply-add rounds otherwise than Python, and could move a random box.
+        extra_compile_args=["-O3", "-std=gnu11", "-fvisibility=hidden", "-ffp-contract=off"],
         optional=True,
     )
 

@@ -1,6 +1,5 @@
 """Boxes, flips, modes, masks, formats and limits of `Image` and `open_image`."""
 
-import io
 import pickle
 import struct
 import subprocess
@@ -10,6 +9,7 @@ import zlib
 import numpy as np
 import PIL.Image
 import pytest
+from pictures import encode
 
 from wds_tfrec.errors import ParseError
 from wds_tfrec.format import RecordReader, parse_example
@@ -17,13 +17,6 @@ from wds_tfrec.images import Image, open_image, sniff
 from wds_tfrec.images.boxes import random_box, uniform_draws
 
 SEEDS = np.random.default_rng(0).integers(0, 2**64, 4000, np.uint64)
-
-
-def encode(pixels, format="PNG", **options):
-    image = PIL.Image.fromarray(pixels) if isinstance(pixels, np.ndarray) else pixels
-    stream = io.BytesIO()
-    image.save(stream, format, **options)
-    return stream.getvalue()
 
 
 def decode(data, *size, **options):
@@ -246,6 +239,13 @@ def test_the_pixel_limit_can_be_set(format, monkeypatch):
         ({"size": None, "crop": "random"}, "needs a size"),
         ({"flip": 0.5}, "flip must"),
         ({"mode": "rgb"}, "mode must"),
+        ({"filter": "lanczos"}, "filter must"),
+        ({"filter": "lanczos3", "mode": "mask"}, "filter needs"),
+        ({"missing": "zero"}, "missing must"),
+        ({"missing": "zeros", "size": None}, "needs a size"),
+        ({"missing": "zeros", "mode": "stored"}, "other than"),
+        ({"crop": "letterbox", "fill": 256}, "fill must"),
+        ({"fill": 114}, 'needs crop="letterbox"'),
         ({"crop": "random", "scale": (1, 0.5)}, "scale must"),
         ({"crop": "random", "ratio": 1}, "ratio must"),
         ({"crop": "center", "crop_fraction": 256}, "crop_fraction must"),

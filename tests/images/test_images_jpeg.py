@@ -1,5 +1,6 @@
 """Pixels against Pillow's on the same box, and damaged JPEGs, on every decoder."""
 
+import functools
 import io
 import random
 import subprocess
@@ -12,7 +13,7 @@ import PIL.Image
 import pytest
 
 from wds_tfrec.errors import ParseError
-from wds_tfrec.images import Image, active_paths, compiled, open_image
+from wds_tfrec.images import Image, active_paths, boxes, compiled, open_image
 
 NATIVE = compiled.jpeg
 needs_native = pytest.mark.skipif(NATIVE is None, reason="the JPEG decoder is not compiled")
@@ -38,7 +39,7 @@ def decoder(request, monkeypatch):
     elif NATIVE is None:
         pytest.skip("the JPEG decoder is not compiled")
     elif request.param == "portable":
-        portable = SimpleNamespace(measure=NATIVE.measure, decode=lambda j: NATIVE.decode(j, True))
+        portable = SimpleNamespace(decode=functools.partial(NATIVE.decode, portable=True))
         monkeypatch.setattr(compiled, "jpeg", portable)
 
 
@@ -64,6 +65,16 @@ def jpeg(picture, mode="RGB", **options):
 
 def seeds(count):
     return np.random.default_rng(0).integers(0, 2**64, count, np.uint64)
+
+
+def run_native(sources, shape, seed, lanczos=False, **switches):
+    """The result and pictures of one call, with a box of any shape that is the same for all."""
+    out = np.zeros((len(sources), *shape), np.uint8)
+    cuts = np.zeros((len(sources), boxes.CUT_LENGTH), np.int64)
+    framing = boxes.Framing(boxes.RANDOM, True, *shape[1:], 0.001, 1, 0.02, 50, 1)
+    same = np.full(len(sources), seed, np.uint64)
+    options = framing, shape[0], lanczos, 10**6
+    return NATIVE.decode(sources, same, out, cuts, *options, **switches), out
 
 
 def assert_like_pillow(data, size, count=6, *, mean=1.0, worst=16, mode="RGB", crop="random"):
@@ -129,16 +140,14 @@ def test_all_codings_and_both_instruction_sets_give_the_same_bytes(quality):
             jpeg(picture, quality=quality, subsampling=subsampling, **KINDS[kind])
             for kind in ("progressive", "optimised", "restarts")
         ] + [jpeg(picture, quality=quality, subsampling=subsampling)]
-        for _ in range(25):
-            left, right = sorted(rng.sample(range(151), 2))
-            top, bottom = sorted(rng.sample(range(131), 2))
+        for seed in range(25):
             shape = rng.choice([1, 3]), *rng.choices([1, 5, 16, 33, 70, 200], k=2)
-            cut = (left, top, right, bottom), rng.random() < 0.5
-            outs = np.zeros((2, len(datas), *shape), np.uint8)
-            for portable in (0, 1):
-                jobs = [(data, out, *cut) for data, out in zip(datas, outs[portable], strict=True)]
-                assert NATIVE.decode(jobs, portable) is None
-            assert (outs == outs[0, 0]).all(), (cut, shape)
+            runs = [
+                run_native(datas, shape, seed, lanczos=seed % 3 == 0, **switch)
+                for switch in ({}, {"portable": True}, {"public": True})
+            ]
+            for undone, outs in runs:
+                assert undone == [] and (outs == runs[0][1][0]).all(), (seed, shape)
 
 
 @needs_native
@@ -227,26 +236,32 @@ def test_mutated_jpegs_fail_or_decode_alike_in_silence(capfd):
             data[at : at + rng.choice([0, 1, 1, 1, 1, 9])] = [
                 rng.choice([0, 255, rng.randrange(256)])
             ]
-        stored = NATIVE.measure(data)
-        if stored is None or stored[0] * stored[1] > 10**6:
-            continue
-        box = rng.randrange(stored[0]), rng.randrange(stored[1]), *stored
-        outs = np.zeros((2, 3, rng.randint(1, 40), rng.randint(1, 40)), np.uint8)
-        failures = [NATIVE.decode([(data, outs[i], box, True)], i) for i in (0, 1)]
-        assert failures[0] == failures[1] and np.array_equal(*outs)
-        outcomes.add(failures[0] is None)
-    assert outcomes == {True, False}
+        shape, seed = (3, rng.randint(1, 40), rng.randint(1, 40)), rng.getrandbits(64)
+        (undone, out), other = (run_native([data], shape, seed, portable=p) for p in (0, 1))
+        assert undone == other[0] and np.array_equal(out, other[1])
+        outcomes.add("done" if not undone else "failed" if undone[0][1] else "declined")
+    assert outcomes == {"done", "failed", "declined"}
     assert capfd.readouterr() == ("", "")
 
 
 @needs_native
 def test_the_compiled_decoder_checks_its_arguments():
-    data, out = jpeg(scene(20, 10)), np.zeros((3, 4, 4), np.uint8)
-    for box in [(-1, 0, 5, 5), (0, 0, 21, 5), (0, 0, 5, 11), (5, 5, 5, 6)]:
-        assert NATIVE.decode([(data, out, box, False)]) == (0, "the box is not inside the picture")
-    for wrong in (out[0], out[:2], out[:, :0], out[:, :, ::2], out.astype(np.int16)):
-        with pytest.raises(ValueError):
-            NATIVE.decode([(data, wrong, (0, 0, 5, 5), False)])
+    pixels = np.zeros((4, 4, 3), np.uint8)
+    for wrong in (pixels[0], pixels[..., :2], pixels[:, :0], pixels.astype(np.int16)):
+        with pytest.raises(ValueError, match="pixels must be"):
+            run_native([wrong], (3, 4, 4), 0)
+    arrays = [np.zeros(1, np.uint64), pixels.copy(), np.zeros(boxes.CUT_LENGTH, np.int64)]
+    framing = boxes.Framing(boxes.RANDOM, True, 4, 4, *[float("nan")] * 5)
+    assert NATIVE.decode([pixels], *arrays, framing, 3, False, 100) == []
+    for short in range(3):
+        wrong = [array[:-1] if i == short else array for i, array in enumerate(arrays)]
+        with pytest.raises(ValueError, match="don't fit"):
+            NATIVE.decode([pixels], *wrong, framing, 3, False, 100)
+
+
+@needs_native
+def test_our_scan_passes_its_check_against_the_loaded_libjpeg():
+    assert "public calls only" not in NATIVE.describe()
 
 
 def test_the_active_paths_name_the_decoder(monkeypatch):

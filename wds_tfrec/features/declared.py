@@ -32,7 +32,7 @@ class DeclaredParser(Parser):
         self._fields = [
             Field(
                 key,
-                Feature("bytes") if key in self._images else feature,
+                _stored_as(feature),
                 padding if padding and key in padding.lengths else None,
             )
             for key, feature in features.items()
@@ -75,8 +75,7 @@ class DeclaredParser(Parser):
     def columns(self, records: Records, seeds: np.ndarray | None) -> dict[str, Any]:
         columns = self._parse(records)
         for key, image in self._images.items():
-            image_seeds = np.zeros(len(records), np.uint64) if seeds is None else seeds
-            columns.update(image.columns(key, columns[key], image_seeds))
+            columns.update(image.columns(key, columns[key], seeds))
         return columns
 
     def _parse(self, records: Records) -> dict[str, Any]:
@@ -125,6 +124,12 @@ class DeclaredParser(Parser):
         for key, counts in lengths.items():
             columns[key + LENGTH_SUFFIX] = np.array(counts, np.int64)
         return columns
+
+
+def _stored_as(declaration: Feature | Image) -> Feature:
+    if isinstance(declaration, Feature):
+        return declaration
+    return Feature("bytes", default=b"" if declaration.missing == "zeros" else None)
 
 
 def _check_declarations(features: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""The compiled JPEG decoder, where there is one."""
+"""The compiled JPEG decoder and resize, where they were built."""
 
 from __future__ import annotations
 
@@ -21,8 +21,10 @@ jpeg = _load()
 
 def active_paths() -> dict[str, str]:
     """What decodes and resizes pictures in this installation."""
+    import imagecodecs
     import PIL
 
     # pillow-simd marks its releases with ".postN".
     pillow = f"{'pillow-simd' if '.post' in PIL.__version__ else 'Pillow'} {PIL.__version__}"
-    return {"jpeg": jpeg.describe() if jpeg else pillow, "other images": pillow}
+    png = f"{imagecodecs.png_version()} and ISA-L"
+    return {"jpeg": jpeg.describe() if jpeg else pillow, "png": png, "other images": pillow}

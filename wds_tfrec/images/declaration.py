@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import math
 from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
 from ..errors import ParseError
-from . import compiled
-from .boxes import Box, center_box, random_box, uniform_draws
-from .pillow import check_pixels, open_image
+from . import boxes, compiled
+from .limit import max_pixels
+from .modes import CHANNELS, FILTERED, read_in_mode
+from .resizing import FILTERS, cut_out
 
-_CHANNELS = {"RGB": 3, "L": 1, "RGBA": 4, "mask": 1, "mask16": 1, "maskRGB": 3}
 _SCALE = (0.08, 1.0)
 _RATIO = (3 / 4, 4 / 3)
 _MAX_SIDE = 16384
@@ -22,21 +23,27 @@ _MAX_SIDE = 16384
 
 @dataclass(frozen=True)
 class Image:
-    """An encoded picture, given as a uint8 array of channels x height x width.
+    """An encoded picture, given as an array of channels x height x width.
 
     Args:
         size: The side, or (height, width), of the result. None keeps the stored size.
         crop: None resizes the whole picture; "center" keeps its middle, undistorted; "random"
-            draws a box as torchvision's RandomResizedCrop does.
+            draws a box as torchvision's RandomResizedCrop does; "letterbox" keeps all of it,
+            undistorted, and pads.
         flip: Mirror left and right for half of the records.
-        mode: "RGB", "L" or "RGBA" for pictures. The mask modes keep the stored labels and resize
-            by nearest neighbour: "mask" (grey levels or palette indices), "mask16" (the same up
-            to 16 bits, as int32) and "maskRGB" (colours).
+        mode: "RGB", "L" or "RGBA" for pictures, as uint8. The others keep the stored values and
+            resize by nearest neighbour: "mask" (grey levels or palette indices), "mask16" (wider
+            integers, as int32), "maskRGB" (colours) and "stored" (any bands, in their own dtype).
         scale: For "random", the range of the box's share of the area.
         ratio: For "random", the range of the box's width / height.
         crop_fraction: For "center", the share of each side to keep: 0.875 is 224 of 256.
         return_box: Also give `name + "/box"` (left, top, right, bottom in stored pixels),
-            `name + "/size"` (the stored height and width) and `name + "/flipped"`.
+            `name + "/size"` (the stored height and width) and `name + "/flipped"`; for
+            "letterbox" also `name + "/window"` (where the picture lies in the result).
+        fill: For "letterbox", the value of the padding, from 0 to 255.
+        filter: "bilinear" or "lanczos3", both antialiased.
+        missing: For a picture that is absent or `b""`: "error", or "zeros", which also gives
+            `name + "/present"`.
 
     Pictures of one record that have the same stored size and options get the same box and flip.
     """
@@ -50,6 +57,9 @@ class Image:
     ratio: tuple[float, float] = _RATIO
     crop_fraction: float = 1.0
     return_box: bool = False
+    fill: int = 0
+    filter: str = "bilinear"
+    missing: str = "error"
 
     def __post_init__(self) -> None:
         if self.size is not None and not all(
@@ -59,14 +69,14 @@ class Image:
             raise ValueError(
                 f"size must be a side or (height, width), from 1 to {_MAX_SIDE}, not {self.size!r}"
             )
-        if self.crop not in (None, "center", "random"):
-            raise ValueError(f'crop must be None, "center" or "random", not {self.crop!r}')
+        _check_choice("crop", self.crop, boxes.CROPS)
+        _check_choice("mode", self.mode, tuple(CHANNELS))
+        _check_choice("filter", self.filter, FILTERS)
+        _check_choice("missing", self.missing, ("error", "zeros"))
         if self.crop and self.size is None:
             raise ValueError(f"crop={self.crop!r} needs a size, as in Image(224, crop=...)")
         if self.flip not in (False, True):
             raise ValueError(f"flip must be True or False, not {self.flip!r}")
-        if self.mode not in _CHANNELS:
-            raise ValueError(f"mode must be one of {', '.join(_CHANNELS)}, not {self.mode!r}")
         _check_range("scale", self.scale)
         _check_range("ratio", self.ratio)
         if not (isinstance(self.crop_fraction, Real) and 0.0 < float(self.crop_fraction) <= 1.0):
@@ -75,6 +85,17 @@ class Image:
             raise ValueError('scale and ratio need crop="random"')
         if self.crop != "center" and self.crop_fraction != 1:
             raise ValueError('crop_fraction needs crop="center"')
+        if not (isinstance(self.fill, Integral) and 0 <= int(self.fill) <= 255):
+            raise ValueError(f"fill must be an integer from 0 to 255, not {self.fill!r}")
+        if self.crop != "letterbox" and self.fill:
+            raise ValueError('fill needs crop="letterbox"')
+        if self.filter != "bilinear" and (self.size is None or self.mode not in FILTERED):
+            raise ValueError(f"filter needs a size, and a mode among {', '.join(FILTERED)}")
+        if self.missing == "zeros" and (self.size is None or self.mode == "stored"):
+            raise ValueError(
+                'missing="zeros" needs a size, and a mode other than "stored", '
+                "so that the zeros have a shape and a dtype"
+            )
 
     @property
     def random(self) -> bool:
@@ -87,95 +108,116 @@ class Image:
         return {key: column[0] for key, column in columns.items()}
 
     def columns(self, name: str, datas: list[bytes], seeds: np.ndarray | None) -> dict[str, Any]:
-        """`sample` for a batch: stacked where there is a size, otherwise a list."""
-        pictures: Any = [None] * len(datas)
-        if self.size is not None:
-            pictures = np.empty((len(datas), _CHANNELS[self.mode], *self._sides()), self._dtype())
-        decoder = compiled.jpeg if self.size is not None and self.mode in ("RGB", "L") else None
-        row_seeds = [0] * len(datas) if seeds is None else seeds.tolist()
-        cuts, jobs, job_rows = [], [], []
+        """`sample` for a batch: stacked where there is a size, otherwise a list.
+
+        Several threads may call it at once. Equal seeds give the same box and flip.
+        """
+        if seeds is None:
+            seeds = np.zeros(len(datas), np.uint64)
+        seeds = np.ascontiguousarray(seeds, np.uint64)
+        cuts = np.zeros((len(datas), boxes.CUT_LENGTH), np.int64)
         try:
-            for row, (data, seed) in enumerate(zip(datas, row_seeds, strict=True)):
-                if decoder and (stored := decoder.measure(data)):
-                    check_pixels(*stored)
-                    box, flipped = self._draw(stored, seed)
-                    jobs.append((data, pictures[row], box, flipped))
-                    job_rows.append(row)
-                else:
-                    image = open_image(data, self._pillow_mode())
-                    stored = image.size
-                    box, flipped = self._draw(stored, seed)
-                    pictures[row] = self._cut_with_pillow(image, box, flipped)
-                cuts.append((*box, stored[1], stored[0], flipped))
-            if decoder and (failure := decoder.decode(jobs)):
-                row = job_rows[failure[0]]
-                raise ParseError(f"the image can't be decoded: {failure[1]}")
+            if compiled.jpeg and self.size is not None and self.mode in ("RGB", "L"):
+                pictures = self._decode_compiled(list(datas), seeds, cuts)
+            else:
+                pictures = self._decode_in_python(datas, seeds, cuts)
         except ParseError as error:
-            raise ParseError(f"feature {name!r}: {error}", row) from None
-        if not self.return_box:
-            return {name: pictures}
-        table = np.array(cuts, np.int64).reshape(-1, 7)
-        return {
-            name: pictures,
-            f"{name}/box": table[:, :4].copy(),
-            f"{name}/size": table[:, 4:6].copy(),
-            f"{name}/flipped": table[:, 6].astype(bool),
-        }
+            raise ParseError(f"feature {name!r}: {error}", error.row) from None
+        columns = {name: pictures}
+        if self.return_box:
+            columns[f"{name}/box"] = cuts[:, boxes.BOX].copy()
+            columns[f"{name}/size"] = cuts[:, boxes.SIZE].copy()
+            columns[f"{name}/flipped"] = cuts[:, boxes.FLIPPED] != 0
+            if self.crop == "letterbox":
+                columns[f"{name}/window"] = cuts[:, boxes.WINDOW].copy()
+        if self.missing == "zeros":
+            columns[f"{name}/present"] = cuts[:, boxes.SIZE].any(axis=1)
+        return columns
 
     def _sides(self) -> tuple[Any, Any]:
         if isinstance(self.size, tuple | list) and len(self.size) == 2:
             return self.size[0], self.size[1]
         return self.size, self.size
 
-    def _dtype(self) -> type:
-        return np.int32 if self.mode == "mask16" else np.uint8
+    @cached_property
+    def _framing(self) -> boxes.Framing:
+        height, width = (int(side or 0) for side in self._sides())
+        numbers = map(float, (*self.scale, *self.ratio, self.crop_fraction))
+        return boxes.Framing(boxes.CROPS.index(self.crop), bool(self.flip), height, width, *numbers)
 
-    def _pillow_mode(self) -> str | None:
-        return None if self.mode in ("mask", "mask16") else self.mode.removeprefix("mask")
+    def _new_batch(self, count: int, channels: int, dtype: Any) -> np.ndarray:
+        pictures = np.empty((count, channels, *self._sides()), dtype)
+        if self.crop == "letterbox":
+            pictures[:] = np.array(self.fill).astype(dtype)
+        return pictures
 
-    def _draw(self, stored: tuple[int, int], seed: int) -> tuple[Box, bool]:
-        width, height = stored
-        draws = uniform_draws(seed)
-        # The flip is drawn first and always, so that it and the box don't depend on each other.
-        flipped = next(draws) < 0.5 and bool(self.flip)
-        if self.crop == "random":
-            return random_box(width, height, self.scale, self.ratio, draws), flipped
-        if self.crop == "center":
-            down, across = self._sides()
-            return center_box(width, height, across / down, self.crop_fraction), flipped
-        return (0, 0, width, height), flipped
+    def _read(self, data: bytes, row: int) -> np.ndarray | None:
+        """None for a picture that may be missing, and is."""
+        if len(data) == 0:
+            if self.missing == "zeros":
+                return None
+            raise ParseError('the image is empty; Image(missing="zeros") allows that', row)
+        try:
+            return read_in_mode(data, self.mode)
+        except ParseError as error:
+            raise ParseError(str(error), row) from None
 
-    def _cut_with_pillow(self, image: Any, box: Box, flipped: bool) -> np.ndarray:
-        from PIL.Image import Resampling
+    def _decode_compiled(self, datas: list[bytes], seeds: np.ndarray, cuts: np.ndarray) -> Any:
+        """One call does all the JPEGs. Each other picture is read here, and sent to be resized."""
+        assert compiled.jpeg
+        decode, channels = compiled.jpeg.decode, CHANNELS[self.mode]
+        pictures = self._new_batch(len(datas), channels, np.uint8)
+        options = self._framing, channels, self.filter == "lanczos3", max_pixels()
+        for row, reason in decode(datas, seeds, pictures, cuts, *options):
+            if reason is None:
+                pixels = self._read(datas[row], row)
+                if pixels is None:
+                    pictures[row] = 0
+                elif undone := decode(
+                    [pixels], seeds[row : row + 1], pictures[row], cuts[row], *options
+                ):
+                    reason = undone[0][1]
+            if reason is not None:
+                raise ParseError(f"the image can't be decoded: {reason}", row)
+        return pictures
 
-        if self.mode.startswith("mask"):
-            pixels = self._labels(image)[box[1] : box[3], box[0] : box[2]]
-            if self.size is not None:
-                down, across = map(_nearest, pixels.shape[:2], self._sides())
-                pixels = pixels.take(down, 0).take(across, 1)
-        else:
-            if self.size is not None:
-                image = image.crop(box) if self.crop else image
-                image = image.resize(self._sides()[::-1], Resampling.BILINEAR)
-            pixels = np.atleast_3d(image)
-        pixels = pixels[:, ::-1] if flipped else pixels
-        return pixels.transpose(2, 0, 1).astype(self._dtype(), order="C")
+    def _decode_in_python(self, datas: list[bytes], seeds: np.ndarray, cuts: np.ndarray) -> Any:
+        pictures: Any = [None] * len(datas)
+        if self.size is not None:
+            dtype = np.int32 if self.mode == "mask16" else np.uint8
+            pictures = self._new_batch(len(datas), CHANNELS[self.mode], dtype)
+        for row, (data, seed) in enumerate(zip(datas, seeds.tolist(), strict=True)):
+            pixels = self._read(data, row)
+            if pixels is None:
+                pictures[row] = 0
+                continue
+            height, width, _ = pixels.shape
+            cuts[row] = cut = boxes.choose_cut(self._framing, width, height, seed)
+            part = cut_out(pixels, cut, self.filter if self.mode in FILTERED else None)
+            if self.size is None:
+                pictures[row] = part.copy(order="C")
+                continue
+            if self.mode == "stored":
+                if row == 0:
+                    pictures = self._new_batch(len(datas), len(part), part.dtype)
+                _check_alike(part, pictures[0], row)
+            left, top, right, bottom = cut[boxes.WINDOW]
+            pictures[row, :, top:bottom, left:right] = part
+        return pictures
 
-    def _labels(self, image: Any) -> np.ndarray:
-        labels = np.atleast_3d(image)
-        if labels.shape[2] != _CHANNELS[self.mode] or labels.dtype.kind == "f":
-            raise ParseError(
-                f"mode={self.mode!r} needs one channel of integers, but the image is stored as "
-                f'{image.mode}; for labels that are colours, use mode="maskRGB"'
-            )
-        if self.mode == "mask" and labels.itemsize > 1 and (labels >> 8).any():
-            raise ParseError('the labels don\'t fit 8 bits; use mode="mask16"')
-        return labels
+
+def _check_alike(picture: np.ndarray, first: np.ndarray, row: int) -> None:
+    if (len(picture), picture.dtype) != (len(first), first.dtype):
+        raise ParseError(
+            f"the image is {len(picture)} x {picture.dtype}, and can't share a batch with one of "
+            f"{len(first)} x {first.dtype}; leave out the size, or choose another mode",
+            row,
+        )
 
 
-def _nearest(stored: int, wanted: int) -> np.ndarray:
-    """The stored pixel under the centre of each wanted one."""
-    return (2 * np.arange(wanted) + 1) * stored // (2 * wanted)
+def _check_choice(option: str, value: Any, choices: tuple[str | None, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{option} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
 def _check_range(option: str, value: Any) -> None:

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import re
-import sys
+import warnings
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..errors import ParseError, printable
+from . import tiff
+from .limit import check_pixels, too_large
 
 if TYPE_CHECKING:
     import PIL.Image
+    import PIL.ImageFile
 
 # Not all that Pillow knows: its EPS reader, for one, hands the data to another program.
 _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "JPEG2000")
@@ -30,38 +35,53 @@ def sniff(data: bytes) -> str | None:
     return match.lastgroup if match else None
 
 
-def check_pixels(width: int, height: int) -> None:
-    import PIL.Image
-
-    if width * height > (PIL.Image.MAX_IMAGE_PIXELS or sys.maxsize):
-        raise _too_large(f"{width} x {height} pixels")
-
-
-def _too_large(size: str) -> ParseError:
-    import PIL.Image
-
-    return ParseError(
-        f"the image has {size}, and the limit is {PIL.Image.MAX_IMAGE_PIXELS:,}; "
-        "if you trust it, raise PIL.Image.MAX_IMAGE_PIXELS"
-    )
-
-
 def open_image(data: bytes, mode: str | None) -> PIL.Image.Image:
-    """A loaded picture in a Pillow mode, or with its stored values if `mode` is None.
+    """A loaded picture in an 8-bit Pillow mode. EXIF rotation is not applied.
 
-    EXIF rotation is not applied. 16-bit values are scaled on their way to 8 bits.
+    Up to 16 bits are scaled on their way to 8. Other numbers have no such scale, and are refused.
+    With no mode it is as Pillow reads it, which may be with fewer bits or bands than it has.
     """
+    if mode is None:
+        with worded_errors(data):
+            image = _load(data)
+            if image.format in ("JPEG", "MPO") and _ends_in_filler(image, data):
+                raise ParseError("the JPEG data ends before the picture does")
+            return image
+    header = tiff.read_header(data)
+    if header and (header.kind != "u" or header.bits > 16):
+        raise _has_no_scale(header.type_name, mode)
+    if header and header.is_beyond_pillow and header.is_grey_or_rgb:
+        image = _from_tiff(data, header)
+    else:
+        image = open_image(data, None)
+    with worded_errors(data):
+        return _convert(image, mode, header.bits if header else 16)
+
+
+def open_header(data: bytes) -> PIL.ImageFile.ImageFile:
+    """Decodes no pixels. Call it inside `worded_errors`."""
+    import PIL.Image
+
+    image = PIL.Image.open(io.BytesIO(data), formats=_FORMATS)
+    check_pixels(*image.size)
+    return image
+
+
+def is_animated(image: PIL.Image.Image) -> bool:
+    # The further pictures in a camera's JPEG are previews.
+    return image.format != "MPO" and getattr(image, "is_animated", False)
+
+
+@contextlib.contextmanager
+def worded_errors(data: bytes) -> Iterator[None]:
     import PIL.Image
 
     try:
-        image = _load(data)
-        if image.format in ("JPEG", "MPO") and _ends_in_filler(image, data):
-            raise ParseError("the JPEG data ends before the picture does")
-        return image if mode is None or mode == image.mode else _convert(image, mode)
+        yield
     except ParseError:
         raise
     except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning):
-        raise _too_large("too many pixels") from None
+        raise too_large("too many pixels") from None
     except PIL.UnidentifiedImageError:
         raise ParseError(
             f"not an image, or its header is damaged: {len(data)} bytes starting {data[:16]!r} "
@@ -73,11 +93,9 @@ def open_image(data: bytes, mode: str | None) -> PIL.Image.Image:
 
 
 def _load(data: bytes) -> PIL.Image.Image:
-    import PIL.Image
-
-    with io.BytesIO(data) as stream:
-        image = PIL.Image.open(stream, formats=_FORMATS)
-        check_pixels(*image.size)
+    with open_header(data) as image:
+        if is_animated(image):
+            warnings.warn(tiff.FIRST_FRAME_ONLY, stacklevel=1)
         image.decodermaxblock = len(data)  # In one piece: quicker, and arithmetic JPEGs need it.
         image.load()
     return image
@@ -98,13 +116,39 @@ def _ends_in_filler(image: PIL.Image.Image, data: bytes) -> bool:
     return _load(longer).tobytes() != image.tobytes()
 
 
-def _convert(image: PIL.Image.Image, mode: str) -> PIL.Image.Image:
+def _has_no_scale(type_name: str, mode: str) -> ParseError:
+    return ParseError(
+        f"the image holds {type_name} values, which mode {mode!r} would clip; "
+        'declare it as Image(mode="stored")'
+    )
+
+
+def _from_tiff(data: bytes, header: tiff.Header) -> PIL.Image.Image:
     import PIL.Image
 
+    if header.shown_bands < header.bands:
+        warnings.warn(
+            f"a TIFF has {header.bands} bands, and only the first {header.shown_bands} are used; "
+            'declare it as Image(mode="stored") to get them all',
+            stacklevel=1,
+        )
+    pixels = _to_8_bits(tiff.decode(data, header)[..., : header.shown_bands], header.bits)
+    return PIL.Image.fromarray(pixels[..., 0] if header.shown_bands == 1 else pixels)
+
+
+def _to_8_bits(levels: np.ndarray, bits: int) -> np.ndarray:
+    white = 2**bits - 1
+    return ((levels.astype(np.uint32) * 255 + white // 2) // white).astype(np.uint8)
+
+
+def _convert(image: PIL.Image.Image, mode: str, bits: int) -> PIL.Image.Image:
+    import PIL.Image
+
+    if image.mode == "F":
+        raise _has_no_scale("float32", mode)
     # Pillow would clip at 255. Older releases open a 16-bit PNG as "I".
-    if image.mode.startswith("I") and not mode.startswith(("I", "F")):
-        levels = np.asarray(image).clip(0, 65535).astype(np.uint32)
-        image = PIL.Image.fromarray(((levels + 128) // 257).astype(np.uint8))
+    if image.mode.startswith("I"):
+        image = PIL.Image.fromarray(_to_8_bits(np.asarray(image), bits))
     elif image.mode == "P" and "transparency" in image.info:
         image = image.convert("RGBA")  # Pillow warns about any other way out of such a palette.
     return image if mode == image.mode else image.convert(mode)

@@ -2,56 +2,77 @@
 
 from __future__ import annotations
 
-import io
+import warnings
 
 import numpy as np
 
 from ..errors import ParseError
-from ..images import open_image, sniff
-from ..images.pillow import check_pixels
+from ..images import png, read_layout, read_pixels, read_stored, sniff
+from ..images.limit import check_pixels
+from ..images.pillow import open_header, worded_errors
 
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
-_PNG_DEPTH, _PNG_COLOR_TYPE = 24, 25
-_PNG_CHANNELS = {0: 1, 4: 2, 2: 3, 6: 4}
 
 
 def decode_picture(data: bytes, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
-    if dtype == "float32":  # each number's four bytes are one RGBA pixel
-        return np.array(open_image(data, "RGBA")).view(np.float32)
+    """A new, writable array."""
     kind, channels = sniff(data), shape[-1]
-    if kind == "png" and data[_PNG_DEPTH : _PNG_DEPTH + 1] == b"\x10":
-        pixels = _with_channels(_deep_png(data), channels)
-        return pixels if dtype == "uint16" else (pixels >> 8).astype(np.uint8)
+    if dtype == "float32":
+        return _floats(data)
+    if _is_deep(data, kind):
+        return _from_16_bits(read_stored(data), dtype, channels)
     if kind == "gif" and len(shape) == 4:
         pixels = _frames(data)
     else:
-        pixels = np.atleast_3d(np.array(open_image(data, _MODES.get(channels) or _own_mode(data))))
+        pixels = np.array(read_pixels(data, _MODES.get(channels) or _own_mode(data)), order="C")
     return (
         pixels if dtype == "uint8" else pixels.astype(np.uint16) * (257 if kind == "png" else 256)
     )
 
 
+def _floats(data: bytes) -> np.ndarray:
+    """TFDS stores each number's four bytes as one RGBA pixel."""
+    values = np.array(read_stored(data), order="C")
+    if values.dtype == np.uint8 and values.shape[2] == 4:
+        return values.view(np.float32)
+    if values.dtype != np.float32:
+        raise _misdescribed(values, "float32")
+    return values
+
+
+def _is_deep(data: bytes, kind: str | None) -> bool:
+    if header := png.read_header(data):
+        return header.bits == 16
+    return kind is None and read_layout(data).is_deep
+
+
+def _from_16_bits(values: np.ndarray, dtype: str, channels: int) -> np.ndarray:
+    if values.dtype != np.uint16 or values.shape[2] > 4:
+        raise _misdescribed(values, dtype)
+    pixels = _with_channels(values, channels)
+    if dtype == "uint16":
+        return np.array(pixels, order="C")
+    warnings.warn(
+        "a 16-bit image is described as uint8 in features.json, so it loses its low bytes, as in "
+        'TFDS; to keep them, pass features= with Image(mode="stored")',
+        stacklevel=1,
+    )
+    return (pixels >> 8).astype(np.uint8, order="C")
+
+
+def _misdescribed(values: np.ndarray, dtype: str) -> ParseError:
+    return ParseError(
+        f"the image is stored as {values.shape[2]} x {values.dtype}, but features.json describes "
+        f'it as {dtype}; pass decode_images=False, or features= with Image(mode="stored")'
+    )
+
+
 def _own_mode(data: bytes) -> str:
-    image = open_image(data, None)
+    with worded_errors(data):
+        image = open_header(data)
     if image.mode in _MODES.values():
         return image.mode
     return "L" if image.mode == "1" else "RGBA" if "transparency" in image.info else "RGB"
-
-
-def _deep_png(data: bytes) -> np.ndarray:
-    """Pillow keeps only the high bytes of 16-bit colour, so a second pass fetches the low ones."""
-    import PIL.Image
-
-    high = np.atleast_3d(np.array(open_image(data, None))).astype(np.uint16)
-    channels = _PNG_CHANNELS[data[_PNG_COLOR_TYPE]]
-    if channels == 1:
-        return high
-    image = PIL.Image.open(io.BytesIO(data), formats=["PNG"])
-    layout = {2: "RGBA", 3: "RGB;16L", 4: "RGBA;16L"}[channels]
-    image.tile = [(*image.tile[0][:3], layout)]  # type: ignore[list-item]
-    if channels == 2:  # all four bytes of a pixel fit in one pass
-        return np.array(image).view(">u2").astype(np.uint16)
-    return high << 8 | np.array(image)
 
 
 def _with_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
@@ -68,15 +89,11 @@ def _with_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
 
 
 def _frames(data: bytes) -> np.ndarray:
-    import PIL.Image
     import PIL.ImageSequence
 
-    open_image(data, None)  # words the errors of the header
     frames: list[np.ndarray] = []
-    try:
-        for frame in PIL.ImageSequence.Iterator(PIL.Image.open(io.BytesIO(data), formats=["GIF"])):
+    with worded_errors(data):
+        for frame in PIL.ImageSequence.Iterator(open_header(data)):
             check_pixels(frame.width, frame.height * (len(frames) + 1))
             frames.append(np.array(frame.convert("RGB")))
-    except Exception as error:  # Pillow's readers raise many types for bad data.
-        raise ParseError(f"frame {len(frames)} can't be decoded: {error}") from error
     return np.stack(frames)

@@ -41,7 +41,7 @@ static void on_progress(j_common_ptr common) {
     if (jpeg->input_scan_number > MAX_SCANS) refuse(jpeg, "the JPEG has more than 256 scans");
 }
 
-static bool read_header(Decoder *decoder, const uint8_t *data, size_t size) {
+static void create(Decoder *decoder) {
     j_decompress_ptr jpeg = &decoder->jpeg;
     jpeg->err = jpeg_std_error(&decoder->errors);
     decoder->errors.error_exit = on_error;
@@ -49,24 +49,15 @@ static bool read_header(Decoder *decoder, const uint8_t *data, size_t size) {
     jpeg_create_decompress(jpeg);
     decoder->progress.progress_monitor = on_progress;
     jpeg->progress = &decoder->progress;
-    jpeg_mem_src(jpeg, data, size);
-    jpeg_read_header(jpeg, TRUE);
-    bool uses_dct = jpeg->progressive_mode || jpeg->Se == DCTSIZE2 - 1;
-    return uses_dct && jpeg->data_precision == 8 &&
-           (jpeg->jpeg_color_space == JCS_YCbCr || jpeg->jpeg_color_space == JCS_GRAYSCALE);
 }
 
-bool measure_jpeg(const uint8_t *data, size_t size, int *width, int *height) {
-    char reason[JMSG_LENGTH_MAX];
-    Decoder decoder = {.reason = reason};
-    volatile bool supported = false;
-    if (!setjmp(decoder.escape)) {
-        supported = read_header(&decoder, data, size);
-        *width = decoder.jpeg.image_width;
-        *height = decoder.jpeg.image_height;
-    }
-    jpeg_destroy_decompress(&decoder.jpeg);
-    return supported;
+static bool read_header(j_decompress_ptr jpeg, const Job *job) {
+    jpeg_mem_src(jpeg, job->data, job->size);
+    jpeg_read_header(jpeg, TRUE);
+    bool uses_dct = jpeg->progressive_mode || jpeg->Se == DCTSIZE2 - 1;
+    double pixels = (double)jpeg->image_width * jpeg->image_height;
+    return uses_dct && pixels <= job->options->max_pixels && jpeg->data_precision == 8 &&
+           (jpeg->jpeg_color_space == JCS_YCbCr || jpeg->jpeg_color_space == JCS_GRAYSCALE);
 }
 
 static Span scale_span(int from, int to, int samples, int pixels) {
@@ -79,16 +70,15 @@ static Span scale_span(int from, int to, int samples, int pixels) {
 /* A strip is what libjpeg calls an iMCU row: this many rows of the picture, at full scale. */
 static int strip_height(j_decompress_ptr jpeg) { return jpeg->max_v_samp_factor * DCTSIZE; }
 
-static Plane make_plane(j_decompress_ptr jpeg, const jpeg_component_info *component,
-                        const Job *job) {
+static Plane make_plane(j_decompress_ptr jpeg, const jpeg_component_info *component, Box box) {
     if (!component->quant_table) refuse(jpeg, "the JPEG ends before all of its colours");
     int side = BLOCK_SIDE(component), rows = component->v_samp_factor * side;
-    int first_strip = job->top / strip_height(jpeg);
-    int strips = (job->bottom - 1) / strip_height(jpeg) - first_strip + 1;
+    int first_strip = box.top / strip_height(jpeg);
+    int strips = (box.bottom - 1) / strip_height(jpeg) - first_strip + 1;
     Plane plane = {
-        .x = scale_span(job->left, job->right, component->h_samp_factor * side,
+        .x = scale_span(box.left, box.right, component->h_samp_factor * side,
                         jpeg->max_h_samp_factor * DCTSIZE),
-        .y = scale_span(job->top, job->bottom, rows, strip_height(jpeg)),
+        .y = scale_span(box.top, box.bottom, rows, strip_height(jpeg)),
         .stride = (size_t)component->width_in_blocks * side,
         .first_row = first_strip * rows,
     };
@@ -97,10 +87,10 @@ static Plane make_plane(j_decompress_ptr jpeg, const jpeg_component_info *compon
 }
 
 /* The general way, for progressive JPEGs above all. */
-static void read_strips(j_decompress_ptr jpeg, const Plane *planes, int count, const Job *job) {
+static void read_strips(j_decompress_ptr jpeg, const Plane *planes, int count, Box box) {
     JSAMPROW rows[3][MAX_SAMP_FACTOR * DCTSIZE];
     JSAMPARRAY components[3] = {rows[0], rows[1], rows[2]};
-    for (int strip = 0; strip * strip_height(jpeg) < job->bottom; strip++) {
+    for (int strip = 0; strip * strip_height(jpeg) < box.bottom; strip++) {
         for (int c = 0; c < jpeg->num_components; c++) {
             jpeg_component_info *component = &jpeg->comp_info[c];
             int height = component->v_samp_factor * BLOCK_SIDE(component);
@@ -112,16 +102,13 @@ static void read_strips(j_decompress_ptr jpeg, const Plane *planes, int count, c
     }
 }
 
-static void decode(Decoder *decoder, const Job *job) {
-    j_decompress_ptr jpeg = &decoder->jpeg;
-    if (!read_header(decoder, job->data, job->size)) refuse(jpeg, "unsupported kind of JPEG");
-    if (job->left < 0 || job->right <= job->left || job->right > (int)jpeg->image_width ||
-        job->top < 0 || job->bottom <= job->top || job->bottom > (int)jpeg->image_height)
-        refuse(jpeg, "the box is not inside the picture");
-
-    int shrink = 8;
-    while (shrink > 1 && ((job->right - job->left) / shrink < job->width ||
-                          (job->bottom - job->top) / shrink < job->height))
+static void decode_jpeg(j_decompress_ptr jpeg, const Job *job) {
+    const Options *options = job->options;
+    Box box = job->cut->box, window = job->cut->window;
+    /* libjpeg's own reduction blurs, which would undo the point of Lanczos. */
+    int shrink = options->lanczos ? 1 : 8;
+    while (shrink > 1 && ((box.right - box.left) / shrink < window.right - window.left ||
+                          (box.bottom - box.top) / shrink < window.bottom - window.top))
         shrink /= 2;
     jpeg->scale_num = 1;
     jpeg->scale_denom = shrink;
@@ -130,22 +117,71 @@ static void decode(Decoder *decoder, const Job *job) {
     jpeg_start_decompress(jpeg);
 
     Plane planes[3];
-    int count = job->channels == 1 ? 1 : jpeg->num_components;
-    for (int c = 0; c < count; c++) planes[c] = make_plane(jpeg, &jpeg->comp_info[c], job);
-    if (OWN_SCAN && !jpeg_has_multiple_scans(jpeg) && !jpeg->arith_code)
-        read_scan(jpeg, planes, count, job->vector);
+    int count = options->channels == 1 ? 1 : jpeg->num_components;
+    for (int c = 0; c < count; c++) planes[c] = make_plane(jpeg, &jpeg->comp_info[c], box);
+    if (options->own_scan && !jpeg_has_multiple_scans(jpeg) && !jpeg->arith_code)
+        read_scan(jpeg, planes, count, options->vector);
     else
-        read_strips(jpeg, planes, count, job);
+        read_strips(jpeg, planes, count, box);
     resize_planes(jpeg, planes, count, job);
 }
 
-bool decode_jpeg(const Job *job, char reason[JMSG_LENGTH_MAX]) {
-    Decoder decoder = {.reason = reason};
-    volatile bool done = false;
-    if (!setjmp(decoder.escape)) {
-        decode(&decoder, job);
-        done = true;
+INLINE void split(const Job *job, const Plane *planes, ptrdiff_t pixel_stride,
+                  ptrdiff_t channel_stride, int count) {
+    Box box = job->cut->box;
+    for (int y = box.top; y < box.bottom; y++) {
+        const uint8_t *restrict in = job->data + y * job->strides[0] + box.left * pixel_stride;
+        uint8_t *restrict rows[3];
+        for (int c = 0; c < count; c++) rows[c] = plane_row(&planes[c], y);
+        for (ptrdiff_t x = 0; x < box.right - box.left; x++)
+            for (int c = 0; c < count; c++) rows[c][x] = in[x * pixel_stride + c * channel_stride];
     }
-    jpeg_destroy_decompress(&decoder.jpeg);
-    return done;
+}
+
+VECTOR static void split_rgb_vector(const Job *job, const Plane *planes) {
+    split(job, planes, 3, 1, 3);
+}
+
+/* Pixels that were decoded elsewhere. libjpeg only lends its memory. */
+static void take_pixels(j_decompress_ptr jpeg, const Job *job) {
+    Box box = job->cut->box;
+    int count = job->options->channels, across = box.right - box.left;
+    Plane planes[3];
+    for (int c = 0; c < count; c++)
+        planes[c] = (Plane){
+            .x = {0, across, 0, across},
+            .y = {box.top, box.bottom, box.top, box.bottom},
+            .samples = allocate(jpeg, across * (box.bottom - box.top) + PLANE_SLACK),
+            .stride = across,
+            .first_row = box.top,
+        };
+    if (count == 1)
+        split(job, planes, job->strides[1], 0, 1);
+    else if (job->options->vector && job->strides[1] == 3 && job->strides[2] == 1)
+        split_rgb_vector(job, planes);
+    else
+        split(job, planes, job->strides[1], job->strides[2], 3);
+    resize_planes(jpeg, planes, count, job);
+}
+
+Outcome run_job(const Job *job, char reason[JMSG_LENGTH_MAX]) {
+    Decoder decoder = {.reason = reason};
+    j_decompress_ptr jpeg = &decoder.jpeg;
+    const Framing *framing = &job->options->framing;
+    volatile Outcome outcome = job->width ? FAILED : DECLINED;
+    if (!setjmp(decoder.escape)) {
+        create(&decoder);
+        if (job->width) {
+            *job->cut = choose_cut(framing, job->width, job->height, job->seed);
+            take_pixels(jpeg, job);
+            outcome = DONE;
+        } else if (read_header(jpeg, job)) {
+            outcome = FAILED;
+            *job->cut = choose_cut(framing, jpeg->image_width, jpeg->image_height, job->seed);
+            decode_jpeg(jpeg, job);
+            outcome = DONE;
+        }
+    }
+    jpeg_destroy_decompress(jpeg);
+    return outcome;
 }

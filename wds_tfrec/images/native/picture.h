@@ -1,8 +1,10 @@
-/* A JPEG's way into a batch: decode.c fills one plane per component with the wanted region (through
- * scan.c where it can), and resize.c resizes the planes and only then converts their colours. */
+/* A picture's way into a batch: cut.c chooses the box, decode.c fills one plane per component with
+ * that region (through scan.c where it can), and resize.c resizes the planes and only then converts
+ * their colours. */
 #pragma once
 
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <string.h>
@@ -12,9 +14,6 @@
 #ifndef LIBJPEG_TURBO_VERSION_NUMBER
 #error "This is not libjpeg-turbo 1.5 or later, so Pillow will decode JPEGs."
 #endif
-
-/* scan.c relies on one private structure, which a new major version may be expected to change. */
-#define OWN_SCAN (LIBJPEG_TURBO_VERSION_NUMBER < 4000000)
 
 #if JPEG_LIB_VERSION >= 70
 #define BLOCK_SIDE(component) ((component)->DCT_h_scaled_size)
@@ -33,13 +32,43 @@
 #endif
 
 typedef struct {
-    const uint8_t *data;
+    int64_t left, top, right, bottom;
+} Box;
+
+/* These two are laid out as in boxes.py, which explains them. */
+typedef struct {
+    int crop, flip, height, width;
+    double least_scale, most_scale, least_ratio, most_ratio, fraction;
+} Framing;
+
+typedef struct {
+    Box box;
+    int64_t stored_height, stored_width, flipped;
+    Box window;
+} Cut;
+
+enum { WHOLE, CENTER, RANDOM, LETTERBOX };
+
+/* What all pictures of a batch share. */
+typedef struct {
+    Framing framing;
+    int channels;
+    double max_pixels;
+    bool lanczos, vector, own_scan;
+} Options;
+
+typedef struct {
+    const Options *options;
+    const uint8_t *data; /* a JPEG of `size` bytes, or else height x width x channels of pixels */
     size_t size;
-    int left, top, right, bottom, flip;
-    uint8_t *out; /* channels x height x width */
-    int channels, height, width;
-    bool vector;
+    int height, width; /* 0 for a JPEG */
+    ptrdiff_t strides[3];
+    uint64_t seed;
+    Cut *cut;
+    uint8_t *out; /* channels x height x width of the framing */
 } Job;
+
+typedef enum { DONE, DECLINED, FAILED } Outcome;
 
 /* The box along one axis of a plane: exactly, and as the samples [first, end) that it touches. */
 typedef struct {
@@ -67,10 +96,16 @@ INLINE void *allocate(j_decompress_ptr jpeg, size_t size) {
     return jpeg->mem->alloc_large((j_common_ptr)jpeg, JPOOL_IMAGE, size);
 }
 
-/* False for whatever is left to Pillow: other formats, CMYK, 12 bits, a damaged header. */
-bool measure_jpeg(const uint8_t *data, size_t size, int *width, int *height);
-bool decode_jpeg(const Job *job, char reason[JMSG_LENGTH_MAX]);
+Cut choose_cut(const Framing *framing, int width, int height, uint64_t seed);
+
+/* DECLINED for whatever is left to Python: other formats, CMYK, 12 bits, a damaged header, too many
+ * pixels. Only FAILED gives a reason. */
+Outcome run_job(const Job *job, char reason[JMSG_LENGTH_MAX]);
 _Noreturn void refuse(j_decompress_ptr jpeg, const char *reason);
+
+/* scan.c relies on one private structure of libjpeg. These two check it; see probe.c. */
+bool finds_inverse_dcts(j_decompress_ptr jpeg);
+bool own_scan_works(void);
 
 void read_scan(j_decompress_ptr jpeg, const Plane *planes, int count, bool vector);
 void resize_planes(j_decompress_ptr jpeg, const Plane *planes, int count, const Job *job);

@@ -1,4 +1,4 @@
-/* Antialiased bilinear resizing, with the filter of Pillow and torchvision, and colour conversion.
+/* Antialiased bilinear and Lanczos3 resizing, with the filters of Pillow, and colour conversion.
  * The vector and the portable code give the same bytes. */
 #include "picture.h"
 
@@ -6,6 +6,7 @@
 
 #define WEIGHT_BITS 14
 #define FRACTION_BITS 6 /* kept between the passes */
+#define WHITE (255 << FRACTION_BITS)
 #define LANES 16
 #define PADDED(size) (((size) + LANES - 1) / LANES * LANES)
 #define BAND 32 /* rows narrowed together, few enough to stay in the first-level cache */
@@ -14,6 +15,7 @@
  * Weights lie as [pair][result][2], which is what a vector multiply-add takes. */
 typedef struct {
     int pairs, count;
+    bool is_dense; /* four results are sure to start within one load of 16 samples */
     int *starts;
     int16_t *weights;
 } Filter;
@@ -22,17 +24,32 @@ INLINE int16_t *pair_weights(const Filter *filter, int pair, int result) {
     return filter->weights + 2 * ((size_t)pair * filter->count + result);
 }
 
-INLINE Filter make_filter(j_decompress_ptr jpeg, Span span, int size, bool flip) {
-    double step = (span.to - span.from) / size, radius = step > 1 ? step : 1;
+INLINE float triangle(float distance, float radius) {
+    float height = radius - fabsf(distance);
+    return (height + fabsf(height)) / 2;
+}
+
+/* sinc(x) sinc(x / 3), with one sine, since sin 3a = 3 sin a - 4 sin^3 a. */
+INLINE float lanczos3(float distance, float radius) {
+    float angle = fabsf(distance) / radius * (float)M_PI;
+    if (angle >= (float)M_PI) return 0;
+    if (angle < 1e-4f) return 1;
+    float sine = sinf(angle);
+    return (3 - 4 * sine * sine) * sine * sine / (3 * angle * angle);
+}
+
+INLINE Filter make_filter(j_decompress_ptr jpeg, Span span, int size, bool flip, bool lanczos) {
+    double step = (span.to - span.from) / size, radius = (step > 1 ? step : 1) * (lanczos ? 3 : 1);
     int samples = span.end - span.first, taps = ceil(2 * radius);
     if (taps > samples) taps = samples;
-    Filter filter = {.pairs = (taps + 1) / 2, .count = PADDED(size)};
+    Filter filter = {.pairs = (taps + 1) / 2, .count = PADDED(size), .is_dense = step <= 4};
     int count = filter.count;
     filter.starts = allocate(jpeg, count * sizeof(int));
     filter.weights = allocate(jpeg, (size_t)filter.pairs * count * 2 * sizeof(int16_t));
     float *restrict centres = allocate(jpeg, 3 * count * sizeof(float));
     float *restrict totals = memset(centres + count, 0, 2 * count * sizeof(float));
     float *restrict sums = totals + count;
+    float *restrict heights = allocate(jpeg, (size_t)taps * count * sizeof(float));
 
     for (int i = 0; i < count; i++) {
         int place = i < size ? i : size - 1;
@@ -42,23 +59,23 @@ INLINE Filter make_filter(j_decompress_ptr jpeg, Span span, int size, bool flip)
         filter.starts[i] = start;
         centres[i] = centre - start - 0.5;
     }
+    for (int tap = 0; tap < taps; tap++) {
+        float *restrict row = heights + (size_t)tap * count;
+        if (lanczos)
+            for (int i = 0; i < count; i++) row[i] = lanczos3(tap - centres[i], radius);
+        else
+            for (int i = 0; i < count; i++) row[i] = triangle(tap - centres[i], radius);
+        for (int i = 0; i < count; i++) totals[i] += row[i];
+    }
     /* Rounding running sums, not single weights, makes every set of weights add up exactly. */
-    for (int pass = 0; pass < 2; pass++) {
-        for (int tap = 0; tap < 2 * filter.pairs; tap++) {
-            int16_t *weights = pair_weights(&filter, tap / 2, 0) + tap % 2;
-            float reach = tap < taps ? radius : 0;
-            for (int i = 0; i < count; i++) {
-                float height = reach - fabsf(tap - centres[i]);
-                height = (height + fabsf(height)) / 2;
-                if (pass == 0) {
-                    totals[i] += height;
-                    continue;
-                }
-                float unit = (1 << WEIGHT_BITS) / totals[i];
-                int before = sums[i] * unit + 0.5f;
-                sums[i] += height;
-                weights[2 * i] = (int)(sums[i] * unit + 0.5f) - before;
-            }
+    memset(pair_weights(&filter, filter.pairs - 1, 0), 0, count * 2 * sizeof(int16_t));
+    for (int tap = 0; tap < taps; tap++) {
+        int16_t *weights = pair_weights(&filter, tap / 2, 0) + tap % 2;
+        for (int i = 0; i < count; i++) {
+            float unit = (1 << WEIGHT_BITS) / totals[i];
+            int before = sums[i] * unit + 0.5f;
+            sums[i] += heights[(size_t)tap * count + i];
+            weights[2 * i] = (int)(sums[i] * unit + 0.5f) - before;
         }
     }
     return filter;
@@ -101,7 +118,10 @@ static void down_portable(const Filter *filter, int y, const int16_t *rows, int 
             for (int i = 0; i < LANES; i++)
                 sums[i] += in[i] * weights[0] + in[width + i] * weights[1];
         }
-        for (int i = 0; i < LANES; i++) out[x + i] = sums[i] >> WEIGHT_BITS;
+        for (int i = 0; i < LANES; i++) {
+            int level = sums[i] >> WEIGHT_BITS; /* Lanczos overshoots at edges. */
+            out[x + i] = level < 0 ? 0 : level > WHITE ? WHITE : level;
+        }
     }
 }
 
@@ -143,8 +163,7 @@ VECTOR INLINE void eight_across(Filter filter, int pairs, int i, const uint8_t *
 
 VECTOR static void across_vector(const Filter *filter, const uint8_t *samples, size_t stride,
                                  int rows, int16_t *out) {
-    /* Only up to a step of 4 are four results sure to start within one load. */
-    if (filter->pairs > 4) {
+    if (!filter->is_dense) {
         across_portable(filter, samples, stride, rows, out);
         return;
     }
@@ -174,9 +193,10 @@ VECTOR static void down_vector(const Filter *filter, int y, const int16_t *rows,
             high = _mm256_add_epi32(
                 high, _mm256_madd_epi16(_mm256_unpackhi_epi16(upper, lower), weights));
         }
+        __m256i levels = _mm256_packus_epi32(_mm256_srai_epi32(low, WEIGHT_BITS),
+                                             _mm256_srai_epi32(high, WEIGHT_BITS));
         _mm256_storeu_si256((__m256i *)(out + x),
-                            _mm256_packs_epi32(_mm256_srai_epi32(low, WEIGHT_BITS),
-                                               _mm256_srai_epi32(high, WEIGHT_BITS)));
+                            _mm256_min_epu16(levels, _mm256_set1_epi16(WHITE)));
     }
 }
 #else
@@ -189,6 +209,10 @@ INLINE uint8_t to_byte(int16_t value) {
     int16_t level = (int16_t)(value + (1 << (FRACTION_BITS - 1))) >> FRACTION_BITS;
     level = level < 0 ? 0 : level;
     return level > 255 ? 255 : level;
+}
+
+INLINE void to_bytes(const int16_t *values, int width, uint8_t *restrict out) {
+    for (int x = 0; x < width; x++) out[x] = to_byte(values[x]);
 }
 
 #define TIMES(value, fraction) ((int16_t)((value) * (int16_t)((fraction) * 65536) >> 16))
@@ -204,15 +228,24 @@ INLINE void to_rgb(const int16_t *ys, const int16_t *cbs, const int16_t *crs, in
     }
 }
 
+INLINE bool is_same(Span a, Span b) { return a.from == b.from && a.to == b.to; }
+
 INLINE void resize(j_decompress_ptr jpeg, const Plane *planes, int count, const Job *job,
                    bool vector) {
-    Filter down[3];
+    const Options *options = job->options;
+    Box window = job->cut->window;
+    int width = window.right - window.left, height = window.bottom - window.top;
+    Filter across = {0}, down[3];
     int16_t *narrowed[3], *lines[3] = {0};
-    int padded = PADDED(job->width);
+    int padded = PADDED(width);
     for (int c = 0; c < count; c++) {
         const Plane *plane = &planes[c];
-        Filter across = make_filter(jpeg, plane->x, job->width, job->flip);
-        down[c] = make_filter(jpeg, plane->y, job->height, false);
+        if (c == 0 || !is_same(plane->x, plane[-1].x))
+            across = make_filter(jpeg, plane->x, width, job->cut->flipped, options->lanczos);
+        if (c == 0 || !is_same(plane->y, plane[-1].y))
+            down[c] = make_filter(jpeg, plane->y, height, false, options->lanczos);
+        else
+            down[c] = down[c - 1];
         size_t rows = plane->y.end - plane->y.first;
         /* Two more rows: one that an odd number of taps reads with no weight, one for results. */
         narrowed[c] = allocate(jpeg, (rows + 2) * padded * sizeof(int16_t));
@@ -224,17 +257,16 @@ INLINE void resize(j_decompress_ptr jpeg, const Plane *planes, int count, const 
                 rows - y < BAND ? rows - y : BAND, narrowed[c] + y * padded);
     }
 
-    int width = job->width;
-    size_t area = (size_t)job->height * width;
-    for (int y = 0; y < job->height; y++) {
-        uint8_t *out = job->out + (size_t)y * width;
+    size_t stride = options->framing.width, area = options->framing.height * stride;
+    for (int y = 0; y < height; y++) {
+        uint8_t *out = job->out + (window.top + y) * stride + window.left;
         for (int c = 0; c < count; c++)
             (vector ? down_vector : down_portable)(&down[c], y, narrowed[c], padded, lines[c]);
-        if (count == 3)
+        if (jpeg->jpeg_color_space == JCS_YCbCr && count == 3)
             to_rgb(lines[0], lines[1], lines[2], width, out, out + area, out + 2 * area);
         else
-            for (int c = 0; c < job->channels; c++, out += area)
-                for (int x = 0; x < width; x++) out[x] = to_byte(lines[0][x]);
+            for (int c = 0; c < options->channels; c++)
+                to_bytes(lines[c < count ? c : 0], width, out + c * area);
     }
 }
 
@@ -244,7 +276,7 @@ VECTOR static void resize_vector(j_decompress_ptr jpeg, const Plane *planes, int
 }
 
 void resize_planes(j_decompress_ptr jpeg, const Plane *planes, int count, const Job *job) {
-    if (job->vector)
+    if (job->options->vector)
         resize_vector(jpeg, planes, count, job);
     else
         resize(jpeg, planes, count, job, false);

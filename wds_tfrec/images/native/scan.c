@@ -11,6 +11,13 @@ struct jpeg_inverse_dct {
                                         JSAMPARRAY rows, JDIMENSION column);
 };
 
+/* Calls nothing. For three components of one scale, which must have one function between them. */
+bool finds_inverse_dcts(j_decompress_ptr jpeg) {
+    const struct jpeg_inverse_dct *idct = jpeg->idct;
+    return idct && idct->inverse_DCT[0] && idct->inverse_DCT[0] == idct->inverse_DCT[1] &&
+           idct->inverse_DCT[0] == idct->inverse_DCT[2];
+}
+
 #define PEEK 11
 /* A block has at most 64 symbols of 31 bits, so with this padding one check per block is enough. */
 #define PADDING (64 * 4 + 8)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import io
+import math
 import re
 import warnings
 from collections import Counter
@@ -12,15 +12,15 @@ from collections import Counter
 from ..errors import ParseError
 from ..features import dtypes, encodings
 from ..features.feature import MAX_BYTES
-from ..images import sniff
+from ..images import read_layout, sniff
 
 PICTURES = {"JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF"}
 
 _CONTROL_BYTES = bytes([*range(0x09), *range(0x0E, 0x1B), *range(0x1C, 0x20)])
-_OTHER_PICTURE = re.compile(rb"BM....\0\0\0\0|II\*\0|MM\0\*", re.DOTALL)
+_OTHER_PICTURE = re.compile(rb"BM....\0\0\0\0|II[*+]\0|MM\0[*+]", re.DOTALL)
 _TENSOR = re.compile(rb"\x08[\x01-\x17]\x12")  # a dtype, then a shape
 _ZLIB = (b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")
-_EXAMPLE_BYTES = 4096
+_EXAMPLE_BYTES, _MIDDLE_BYTES = 4096, 32768
 _WORK_TO_LOOK, _WORK_TO_OPEN = 600, 16_000
 
 
@@ -49,6 +49,9 @@ class Content:
         self.types: set[str] = set()  # the modes of pictures, and the dtypes of tensors
         self.shapes: dict[int, list[Span]] = {}  # by rank; a picture's is (height, width)
         self.example = b""  # the start of the first value that isn't empty, inflated
+        self.middles = b""  # of the first values, inflated; arrays often start with a blank border
+        self.size_divisor = 0  # the greatest that all sizes share, inflated
+        self.is_animated = False
 
     def add(self, values: list[bytes]) -> int:
         """Returns the work that it was."""
@@ -75,13 +78,14 @@ class Content:
         if self.kind == "picture":
             height, width = self.shapes[2]
             formats, modes = ", ".join(sorted(self.kinds)), ", ".join(sorted(self.types))
-            return f"{formats}; {width} wide, {height} high; {modes}"
+            frames = "; several frames or pages" if self.is_animated else ""
+            return f"{formats}; {width} wide, {height} high; {modes}{frames}"
         if self.kind == "tensor":
             shown = " or ".join(f"[{', '.join(map(str, shape))}]" for shape in shapes)
             return f"serialized tensor of {' or '.join(sorted(self.types))}, shape {shown}"
         if self.kind == "zlib":
             return f"zlib, inflating to {self.inflated} bytes"
-        if self.kinds.keys() & {"tensor", *PICTURES}:
+        if self.kinds.keys() & {"tensor", "unreadable picture", *PICTURES}:
             return "mixed: " + ", ".join(f"{n} {kind}" for kind, n in self.kinds.most_common())
         return f"binary, {self.sizes} bytes"
 
@@ -99,26 +103,34 @@ class Content:
                 work += MAX_BYTES if data is None else len(data)
                 if data is not None:
                     self.inflated.add(len(data))
+                    self._add_array(data)
                     kind, self.example = "zlib", self.example or bytes(data[:_EXAMPLE_BYTES])
             else:
                 kind, work = "text" if _is_text(value) else "binary", _WORK_TO_LOOK
+        if kind in ("binary", "text"):
+            self._add_array(value)
         self.kinds[kind] += 1
         return work
 
     def _add_picture(self, value: bytes) -> str:
         """Reads only the header."""
-        import PIL.Image
-
-        formats = [(sniff(value) or ("bmp" if value.startswith(b"BM") else "tiff")).upper()]
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                warnings.simplefilter("error", PIL.Image.DecompressionBombWarning)
-                image = PIL.Image.open(io.BytesIO(value), formats=formats)
-        except Exception:  # Pillow's readers raise many types for bad data.
-            return "binary"
-        self._add_shape(image.mode, (image.height, image.width))
-        return formats[0]
+                layout = read_layout(value)
+        except ParseError:
+            return "unreadable picture"
+        self._add_shape(layout.type_name, (layout.height, layout.width))
+        self.is_animated |= layout.is_animated
+        return layout.format
+
+    def _add_array(self, data: bytes | bytearray) -> None:
+        self.size_divisor = math.gcd(self.size_divisor, len(data))
+        if len(self.middles) < _MIDDLE_BYTES:
+            # In steps of 8 bytes, so that values of any width stay aligned.
+            start = max(0, len(data) - _EXAMPLE_BYTES) // 16 * 8
+            piece = bytes(data[start : start + _EXAMPLE_BYTES])
+            self.middles += piece + bytes(-len(piece) % 8)
 
     def _add_shape(self, type_name: str, shape: tuple[int, ...]) -> None:
         self.types.add(type_name)

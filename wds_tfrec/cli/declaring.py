@@ -5,10 +5,19 @@ from __future__ import annotations
 from ..errors import printable
 from ..format.example import LIST_PREFIX
 from .content import Content
-from .survey import Profile, RawArray, Survey, raw_array
+from .survey import Profile, RawArray, Survey, raw_array, varying_array_dtype
 
 _RESERVED = ("__key__", "__url__", "__mask__")
-_IMAGE_MODES = {"L": "L", "RGBA": "RGBA", "P": "mask", "I;16": "mask16"}
+# The types of picture whose values each mode keeps. The first that keeps all is declared.
+_KEPT_BY_MODE = {
+    "L": {"1", "L"},
+    "mask": {"P", "P with alpha"},
+    "RGB": {"1", "L", "P", "RGB"},
+    "RGBA": {"1", "L", "P", "RGB", "LA", "P with alpha", "RGBA"},
+    "mask16": {"L", "1 x uint16", "1 x int8", "1 x int16", "1 x int32"},
+}
+# The Object Detection API has one value for each object under this, and none where there are none.
+_OBJECTS = "image/object/"
 _LARGEST_SIDE = 16384
 _FEWEST_FOR_LENGTH = 20  # In a smaller sample, lists may well be equally long by chance.
 
@@ -47,6 +56,8 @@ def _declare_one(
     profile: Profile, raw: RawArray | None, is_optional: bool, is_complete: bool
 ) -> tuple[str, str]:
     (dtype,), content, length = profile.kinds, profile.content, profile.lengths.only
+    if profile.name.startswith(_OBJECTS) and not profile.is_list:
+        length, is_optional = None, True
     is_settled = is_complete or profile.present >= _FEWEST_FOR_LENGTH
     shape: tuple[int, ...] | None
     shape = () if length == 1 else (length,) if length and is_settled else (-1,)
@@ -56,16 +67,19 @@ def _declare_one(
         dtype, remark = ("str", "") if is_complete else ("bytes", 'or "str", if all is UTF-8')
     elif dtype == "bytes" and length == 1 and (profile.is_list or not is_optional):
         if content.kind == "picture" and not profile.is_list:
-            return _declare_image(content, is_settled)
+            return _declare_image(content, is_complete)
         if content.kind == "tensor" and len(content.types) == 1:
             (dtype,), encoding, shape = content.types, "tensor", None
             if len(content.shapes) == 1:
                 (spans,) = content.shapes.values()
                 shape = tuple((span.only or -1) if is_settled else -1 for span in spans)
         elif raw or content.kind == "zlib":
-            dtype, shape = raw or ("uint8", (-1,))
+            dtype, shape = raw or (varying_array_dtype(profile) or "uint8", (-1,))
             shape = shape if is_settled or len(shape) > 1 else (-1,)
             encoding, remark = "zlib" if content.kind == "zlib" else "raw", "check the dtype"
+    if dtype == "bytes" and not remark and length == 1 and (guess := varying_array_dtype(profile)):
+        way = "zlib" if content.kind == "zlib" else "raw"
+        remark = f'if it is an array, perhaps "{guess}", (-1,), encoding="{way}"'
     if is_optional:
         default = "[]" if profile.is_list or shape else _stand_in(profile, dtype)
         if default == "[]" and not profile.is_list:
@@ -89,14 +103,28 @@ def _stand_in(profile: Profile, dtype: str) -> str:
     return {"float32": 'float("nan")', "str": '""', "bytes": 'b""'}[dtype]
 
 
-def _declare_image(content: Content, is_settled: bool) -> tuple[str, str]:
+def _declare_image(content: Content, is_complete: bool) -> tuple[str, str]:
+    if content.is_animated:
+        return 'wt.Feature("bytes")', "wt.Image() would give only the first frame or page"
     parts, remarks = [], []
     sides = tuple(span.only for span in content.shapes[2])
-    if is_settled and all(side and side <= _LARGEST_SIDE for side in sides):
+    mode = next((mode for mode, kept in _KEPT_BY_MODE.items() if content.types <= kept), "stored")
+    is_mixed = mode == "stored" and len(content.types) > 1
+    if is_mixed and content.types & {"P", "P with alpha"}:
+        # Palette indices among other pictures' colours would mean nothing.
+        return 'wt.Feature("bytes")', "or wt.Image(), which turns them all into 8-bit RGB"
+    if is_mixed:
+        remarks.append('to batch it, convert them all to 8-bit RGB: wt.Image(224, crop="center")')
+    elif not all(side and side <= _LARGEST_SIDE for side in sides):
+        remarks.append('to batch it, give a size: wt.Image(224, crop="center")')
+    elif is_complete:
         parts.append(str(sides))
     else:
-        remarks.append('to batch it, give a size: wt.Image(224, crop="center")')
-    if len(content.types) == 1 and (mode := _IMAGE_MODES.get(min(content.types))):
+        # A size would resize those that weren't read, and nobody would notice.
+        remarks.append(f"quicker with size={sides}, which resizes any other")
+    if mode != "RGB":
         parts.append(f'mode="{mode}"')
         remarks.append("check the mode")
+    if not is_complete and mode in ("L", "RGB", "RGBA"):
+        remarks.append(f"any that is not 8-bit {mode} is converted")
     return f"wt.Image({', '.join(parts)})", "; ".join(remarks)

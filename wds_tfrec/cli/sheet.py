@@ -13,7 +13,7 @@ import PIL.ImageDraw
 from ..errors import DataError, ParseError, printable
 from ..format import Records
 from ..format.example import decode_example
-from ..images import open_image
+from ..images import open_image, read_layout, read_stored
 from ..manifest import Catalog
 from ..plan.steps import ceil_div
 from .content import PICTURES
@@ -160,12 +160,24 @@ def _thumbnail(data: Any, raw_shape: tuple[int, ...] | None, size: int) -> PIL.I
             pixels = pixels if raw_shape[2] in (1, 3, 4) else pixels.transpose(1, 2, 0)
             pixels = pixels[..., 0] if pixels.shape[2] == 1 else pixels
         picture = PIL.Image.fromarray(pixels).convert("RGB")
+    elif read_layout(data).is_deep:
+        picture = _stretched(read_stored(data))
     else:
         picture = open_image(data, "RGB")
     scale = size / max(picture.size)
     sides = max(round(picture.width * scale), 1), max(round(picture.height * scale), 1)
     filters = PIL.Image.Resampling  # Small pictures keep their pixels, as they are stored.
     return picture.resize(sides, filters.NEAREST if scale >= 2 else filters.LANCZOS)
+
+
+def _stretched(values: np.ndarray) -> PIL.Image.Image:
+    """From black at the least value to white at the greatest, since depths have no scale."""
+    levels = values[..., : 3 if values.shape[2] > 2 else 1].real.astype(float)
+    is_finite = np.isfinite(levels)
+    least = levels.min(where=is_finite, initial=np.inf) if is_finite.any() else 0
+    levels = np.where(is_finite, levels - least, 0)
+    pixels = np.rint(levels / (levels.max() or 1) * 255).astype(np.uint8)
+    return PIL.Image.fromarray(np.broadcast_to(pixels, (*pixels.shape[:2], 3)).copy())
 
 
 def _fit(draw: PIL.ImageDraw.ImageDraw, text: str, width: int) -> str:

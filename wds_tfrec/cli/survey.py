@@ -13,6 +13,7 @@ from ..errors import ParseError
 from ..format import Records
 from ..format.example import decode_example
 from .content import Content, Span
+from .guessing import guess_dtype, guess_dtype_of_width
 
 _WORK_PER_VALUE, _WORK_PER_COLUMN = 300, 6000
 _LONGEST_DIGEST = 32  # Bytes values up to this size are more likely hashes than arrays.
@@ -118,28 +119,30 @@ class Survey:
 
 
 def raw_array(profile: Profile, stated_shapes: list[list[int]]) -> RawArray | None:
-    """A guess at the array in values of one size. Nothing in a record says its dtype."""
+    """A guess at the array in values of one size."""
     content = profile.content
     size = (content.inflated if content.kind == "zlib" else content.sizes).only
-    is_plain = content.kind == "binary" and content.kinds.keys() <= {"binary", "text", "zlib"}
-    if not size or profile.lengths.only != 1 or not (is_plain or content.kind == "zlib"):
+    if not size or not may_be_array(profile):
         return None
     for shape in stated_shapes:
         width, rest = divmod(size, math.prod(shape))
         if not rest and width in (1, 2, 4, 8):
-            is_float = width > 2 and _holds_floats(content.example, width)
-            dtype = "uint8" if width == 1 else f"{'float' if is_float else 'int'}{8 * width}"
-            return RawArray(dtype, tuple(shape))
-    if size <= _LONGEST_DIGEST and is_plain:
+            return RawArray(guess_dtype_of_width(content.middles, width), tuple(shape))
+    if size <= _LONGEST_DIGEST and content.kind != "zlib":
         return None
-    if size % 4 == 0 and _holds_floats(content.example, 4):
-        return RawArray("float32", (size // 4,))
-    return RawArray("uint8", (size,))
+    dtype = guess_dtype(content.middles, size)
+    return RawArray(dtype, (size // np.dtype(dtype).itemsize,))
 
 
-def _holds_floats(data: bytes, width: int) -> bool:
-    """Other bytes, read as floats, are all over the range of exponents."""
-    sizes = np.abs(np.frombuffer(data, f"f{width}", len(data) // width))
-    with np.errstate(invalid="ignore"):
-        sizes = sizes[sizes != 0]
-        return bool(len(sizes) and ((sizes > 1e-12) & (sizes < 1e9)).all())
+def may_be_array(profile: Profile) -> bool:
+    kinds = profile.content.kinds.keys()
+    is_plain = profile.content.kind in ("binary", "zlib") and kinds <= {"binary", "text", "zlib"}
+    return is_plain and profile.lengths.only == 1
+
+
+def varying_array_dtype(profile: Profile) -> str | None:
+    """A guess at the dtype in values of several sizes."""
+    content = profile.content
+    if content.kind != "zlib" and content.sizes.ends[1] <= _LONGEST_DIGEST:
+        return None
+    return guess_dtype(content.middles, content.size_divisor) if may_be_array(profile) else None

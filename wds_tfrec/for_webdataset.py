@@ -8,6 +8,7 @@ import random
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -30,12 +31,20 @@ Stage = Callable[[Iterable[Any]], Iterator[Any]]
 
 def split_by_core(*, rank: int | None = None, world_size: int | None = None) -> Stage:
     """Keeps this XLA core's or this rank's shards. It also serves as `nodesplitter=`."""
-    return partial(_split, RankFinder(rank, world_size))
+    return SplitByCore(rank, world_size)
 
 
-def _split(finder: RankFinder, shards: Iterable[Any]) -> Iterator[Any]:
-    rank, ranks = finder.find()
-    yield from islice(shards, rank, None, ranks)
+@dataclass(unsafe_hash=True)
+class SplitByCore:
+    rank: int | None
+    world_size: int | None
+
+    def __post_init__(self) -> None:
+        self._finder = RankFinder(self.rank, self.world_size)
+
+    def __call__(self, shards: Iterable[Any]) -> Iterator[Any]:
+        rank, ranks = self._finder.find()
+        yield from islice(shards, rank, None, ranks)
 
 
 def tfrecord_to_samples(

@@ -12,7 +12,7 @@ from typing import Any
 
 import cloudpickle
 import webdataset as wds
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import get_worker_info
 
 from ..backends.ranks import Rank, RankFinder
 from ..features import Padding, make_parser
@@ -51,11 +51,12 @@ from .recipe import Recipe
 from .run import Run
 from .schedule import Schedule
 from .summary import summarise
+from .webdataset_names import WebDatasetNames, check_options
 
 _RAISE = wds.reraise_exception
 
 
-class TFRecordDataset(IterableDataset[Any]):
+class TFRecordDataset(WebDatasetNames):
     """TFRecord shards as a stream that gives each record of an epoch to one rank and worker.
 
     Every verb returns a new dataset. docs/api.md describes the arguments.
@@ -88,7 +89,11 @@ class TFRecordDataset(IterableDataset[Any]):
         cache_size: float | None = None,
         timeout: float = 15.0,
         retries: int = 8,
+        **webdataset_options: Any,
     ) -> None:
+        check_options(webdataset_options)
+        if seed is None:
+            raise TypeError("Ranks must agree on the order. Use a whole number as the seed.")
         if split_by not in ("auto", "records", "shards"):
             raise ValueError(f'split_by must be "auto", "records" or "shards", not {split_by!r}')
         if not callable(handler):
@@ -97,7 +102,7 @@ class TFRecordDataset(IterableDataset[Any]):
             storage = Storage(
                 storage_options=storage_options,
                 cache_dir=cache_dir,
-                cache_size=cache_size,
+                cache_size=None if cache_size == -1 else cache_size,  # webdataset's "no limit"
                 timeout=timeout,
                 retries=retries,
             )
@@ -129,8 +134,12 @@ class TFRecordDataset(IterableDataset[Any]):
         initial: int | None = None,
         seed: int | None = None,
         max_bytes: float | None = None,
+        rng: None = None,
+        handler: Handler | None = None,  # webdataset takes one and never calls it
     ) -> TFRecordDataset:
         """Shuffles through a buffer of `size` samples and, if given, of at most `max_bytes`."""
+        if rng is not None:
+            raise ValueError("A shuffle with rng= could not be resumed. Use seed= in its place.")
         if size < 1:
             return copy.copy(self)
         limit = None if max_bytes is None else at_least(1, int(max_bytes), "max_bytes")

@@ -1,4 +1,4 @@
-"""`unbatched`."""
+"""`unbatched` and `unlisted`."""
 
 from __future__ import annotations
 
@@ -70,3 +70,18 @@ class Unbatched(Verb):
             return sum(1 for _ in rows_of(batch)) not in (rows_in(origin), self.undoes.size)
         except (TypeError, ValueError):
             return True
+
+
+@dataclass(frozen=True)
+class Unlisted(Unbatched):
+    """Takes a list for its items, even where they could be the columns of a batch."""
+
+    name = "unlisted"
+
+    def describe(self) -> str:
+        return "unlisted"
+
+    def _lists_samples(self, batch: Any, origin: Origin) -> bool:
+        if not isinstance(batch, list):
+            raise TypeError(f"unlisted needs lists, not {type(batch).__name__}. Use unbatched().")
+        return True

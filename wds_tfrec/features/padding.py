@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import ParseError
-from . import dtypes
+from . import dtypes, paths
 
 LENGTH_SUFFIX = "/length"
 
@@ -38,14 +38,9 @@ class Padding:
             raise ParseError("pad_to needs dict samples, so put it before to_tuple and batched")
         padded = dict(sample)
         for key in self.lengths:
-            holder, name = padded, key
-            # "objects/bbox" also names a value in a nested dict, as TFDS samples have them.
-            while name not in holder:
-                outer, _, name = name.partition("/")
-                if not isinstance(holder.get(outer), Mapping):
-                    raise ParseError(f"pad_to: there is no {key!r}; the sample has {list(sample)}")
-                holder[outer] = dict(holder[outer])
-                holder = holder[outer]
+            if not (path := paths.find(padded, key)):
+                raise ParseError(f"pad_to: there is no {key!r}; the sample has {list(sample)}")
+            holder, name = paths.own_holder(padded, path), path[-1]
             if key + LENGTH_SUFFIX in sample:
                 raise ParseError(f"pad_to would overwrite {key + LENGTH_SUFFIX!r}; rename it first")
             holder[name], padded[key + LENGTH_SUFFIX] = self.pad(key, holder[name])

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import gzip
 import io
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,12 +15,14 @@ import webdataset as wds
 from webdataset import autodecode
 
 from ..errors import DataError, ParseError
+from ..features import paths
 from ..images import open_image, sniff
 from .tally import Handler
 
 Decoder = Callable[[str, bytes], Any]
 
 _MAX_INFLATED_BYTES = 256 << 20
+_SAMPLES_TO_FIND_A_KEY = 100  # more than one, since a feature may be in some records only
 # Left out are those that unpickle (pkl, pickle, pyd, pth), and npz, which inflates without limit.
 _EXTENSIONS = {"txt", "text", "transcript", "json", "jsn", "npy", "cls", "cls2"}
 # These are common as plain feature names too, so they only count after a dot.
@@ -44,7 +48,10 @@ def decode(
             reason = f"sample {sample.get('__key__')!r}: {error}"
             raise DataError(reason, sample.get("__url__")) from error
 
-    return wds.map(located, handler=handler)
+    def stage(samples: Iterable[Any]) -> Iterator[Any]:
+        return wds.map(located, handler=handler)(decoder.watched(samples, warnings.warn))
+
+    return stage
 
 
 class SampleDecoder:
@@ -63,19 +70,48 @@ class SampleDecoder:
             *(_ImageDecoder(spec) if isinstance(spec, str) else spec for spec in specs),
             *([_by_extension] if post is None else post),
         ]
-        self._only = None if only is None else set(only.split() if isinstance(only, str) else only)
+        keys = only.split() if isinstance(only, str) else only
+        self._only = None if keys is None else list(dict.fromkeys(keys))
 
     def __call__(self, sample: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(sample, dict):
             raise TypeError(
                 f"decode needs dict samples, not {type(sample).__name__}: put it earlier"
             )
-        return {
-            key: value
-            if key.startswith("__") or (self._only is not None and key not in self._only)
-            else self._value(key, value)
-            for key, value in sample.items()
-        }
+        decoded = dict(sample.items())
+        if self._only is None:
+            chosen: list[paths.Path] = [(key,) for key in sample]
+        else:
+            found = [path for key in self._only if (path := paths.find(sample, key))]
+            # A dict is decoded whole, and nothing may be decoded twice.
+            chosen = [p for p in found if not any(p[:n] in found for n in range(1, len(p)))]
+        for path in chosen:
+            if not path[0].startswith("__"):
+                holder, name = paths.own_holder(decoded, path), path[-1]
+                holder[name] = self._value(name, holder[name])
+        return decoded
+
+    def watched(
+        self,
+        items: Iterable[Any],
+        warn: Callable[[str], None],
+        sample_of: Callable[[Any], Any] = lambda item: item,
+    ) -> Iterator[Any]:
+        """Passes the items on, and warns of the keys of `only` that none of the first ones has."""
+        items, unfound, names = iter(items), self._only or [], None
+        try:
+            for item in islice(items, _SAMPLES_TO_FIND_A_KEY):
+                if isinstance(sample := sample_of(item), dict):
+                    unfound = [key for key in unfound if not paths.find(sample, key)]
+                    names = list(sample)
+                yield item
+        finally:  # also if the stream is left early, as after a look at one sample
+            if unfound and names is not None:
+                warn(
+                    f"decode(only=...) names {unfound}, which none of the first samples has. "
+                    f'Their keys are {names}; a nested value is named like "outer/inner".'
+                )
+        yield from items
 
     def _value(self, key: str, value: Any) -> Any:
         if isinstance(value, list):

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
+from ..plan.position import Lap
 from ..stages.decoding import SampleDecoder
+from ..stages.origins import Item
 from ..stages.tally import is_strict
-from .base import Traits
+from .base import Node, Traits
 from .each_item import Draws, EachItem
 
 
@@ -27,6 +31,11 @@ class Decode(EachItem):
 
     def describe(self) -> str:
         return ""
+
+    def outputs(self, node: Node, lap: Lap, items: Iterator[Item]) -> Iterator[Item]:
+        if not lap.is_spare:  # which may be a single sample
+            items = self.decoder.watched(items, node.consumer.tally.warn, itemgetter(1))
+        return super().outputs(node, lap, items)
 
     def apply(self, value: Any, draws: Draws) -> Any:
         decoded = self.decoder(value)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import DataError, ParseError, describe_place
+from ..features import paths
 from ..plan.position import Lap
 from ..plan.seeds import derive
 from ..stages.masks import MaskWatch
@@ -83,12 +84,16 @@ def goes_on_after(error: Exception, origin: Origin, node: Node, handler: Handler
     return goes_on
 
 
+def alternatives(keys: Any) -> Any:
+    return keys.split(";") if isinstance(keys, str) else keys
+
+
 def first_found(sample: Any, keys: Any, *, is_required: bool = True) -> Any:
     """The value of the first of some keys, given as a list or as "a;b"."""
-    keys = keys.split(";") if isinstance(keys, str) else keys
+    keys = alternatives(keys)
     for key in keys:
-        if key in sample:
-            return sample[key]
+        if path := paths.find(sample, key):
+            return paths.value_at(sample, path)
     if is_required:
         raise ValueError(f"didn't find {keys} in {list(sample.keys())}")
     return None

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ..features import paths
 from ..stages.tally import is_strict
 from .base import Traits
 from .each_item import Draws, EachItem
@@ -29,5 +30,8 @@ class MapDict(EachItem):
         if not isinstance(value, dict):
             raise TypeError(f"map_dict needs dict samples, not {type(value).__name__}")
         for key, function in self.functions.items():
-            value[key] = function(value[key])
+            if not (path := paths.find(value, key)):
+                raise KeyError(key)
+            holder = paths.own_holder(value, path)
+            holder[path[-1]] = function(holder[path[-1]])
         return value

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ..features import paths
 from ..stages.tally import is_strict
 from .base import Traits
-from .each_item import Draws, EachItem, first_found
+from .each_item import Draws, EachItem, alternatives, first_found
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,9 @@ class Rename(EachItem):
         moved = {new: first_found(value, old) for new, old in self.names.items()}
         if not self.keeps_others:
             return moved
-        tried = [old.split(";") if isinstance(old, str) else old for old in self.names.values()]
-        gone = set().union(*tried)
-        return {key: part for key, part in value.items() if key not in gone} | moved
+        others = dict(value.items())
+        for old in self.names.values():
+            for key in alternatives(old):
+                if path := paths.find(others, key):
+                    del paths.own_holder(others, path)[path[-1]]
+        return others | moved

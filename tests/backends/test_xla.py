@@ -1,11 +1,11 @@
-"""Real torch_xla on 8 CPU devices. One launch serves many tests, since each is slow to start."""
+"""Real torch_xla on CPU devices. One launch serves many tests, since each is slow to start."""
 
 import json
 import shutil
 
 import pytest
 from conftest import ROOT
-from processes import HELPERS, XLA, need_xla, python
+from processes import HELPERS, XLA, need, need_xla, python
 from shards import UNEVEN, flat, write_shards
 
 PUBLIC = {
@@ -15,16 +15,16 @@ PUBLIC = {
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def folder(tmp_path_factory, data):
     need_xla()
     folder = tmp_path_factory.mktemp("xla")
     write_shards(folder / "uneven", UNEVEN)
+    shutil.copy(data / "bad" / "flipped-payload.tfrecord", folder / "damaged")
     return folder
 
 
 @pytest.fixture(scope="module")
-def cores(folder, data):
-    shutil.copy(data / "bad" / "flipped-payload.tfrecord", folder / "damaged")
+def cores(folder):
     tfx = ROOT.parent / "shared" / "samples" / "public" / "tfx"
     public = {name: (str(tfx / path), key) for name, (path, key) in PUBLIC.items() if tfx.is_dir()}
     cache = str(folder / "cache")
@@ -75,16 +75,10 @@ def test_public_images_reach_the_device(public, cores):
     assert (sum(cores["flowers"]), sum(cores["cifar10"])) == (25, 128)
 
 
-def test_spmd(folder):
-    result = json.loads(
-        python(HELPERS / "jobs" / "xla_spmd.py", folder / "uneven" / "*", **XLA).stdout
-    )
-    for name in ("one", "dict"):
-        assert result[name]["ids"] == list(range(1011))
-        assert result[name]["name"] == "n5"
-        assert "devices=[8,1]" in result[name]["sharding"]
-    assert result["uneven"][0] == 7
-    assert "115 rows does not divide among this host's 8 devices" in result["uneven"][1]
+def test_the_name_xla_means_each_replicas_own_device(cores):
+    for core, (device, error) in enumerate(cores["device_by_name"]):
+        assert device == f"xla:{core}"
+        assert f"This replica runs on xla:{core}" in error
 
 
 @pytest.mark.parametrize("source", ["busy", "stalled"])
@@ -92,3 +86,118 @@ def test_a_program_that_ends_with_a_pass_open_neither_aborts_nor_hangs(source):
     need_xla()
     job = python(HELPERS / "jobs" / "xla_exit.py", source, PJRT_DEVICE="CPU")
     assert job.stdout == "1.0\n"
+
+
+@pytest.fixture(scope="module")
+def spmd(folder):
+    job = python(HELPERS / "jobs" / "xla_spmd.py", folder / "uneven" / "*", **XLA)
+    return json.loads(job.stdout)
+
+
+def assert_all_sharded_by_rows(seen):
+    assert seen["rows line up"] and seen["text lines up"]
+    assert seen["shardings"] == {
+        "id": "{devices=[8,1]0,1,2,3,4,5,6,7}",
+        "picture": "{devices=[8,1,1,1]0,1,2,3,4,5,6,7}",
+        "__mask__": "{devices=[8]0,1,2,3,4,5,6,7}",
+    }
+
+
+MINIBATCH = ["one", "dict", "another order", "data axis alone", "another axis", "no axis"]
+
+
+@pytest.mark.parametrize("name", MINIBATCH)
+def test_spmd_shards_tensors_of_any_rank_by_a_minibatch_spec(spmd, name):
+    assert_all_sharded_by_rows(spmd["host"][name])
+    assert spmd["host"][name]["ids"] == list(range(1011))
+
+
+def test_spmd_on_one_host_may_replicate(spmd):
+    assert spmd["host, not minibatch"]["ids"] == list(range(1011))
+    assert spmd["host, not minibatch"]["rows line up"]
+    assert spmd["host, scalar"] == 7
+
+
+def test_spmd_names_a_batch_that_does_not_fit(spmd):
+    error, arrived = spmd["uneven"]
+    assert "115 rows does not divide among this host's 8 devices" in error
+    assert arrived == 7
+    assert "has no spec for 'picture'" in spmd["host, missing key"]
+
+
+@pytest.mark.parametrize("name", [*MINIBATCH, "none", "dict with gaps"])
+def test_on_a_pod_no_tensor_is_labelled_replicated(spmd, name):
+    seen = spmd["pod"][name]
+    assert_all_sharded_by_rows(seen)
+    assert len(set(seen["ids"])) == len(seen["ids"]) == 253
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("not minibatch", "would take for the whole"),
+        ("scalar", "'step' has no batch axis"),
+        ("uneven", "12 rows does not divide"),
+    ],
+)
+def test_on_a_pod_what_cannot_be_sharded_is_refused(spmd, name, reason):
+    assert reason in spmd["pod refuses"][name]
+
+
+def test_the_advice_for_a_pod_works_with_a_model_axis(spmd):
+    assert spmd["pod, model axis"]
+    assert spmd["pod, whole batch"] == list(range(1011))
+
+
+def test_len_is_a_hosts_before_the_runtime_starts_too(spmd):
+    assert spmd["lengths"] == [32] * 4
+
+
+def test_a_worker_that_cannot_know_its_host_warns(spmd):
+    assert "can't tell which host" in spmd["forked early"]
+
+
+@pytest.fixture(scope="module")
+def one_core(folder):
+    need("lightning")
+    job = python(HELPERS / "jobs" / "xla_wrappers.py", folder, PJRT_DEVICE="CPU")
+    return json.loads(job.stdout.splitlines()[-1])
+
+
+@pytest.mark.parametrize("threads", ["2", "4"])
+def test_transfer_threads_keep_batches_whole_and_in_order(one_core, threads):
+    assert one_core["transfer_threads"][threads] == [[f"n{n}", n] for n in range(1011)]
+
+
+def test_a_failed_transfer_leaves_no_gap(one_core):
+    error, arrived = one_core["failed_transfer"]
+    assert error != "no error"
+    assert arrived == list(range(9))
+
+
+def test_gather_puts_its_tensors_on_the_backends_device(one_core):
+    assert one_core["backend_for_one_device"] == [["row"] * 3, ["xla"]]
+
+
+def test_inside_an_mp_device_loader_errors_arrive_and_a_wrong_state_is_refused(one_core):
+    seen = one_core["wrapped_by_hand"]
+    assert seen["damaged"].startswith("DataError")
+    assert "a state would skip them" in seen["state within"]
+    assert seen["epoch after"] == 1
+
+
+def test_lightnings_xla_strategy_resumes_a_loader_with_a_device(one_core):
+    seen = one_core["lightning"]
+    batches, warnings = seen["whole"]
+    assert (len(batches), warnings) == (6, [])
+    assert seen["resumed"] == batches[4:]
+    assert seen["damaged"].startswith("DataError")
+
+
+def test_lightnings_xla_strategy_refuses_to_resume_a_loader_that_it_wraps(one_core):
+    seen = one_core["lightning"]
+    batches, (warning,) = seen["wrapped"]
+    assert batches == seen["whole"][0]
+    assert "device=self.device" in warning
+    assert "can't be resumed" in seen["wrapped, resumed"]
+    assert seen["wrapped, damaged"].startswith("DataError")

@@ -38,6 +38,10 @@ def torchrun(ranks, *arguments, **options):
     )
 
 
+def need(package):
+    if not find_spec(package):
+        skip_outside_ci(f"{package} is not installed")
+
+
 def need_xla():
-    if not find_spec("torch_xla"):
-        skip_outside_ci("torch_xla is not installed")
+    need("torch_xla")

@@ -13,7 +13,8 @@ import torch.distributed as dist
 
 from .ranks import Rank, RankFinder, process_group, xla_replica
 
-_SMALLEST_ROUND, _LARGEST_ROUND = 1 << 12, 1 << 20  # in int32 words
+# In int32 words: what one rank sends in a round, and what it receives from all together.
+_NARROW_ROUND, _WIDE_ROUND, _ROUND_TOTAL = 1 << 10, 1 << 20, 1 << 22
 _GLOO_TAG = 0x77647374  # keeps these messages apart from the program's own
 _barriers: dict[int, threading.Barrier] = {}  # for the replicas that are threads of this process
 
@@ -24,7 +25,7 @@ def gather(rows: Iterable[Any]) -> list[Any]:
     The lists may differ in length. Rows travel by pickle, so take values off the device first.
     """
     words = _as_words(pickle.dumps(list(rows)))
-    return [row for part in gather_words(words) for row in pickle.loads(part.tobytes())]
+    return [row for part in gather_words(words) for row in pickle.loads(part.data)]
 
 
 def gather_words(words: np.ndarray) -> list[np.ndarray]:
@@ -32,10 +33,19 @@ def gather_words(words: np.ndarray) -> list[np.ndarray]:
     if peers().ranks == 1:
         return [words]
     exchange = _over_xla if _is_xla() else _over_process_group
-    sizes = _in_rounds(exchange, np.array([len(words)], np.int64).view(np.int32), 2)
-    lengths = sizes[:, :2].copy().view(np.int64)[:, 0].tolist()
-    parts = _in_rounds(exchange, words, max(lengths))
-    return [part[:length] for part, length in zip(parts, lengths, strict=True)]
+    length = np.array([len(words)], np.int64).view(np.int32)
+    lengths = [int(row[:2].view(np.int64)[0]) for row in _round(exchange, length, _NARROW_ROUND)]
+
+    # XLA compiles once per shape, so there are only two.
+    wide = max(_NARROW_ROUND, min(_WIDE_ROUND, _ROUND_TOTAL // len(lengths)))
+    width = _NARROW_ROUND if max(lengths) <= 8 * _NARROW_ROUND else wide
+    parts = [np.empty(length, np.int32) for length in lengths]
+    for start in range(0, max(lengths), width):
+        rows = _round(exchange, words[start : start + width], width)
+        for part, row in zip(parts, rows, strict=True):
+            wanted = part[start : start + width]
+            wanted[:] = row[: len(wanted)]
+    return parts
 
 
 def peers() -> Rank:
@@ -53,14 +63,13 @@ def _as_words(data: bytes) -> np.ndarray:
     return np.frombuffer(data + bytes(-len(data) % 4), np.int32)
 
 
-def _in_rounds(
-    exchange: Callable[[torch.Tensor], torch.Tensor], words: np.ndarray, longest: int
+def _round(
+    exchange: Callable[[torch.Tensor], torch.Tensor], words: np.ndarray, width: int
 ) -> np.ndarray:
-    # XLA compiles once per shape, so there are only two.
-    width = _SMALLEST_ROUND if longest <= 8 * _SMALLEST_ROUND else _LARGEST_ROUND
-    padded = np.zeros((longest // width + 1, 1, width), np.int32)
-    padded.reshape(-1)[: len(words)] = words
-    return np.concatenate([exchange(torch.from_numpy(row)).numpy() for row in padded], axis=1)
+    """A row of `width` words from each rank."""
+    row = np.zeros((1, width), np.int32)
+    row[0, : len(words)] = words
+    return exchange(torch.from_numpy(row)).numpy()
 
 
 def _is_xla() -> bool:
@@ -89,11 +98,13 @@ def _over_xla(row: torch.Tensor) -> torch.Tensor:
 
 
 def _over_process_group(row: torch.Tensor) -> torch.Tensor:
-    backends = dist.get_backend_config()  # get_backend() says "undefined" unless one was named
-    if "cpu:gloo" in backends:
+    # Such as "cpu:gloo,cuda:nccl" or "tpu:tpu_dist". get_backend() says "undefined" unless named.
+    backends = dict(pair.split(":") for pair in dist.get_backend_config().split(","))
+    if backends.get("cpu") == "gloo":
         return _over_gloo(row)
-    if "cuda:nccl" in backends:
-        row = row.cuda()
+    if "cpu" not in backends:
+        # The device given to init_process_group, or else the current one of the backend's kind.
+        row = row.to(getattr(dist.group.WORLD, "bound_device_id", None) or next(iter(backends)))
     rows = [torch.empty_like(row) for _ in range(dist.get_world_size())]
     dist.all_gather(rows, row)
     return torch.cat(rows).cpu()

@@ -13,11 +13,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .versions import check_torch_xla
+
 # Called with the rank's device. All ranks must return the same.
 Work = Callable[[torch.device], Any]
 
 
 def on_xla_cores(work: Work, cores: int | None, say: Callable[[str], None]) -> Any:
+    check_torch_xla()
     os.environ.setdefault("PJRT_DEVICE", "TPU" if _has_tpu() else "CPU")
     import torch_xla
 

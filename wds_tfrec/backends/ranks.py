@@ -5,19 +5,26 @@ from __future__ import annotations
 import os
 import sys
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
+
+from .callers import accelerate_splits, frames_in, past_mp_device_loader, second_split_error
 
 _UNKNOWN = (
     "This process runs several XLA replicas, and this dataset can't tell which of them it feeds, "
     "so every core would get the same samples. Build the dataset inside the function that you "
     "pass to torch_xla.launch, or load it there with wds_tfrec.Loader, or pass rank= and "
     "world_size=."
+)
+_SPMD_NOT_STARTED = (
+    "This worker was forked before the XLA runtime started, so it can't tell which host it is on. "
+    "On a pod, every host would get the same samples. Put the model on the device first, or use "
+    "wds_tfrec.Loader."
 )
 _thread = threading.local()
 
@@ -41,18 +48,29 @@ class RankFinder:
             self.given = Rank(int(rank), int(world_size))
         self._builder = xla_replica()
         self._parent: Rank | RuntimeError | None = None
+        self._sent_by_accelerate = False
 
     def find(self, loader_replica: Rank | None = None) -> Rank:
         known = self.given or loader_replica or getattr(_thread, "rank", None) or self._builder
         found = known or _running() or (self._parent if get_worker_info() else None)
         if isinstance(found, RuntimeError):
-            raise found
-        return found or _from_environment()
+            raise past_mp_device_loader(found)
+        if not found and _spmd_runtime():
+            warnings.warn(_SPMD_NOT_STARTED, stacklevel=2)
+        found = found or _from_environment()
+        if found.ranks > 1 and (self._sent_by_accelerate or accelerate_splits()):
+            raise second_split_error()
+        return found
+
+    def refuse_second_split(self) -> None:
+        """Raises on every rank, where Accelerate would read on rank 0 alone or in workers."""
+        if accelerate_splits():
+            self.find()
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker has no runtime and no process group to ask.
         parent = None if self.given or self._builder else _running()
-        return {**vars(self), "_parent": parent}
+        return {**vars(self), "_parent": parent, "_sent_by_accelerate": accelerate_splits()}
 
 
 @contextmanager
@@ -74,8 +92,9 @@ def xla_replica() -> Rank | None:
     if xla.runtime.is_spmd():
         return Rank(xla.runtime.process_index(), xla.runtime.process_count())
     # Any other thread claims to be the process's first replica.
+    is_replica_thread = any(frames_in("torch_xla._internal.pjrt"))
     if not _replicated(xla) or (
-        xla.runtime.addressable_device_count() > 1 and not _frame_in("torch_xla._internal.pjrt")
+        xla.runtime.addressable_device_count() > 1 and not is_replica_thread
     ):
         return None
     return Rank(xla.runtime.global_ordinal(), xla.runtime.global_device_count())
@@ -88,16 +107,18 @@ def process_group() -> Rank | None:
 
 
 def _running() -> Rank | RuntimeError | None:
+    # SPMD has no `launch` to wait for, and only a started runtime knows the hosts.
+    if (runtime := _spmd_runtime()) and not get_worker_info():
+        return Rank(runtime.process_index(), runtime.process_count())
     xla = _started_xla()
     if (replica := xla_replica()) or xla is None or not _replicated(xla):
         return replica or process_group()
-    error = RuntimeError(_UNKNOWN)
-    # MpDeviceLoader would turn this into a normal end of epoch. It does raise what is in its queue.
-    if frame := _frame_in("torch_xla.distributed.parallel_loader"):
-        errors = getattr(frame.f_locals.get("self"), "_exception_queue", None)
-        if errors is not None:
-            errors.put(error)
-    return error
+    return RuntimeError(_UNKNOWN)
+
+
+def _spmd_runtime() -> Any:
+    runtime = sys.modules.get("torch_xla.runtime")
+    return runtime if runtime and runtime.is_spmd() else None
 
 
 def _from_environment() -> Rank:
@@ -116,10 +137,3 @@ def _started_xla() -> Any:
 
 def _replicated(xla: Any) -> bool:
     return bool(xla._XLAC._xla_get_replication_devices_count())
-
-
-def _frame_in(module: str) -> FrameType | None:
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals.get("__name__") != module:
-        frame = frame.f_back
-    return frame

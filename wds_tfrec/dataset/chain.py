@@ -299,6 +299,7 @@ class TFRecordDataset(WebDatasetNames):
 
     def set_epoch(self, epoch: int) -> None:
         """For a stock DataLoader, whose workers it reaches even if they are persistent."""
+        self._ranks.refuse_second_split()
         self._epochs.set(at_least(0, epoch, "the epoch"))
 
     def __iter__(self) -> Iterator[Any]:

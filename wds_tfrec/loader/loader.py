@@ -8,6 +8,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -24,18 +25,13 @@ from ..dataset.recipe import Recipe
 from ..dataset.schedule import Schedule
 from ..plan.steps import Layout, ceil_div
 from ..stages.collation import collate
-from . import state
+from . import lightning, state
+from .arguments import check_arguments
 from .parcels import Note, Parcel, Unpacker
 from .progress import Progress
 from .workers import WorkerDataset, has_lost_a_worker, with_last_marked
+from .wrappers import Wrappers
 
-_REFUSED = {
-    "sampler": "a stream has no indices. Samplers work with IndexedDataset and a stock DataLoader",
-    "batch_sampler": "a stream has no indices. Use IndexedDataset and a stock DataLoader",
-    "shuffle": "use dataset.shuffle(n)",
-    "generator": "use the dataset's seed=",
-    "in_order": "batches must come in order to be repeatable",
-}
 _MAP_DROPPED = (
     "A map dropped a sample by returning None. Other ranks can't know of that, so to resume "
     "exactly this rank needs its own state. Drop with .select(...), and rank 0's is enough."
@@ -62,10 +58,12 @@ class Loader:
         pin_memory: bool = False,
         **options: Any,
     ) -> None:
-        self.device = None if device is None else torch.device(device)
+        self.device = None if device is None else delivery.own_device(device)
         self._is_xla = self.device is not None and self.device.type == "xla"
+        if self._is_xla:
+            delivery.mark_as_mp_device_loader(self)
         self._xla_options = {k: options.pop(k) for k in delivery.XLA_OPTIONS if k in options}
-        _check_arguments(dataset, options, {} if self._is_xla else self._xla_options)
+        check_arguments(dataset, options, {} if self._is_xla else self._xla_options)
         if num_workers and not isinstance(dataset, IterableDataset):
             raise TypeError(
                 f"Each worker would repeat all of this {type(dataset).__name__}: use num_workers=0."
@@ -100,6 +98,7 @@ class Loader:
         self._pass: Callable[[], Generator[Parcel, None, None] | None] = lambda: None
         self._passes = 0
         self._warned: set[str] = set()
+        self._wrappers = Wrappers(self._progress)
 
     @property
     def epoch(self) -> int:
@@ -111,9 +110,16 @@ class Loader:
         self._end_pass()
         self._progress.set_epoch(at_least(0, epoch, "the epoch"))
 
+    @property
+    def sampler(self) -> Any:
+        """Stands in for a DistributedSampler, whose `set_epoch` Lightning calls."""
+        return SimpleNamespace(
+            set_epoch=lambda epoch: self._move_on(self._wrappers.epoch_when_told(epoch))
+        )
+
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch received, as a small dict that JSON can hold."""
-        recipe, position = self._recipe(), self._progress.position
+        recipe, position = self._recipe(), self._wrappers.position_of_the_loop()
         if obstacle := state.obstacle_to_resuming(recipe, position):
             self._warn(f"This state can't be resumed: {obstacle}. Save at the end of an epoch.")
         return state.save(recipe, self._layout(), position)
@@ -124,6 +130,7 @@ class Loader:
         self._end_pass()
         self._seen_set_epoch_calls = self._set_epoch_calls()  # the state overrules them
         self._progress.move_to(position)
+        self._wrappers.state_was_loaded()
 
     def stats(self) -> dict[str, Any]:
         """This rank's counters and times, for the pass in progress or the last one."""
@@ -131,6 +138,8 @@ class Loader:
 
     def __len__(self) -> int:
         """The batches of a whole epoch."""
+        if lightning.hides_state():  # this is the one call that gets through its wrapper
+            self._warn(lightning.HIDDEN_STATE)
         if (recipe := self._recipe()) and recipe.length is None:
             position = self._progress.start.at_epoch(self.epoch)
             return Schedule(recipe, self._layout(), position).length()
@@ -141,7 +150,17 @@ class Loader:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        return (batch for batch, _ in self._parcels())
+        return self._wrappers.batches(self._parcels, self._move_on, self._warn)
+
+    def _move_on(self, epoch: int) -> None:
+        """Like `set_epoch`, but it keeps a pass that has yet to start."""
+        if epoch == self.epoch:
+            return
+        arriving = self._pass()
+        if arriving and inspect.getgeneratorstate(arriving) == inspect.GEN_CREATED:
+            self._progress.set_epoch(epoch)
+        else:
+            self.set_epoch(epoch)
 
     def _parcels(self) -> Iterator[Parcel]:
         """Begins a pass."""
@@ -149,7 +168,7 @@ class Loader:
         if self._seen_set_epoch_calls != self._set_epoch_calls():
             self._seen_set_epoch_calls = self._set_epoch_calls()
             self.set_epoch(self.dataset._epochs.epoch)
-        if self._progress.begin_pass() > 1:
+        if self._progress.begin_pass() > 1 and not self._wrappers.choose_epochs:
             self._warn(
                 "The last pass was left before its end, so this one starts the same epoch again. "
                 "Call loader.set_epoch(n) to move on, or use with_epoch(steps) for shorter epochs."
@@ -184,12 +203,11 @@ class Loader:
             schedule.check()
             _ = schedule.counts  # once here, and not in every worker
             recipe.catalog.storage.preload(recipe.catalog.urls[0])
-        delivery.check_sharding(self._xla_options, layout.ranks)
         with closing(with_last_marked(self._from_workers(layout))) as parcels:
             if self.device and self._is_xla:
                 options = self._xla_options
                 yield from delivery.to_xla_device(
-                    parcels, self.device, options, self._progress.add_wait
+                    parcels, self.device, options, layout.ranks, self._progress.add_wait
                 )
             else:
                 yield from delivery.to_torch_device(
@@ -245,6 +263,7 @@ class Loader:
 
     def _end_pass(self) -> None:
         self._passes += 1
+        self._wrappers.pass_ended()
         if arriving := self._pass():
             arriving.close()
 
@@ -262,23 +281,6 @@ class Loader:
 
     def _layout(self) -> Layout:
         return Layout(*self._rank(), 0, max(self.num_workers, 1))
-
-
-def _check_arguments(dataset: Any, options: dict[str, Any], unused: dict[str, Any]) -> None:
-    if not isinstance(dataset, IterableDataset) and not hasattr(dataset, "__iter__"):
-        raise TypeError(
-            f"Loader takes an iterable dataset, not {type(dataset).__name__}. A dataset with "
-            "indices goes into a stock DataLoader."
-        )
-    for name, reason in _REFUSED.items():
-        if name in options:
-            value = options.pop(name)
-            if value is not None and value is not {"shuffle": False, "in_order": True}.get(name):
-                raise ValueError(f"Loader does not take {name}=: {reason}.")
-    if unknown := options.keys() - inspect.signature(DataLoader.__init__).parameters.keys():
-        raise TypeError(f"Loader got unknown options: {sorted(unknown)}")
-    if unused:
-        raise ValueError(f"{sorted(unused)} need an XLA device: pass device=torch_xla.device().")
 
 
 def _usable_cores() -> int:

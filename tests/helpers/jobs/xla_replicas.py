@@ -12,6 +12,7 @@ import PIL.Image
 import torch_xla
 import torchvision.transforms as transforms
 import webdataset as wds
+from outcomes import error_of
 from shards import ID, assert_resumes_everywhere
 from torch.utils.data import DataLoader, get_worker_info
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
@@ -101,6 +102,13 @@ def resume(folder, core, device):
     return len(assert_resumes_everywhere(lambda: wt.Loader(dataset, device=device, **options)))
 
 
+def device_by_name(folder, core, device):
+    batches = wt.TFRecordDataset(f"{folder}/uneven/*", features=ID).batched(64, pad=True)
+    batch, _ = wt.Loader(batches, device="xla")
+    other = f"xla:{(core + 1) % 8}"
+    return str(batch["id"].device), error_of(lambda: wt.Loader(batches, device=other))
+
+
 def public_images(url, key, device):
     dataset = wt.TFRecordDataset(url).shuffle(10).decode("pil").to_tuple(key, "label")
     batches = list(
@@ -115,7 +123,7 @@ def replica(core, folder, outside, public):
     device = torch_xla.device()
     results = {
         job.__name__: job(folder, core, device)
-        for job in (hand_split, tar_shards, damaged, resume, stock_form)
+        for job in (hand_split, tar_shards, damaged, resume, stock_form, device_by_name)
     }
     for job in (padded_with_a_collective, bare_loader_on_an_outside_dataset):
         results[job.__name__] = job(outside, device)

@@ -1,0 +1,108 @@
+"""Runs on one of XLA's CPU devices, and prints what each scenario saw as JSON. Usage: FOLDER"""
+
+import json
+import sys
+import time
+from functools import partial
+from itertools import count
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch_xla
+import torch_xla.core.xla_model as xm
+from lightning.pytorch.accelerators import XLAAccelerator
+from lightning.pytorch.strategies import XLAStrategy
+from lightning_runs import fit
+from outcomes import error_of, with_our_warnings
+from process_groups import simulated_ranks
+from shards import ID
+from torch_xla.distributed.parallel_loader import MpDeviceLoader
+
+import wds_tfrec as wt
+
+folder = Path(sys.argv[1])
+records = wt.TFRecordDataset(f"{folder}/uneven/*", features={**ID, "name": wt.Feature("str")})
+damaged = wt.TFRecordDataset(f"{folder}/damaged").map(lambda sample: {"id": 0}).batched(1)
+
+
+def transfer_threads():
+    transfers, send = count(), xm.send_cpu_data_to_device
+
+    def some_slow(*arguments):
+        time.sleep(0.05 * (next(transfers) % 3 == 0))
+        return send(*arguments)
+
+    def pairs(threads):
+        options = {"host_to_device_transfer_threads": threads, "device_prefetch_size": 4}
+        loader = wt.Loader(records.batched(8), device="xla", **options)
+        return [pair for b in loader for pair in zip(b["name"], b["id"].tolist(), strict=True)]
+
+    with mock.patch.object(xm, "send_cpu_data_to_device", some_slow):
+        return {threads: pairs(threads) for threads in (2, 4)}
+
+
+def failed_transfer():
+    batches = [torch.tensor(number) for number in range(200)]
+    batches[9] = torch.ones(2).to_sparse()  # which XLA has no form for
+    options = {"host_to_device_transfer_threads": 2, "device_prefetch_size": 1}
+    loader, arrived = wt.Loader(batches, device="xla", **options), []
+    return error_of(lambda: [arrived.append(batch.item()) for batch in loader]), arrived
+
+
+def wrapped_by_hand():
+    inner = wt.Loader(records.batched(100))
+    arriving = iter(MpDeviceLoader(inner, torch_xla.device()))
+    next(arriving)
+    result = {"state within": error_of(inner.state_dict)}
+    list(arriving)
+    other = wt.Loader(records.batched(100))
+    other.load_state_dict(inner.state_dict())
+    result["epoch after"] = other.epoch
+    failing = MpDeviceLoader(wt.Loader(damaged), torch_xla.device())
+    return {**result, "damaged": error_of(lambda: list(failing))}
+
+
+class CpuDevice(XLAAccelerator):
+    """Lightning's own takes TPUs only."""
+
+    is_available = staticmethod(lambda: True)
+    parse_devices = staticmethod(lambda devices: devices)
+    get_parallel_devices = staticmethod(lambda devices: [torch.device("xla", 0)])
+
+
+class OneCore(XLAStrategy):
+    """Lightning's own needs several, and its collectives abort on CPU devices."""
+
+    def setup_distributed(self):
+        self.set_world_ranks()
+
+
+def lightning():
+    def run(out, dataset, is_told, checkpoint=None):
+        def make_loader(module):
+            return wt.Loader(dataset, device=module.device if is_told else None)
+
+        options = {"accelerator": CpuDevice(), "strategy": OneCore(sync_module_states=False)}
+        checkpoint = checkpoint and folder / checkpoint
+        return fit(make_loader, folder / out, checkpoint, devices=1, max_epochs=2, **options)
+
+    batches = records.shuffle(100).batched(256, partial=False)
+    return {
+        "whole": with_our_warnings(partial(run, "whole", batches, True)),
+        "resumed": run("resumed", batches, True, "whole/batch-4.ckpt"),
+        "damaged": error_of(partial(run, "no", damaged, True)),
+        "wrapped": with_our_warnings(partial(run, "wrapped", batches, False)),
+        "wrapped, resumed": error_of(partial(run, "no", batches, False, "wrapped/batch-4.ckpt")),
+        "wrapped, damaged": error_of(partial(run, "no", damaged, False)),
+    }
+
+
+def backend_for_one_device():
+    with simulated_ranks(3, "xla", lambda row, rank: row) as rounds:
+        return wt.gather(["row"]), sorted({row.device.type for row in rounds})
+
+
+if __name__ == "__main__":
+    jobs = (backend_for_one_device, transfer_threads, failed_transfer, wrapped_by_hand, lightning)
+    print(json.dumps({job.__name__: job() for job in jobs}))

@@ -1,0 +1,78 @@
+"""Finds the wrappers that a dataset or a loader runs inside.
+
+They don't tell what they wrap, and some would lose data in silence, so the call stack is asked.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+_SECOND_SPLIT = (
+    "Accelerate is about to split a stream that is split among the ranks already, so most records "
+    "would never arrive. With Hugging Face's Trainer, use wds_tfrec.for_transformers.Trainer in "
+    "its place. With prepare(), use wds_tfrec.Loader(dataset, device=accelerator.device) in place "
+    "of the DataLoader. Or leave the split to Accelerate, with rank=0, world_size=1 on the dataset."
+)
+
+
+def frames_in(*modules: str) -> Iterator[FrameType]:
+    """The calls in progress within these modules, from the innermost."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if frame.f_globals.get("__name__") in modules:
+            yield frame
+        frame = frame.f_back
+
+
+def callers_in(*modules: str) -> Iterator[Any]:
+    """The objects of these modules whose methods are in progress, from the innermost."""
+    return (frame.f_locals["self"] for frame in frames_in(*modules) if "self" in frame.f_locals)
+
+
+def mp_device_loader() -> Any:
+    """The MpDeviceLoader that is calling, or the ParallelLoader whose thread this is, or None."""
+    return next(callers_in("torch_xla.distributed.parallel_loader"), None)
+
+
+def past_mp_device_loader(error: Exception) -> Exception:
+    """Returns the error, and sees that an MpDeviceLoader raises it in the training loop.
+
+    It takes an error in its thread for the end of the epoch, but does raise what is in its queue.
+    """
+    errors = getattr(mp_device_loader(), "_exception_queue", None)
+    if errors is not None:
+        errors.put(error)
+    return error
+
+
+def refuse_state_behind(parallel_loader: Any) -> None:
+    """Raises if this ParallelLoader may hold batches that the training loop has not received."""
+    if parallel_loader is None:
+        return
+    queues = [each.queue for each in parallel_loader._queues.values()]
+    if parallel_loader._done or any(queue._items or not queue._close_write for queue in queues):
+        raise RuntimeError(
+            "This Loader runs inside an MpDeviceLoader, which takes dozens of batches ahead of the "
+            'training loop, and a state would skip them. Use Loader(..., device="xla") alone.'
+        )
+
+
+def accelerate_splits() -> bool:
+    """Whether the caller is a loader from `prepare()` that shares a stream among processes."""
+    if "accelerate.data_loader" not in sys.modules:
+        return False
+    for caller in callers_in("accelerate.data_loader"):
+        # By name, since these loaders pass themselves off as a DataLoader.
+        kind = type(caller).__name__
+        if kind == "IterableDatasetShard":
+            return bool(caller.num_processes > 1)
+        if kind == "DataLoaderDispatcher":
+            return bool(sys.modules["accelerate.state"].PartialState().num_processes > 1)
+    return False
+
+
+def second_split_error() -> Exception:
+    return past_mp_device_loader(RuntimeError(_SECOND_SPLIT))

@@ -1,0 +1,126 @@
+"""Moves batches to an XLA device, by the threads and queues of MpDeviceLoader.
+
+Left alone, those would turn tuples into lists, refuse text under a dict of shardings, swallow
+errors and, with several transfer threads, reorder the batches. So each travels in a `_Shipment`.
+"""
+
+from __future__ import annotations
+
+import atexit
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any, TypeVar
+
+import torch
+import torch_xla
+import torch_xla.core.xla_model as xm
+from torch_xla.distributed.parallel_loader import ParallelLoader
+
+from .sharding import InputSharding
+from .tensors import join, split, top_level_keys
+
+Note = TypeVar("Note")
+
+_EXIT_SECONDS = 5  # the wait for each of the threads, whose source may have stalled
+
+
+@dataclass
+class _Shipment:
+    number: int
+    skeleton: Any = None
+    note: Any = None
+    tensors: list[torch.Tensor] = field(default_factory=list)
+    specs: list[Any] = field(default_factory=list)  # one for each tensor
+    error: BaseException | None = None
+
+
+def to_xla_device(
+    batches: Iterator[tuple[Any, Note]],
+    device: torch.device,
+    options: dict[str, Any],
+    ranks: int,
+    waited: Callable[[float], None],
+) -> Generator[tuple[Any, Note], None, None]:
+    if device.index is None:
+        device = torch_xla.device()  # here, since each thread has its own meaning of "xla"
+    options = dict(options)
+    sharding = InputSharding(options.pop("input_sharding", None), ranks)
+    carrier = _Carrier(_shipments(batches, sharding), device, options, waited)
+    atexit.register(carrier.stop_at_exit)
+    try:
+        for shipment in carrier.per_device_loader(device):
+            if shipment.error:
+                raise shipment.error
+            yield join(shipment.skeleton, shipment.tensors), shipment.note
+    finally:
+        carrier.close()
+        atexit.unregister(carrier.stop_at_exit)
+
+
+def _shipments(batches: Iterator[tuple[Any, Any]], sharding: InputSharding) -> Iterator[_Shipment]:
+    number = 0
+    try:
+        for batch, note in batches:
+            skeleton, tensors = split(batch)
+            keys = top_level_keys(skeleton)
+            tensors = [tensor.as_subclass(torch.Tensor) for tensor in tensors]
+            specs = [
+                sharding.spec_for(keys.get(i, f"tensor {i}"), t) for i, t in enumerate(tensors)
+            ]
+            yield _Shipment(number, skeleton, note, tensors, specs)
+            number += 1
+    except GeneratorExit:
+        raise
+    except BaseException as error:
+        yield _Shipment(number, error=error)
+
+
+class _Carrier(ParallelLoader):
+    _threads: list[Any]
+
+    def __init__(
+        self,
+        shipments: Iterator[_Shipment],
+        device: torch.device,
+        options: dict[str, Any],
+        waited: Callable[[float], None],
+    ) -> None:
+        self._waited = waited
+        self._arrived: dict[int, _Shipment] = {}
+        self._due = 0
+        super().__init__(shipments, [device], **options)
+
+    def send_cpu_data_to_device(self, shipments: list[_Shipment], device: torch.device) -> Any:
+        """Runs in the transfer threads. Tensors with the same spec go in one transfer."""
+        groups = defaultdict(list)
+        for shipment in shipments:
+            for place, spec in enumerate(shipment.specs):
+                groups[id(spec)].append((shipment, place))
+        try:
+            for group in groups.values():
+                first, place = group[0]
+                tensors = [shipment.tensors[place] for shipment, place in group]
+                moved = xm.send_cpu_data_to_device(tensors, device, first.specs[place])
+                for (shipment, place), tensor in zip(group, moved, strict=True):
+                    shipment.tensors[place] = tensor
+        except Exception as error:
+            shipments[0].error = error
+        return shipments
+
+    def next_item(self, device: torch.device) -> _Shipment | None:
+        # Timed here, since the iterator's `next` also runs the training step's graph.
+        asked = perf_counter()
+        while self._due not in self._arrived and (shipment := super().next_item(device)):
+            self._arrived[shipment.number] = shipment
+        self._waited(perf_counter() - asked)
+        due, self._due = self._due, self._due + 1
+        return self._arrived.pop(due, None)
+
+    def stop_at_exit(self) -> None:
+        """The threads are daemons, and one inside torch when Python exits aborts the process."""
+        threads, self._threads = self._threads, []  # or `close` waits without a limit
+        self.close()
+        for thread in threads:
+            thread.join(_EXIT_SECONDS)

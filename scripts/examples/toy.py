@@ -5,6 +5,7 @@ Run this file to write the shards: python toy.py FOLDER
 
 import argparse
 import csv
+from collections import Counter
 from itertools import compress
 from pathlib import Path
 
@@ -62,6 +63,14 @@ def log_ids(out: Path, rank: int, ids: list[str]) -> None:
     """A line per step, so that you can see what each rank trained on."""
     with open(out / f"ids-{rank}.txt", "a") as file:
         print(*ids, file=file)
+
+
+def count_records(out: Path, rank: int) -> None:
+    """Says how often this run trained on each record. Every rank must call it."""
+    times = Counter(wt.gather((out / f"ids-{rank}.txt").read_text().split()))
+    if rank == 0:
+        for count, records in sorted(Counter(times.values()).items()):
+            print(f"{records} records were trained on {count} times.")
 
 
 def real_rows(ids: list[str], labels: Tensor, logits: Tensor, mask: Tensor) -> list[Row]:

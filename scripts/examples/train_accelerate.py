@@ -19,7 +19,7 @@ def main(arguments: Namespace) -> None:
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
     model, optimizer = accelerator.prepare(model, optimizer)
 
-    # The stream is split among the ranks already. In a DataLoader, prepare() would split it again.
+    # The stream is split among the ranks already, so it takes no DataLoader and no prepare().
     train = wt.TFRecordDataset(f"{arguments.data}/train-*", features=toy.FEATURES)
     loader = wt.Loader(train.shuffle(200).batched(16), device=accelerator.device)
     accelerator.register_for_checkpointing(loader)
@@ -37,6 +37,7 @@ def main(arguments: Namespace) -> None:
             step += 1
             if step % 10 == 0:
                 accelerator.save_state(arguments.out / f"step-{step}")
+    toy.count_records(arguments.out, accelerator.process_index)
 
     test = wt.TFRecordDataset(f"{arguments.data}/test-*", features=toy.FEATURES)
     rows = []

@@ -40,6 +40,7 @@ def main(arguments: Namespace) -> None:
             if step % 10 == 0 and rank == 0:  # rank 0's loader state serves all ranks
                 checkpoint = {name: part.state_dict() for name, part in parts.items()}
                 torch.save({**checkpoint, "step": step}, arguments.out / f"step-{step}.pt")
+    toy.count_records(arguments.out, rank)
 
     test = wt.TFRecordDataset(f"{arguments.data}/test-*", features=toy.FEATURES)
     rows = []

@@ -15,11 +15,6 @@ from torch.nn.functional import cross_entropy
 
 import wds_tfrec as wt
 
-FOR_THE_LOADER: dict[str, Any] = {
-    "reload_dataloaders_every_n_epochs": 1,  # for `set_epoch` below
-    "num_sanity_val_steps": 1,  # a Loader warns of a pass that is left after two batches or more
-}
-
 
 class Classifier(lightning.LightningModule):
     def __init__(self, data: Path, out: Path) -> None:
@@ -32,14 +27,12 @@ class Classifier(lightning.LightningModule):
         return wt.TFRecordDataset(f"{self.data}/{split}-*", features=toy.FEATURES)
 
     def train_dataloader(self) -> wt.Loader:
-        train = self.samples("train").shuffle(200)
-        loader = wt.Loader(train.to_tuple("id", "x", "label").batched(16))
-        # Lightning restores the loader's state, except from a checkpoint made at an epoch's end.
-        loader.set_epoch(self.current_epoch)
-        return loader
+        train = self.samples("train").shuffle(200).to_tuple("id", "x", "label")
+        return wt.Loader(train.batched(16), device=self.device)
 
     def val_dataloader(self) -> wt.Loader:
-        return wt.Loader(self.samples("test").to_tuple("id", "x", "label").batched(16, pad=True))
+        test = self.samples("test").to_tuple("id", "x", "label")
+        return wt.Loader(test.batched(16, pad=True), device=self.device)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.parameters(), lr=0.05, momentum=0.9)
@@ -48,6 +41,9 @@ class Classifier(lightning.LightningModule):
         ids, x, labels = batch
         toy.log_ids(self.out, self.global_rank, ids)
         return cross_entropy(self.model(x), labels)
+
+    def on_train_end(self) -> None:
+        toy.count_records(self.out, self.global_rank)
 
     def validation_step(self, batch: Any) -> None:
         ids, x, labels, mask = batch
@@ -74,7 +70,6 @@ def main(arguments: Namespace) -> None:
         max_epochs=3,
         callbacks=[checkpoints],
         logger=False,
-        **FOR_THE_LOADER,
     )
     trainer.fit(Classifier(arguments.data, arguments.out), ckpt_path=arguments.resume)
 

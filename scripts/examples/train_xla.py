@@ -46,6 +46,7 @@ def main(index: int, arguments: Namespace) -> None:
                 checkpoint = {name: part.state_dict() for name, part in parts.items()}
                 # Every core calls this, and one per host writes. Its loader state serves all.
                 xm.save({**checkpoint, "step": step}, arguments.out / f"step-{step}.pt")
+    toy.count_records(arguments.out, rank)
 
     test = wt.TFRecordDataset(f"{arguments.data}/test-*", features=toy.FEATURES)
     rows = []

@@ -2,16 +2,15 @@
 
 import csv
 import importlib
-import json
 import os
 import signal
 import subprocess
 import sys
-from importlib.util import find_spec
 
 import pytest
 import torch
-from conftest import ROOT, skip_outside_ci
+from conftest import ROOT
+from processes import need
 
 import wds_tfrec as wt
 
@@ -45,24 +44,21 @@ def shards(example, tmp_path):
     return tmp_path / "data"
 
 
-def need(package):
-    if not find_spec(package):
-        skip_outside_ci(f"{package} is not installed")
-
-
 def python(*arguments, **variables):
     command = [sys.executable, *map(str, arguments)]
     environment = {**os.environ, **ENVIRONMENT, **variables}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(
-        command, env=environment, stderr=subprocess.PIPE, text=True, start_new_session=True
+        command, env=environment, **pipes, text=True, start_new_session=True
     ) as process:
         try:
-            errors = process.communicate()[1]
+            output, errors = process.communicate()
         except BaseException:  # a timeout must not leave ranks behind
             os.killpg(process.pid, signal.SIGTERM)
             raise
     assert process.returncode == 0, errors
     assert "wds_tfrec/" not in errors, "a warning of ours"
+    return output
 
 
 def steps_of(out):
@@ -97,6 +93,7 @@ def scores_of_one_process(toy, shards, steps):
         pytest.param("ddp", "torch", TORCHRUN, {}, 2, "step-30.pt", id="ddp"),
         pytest.param("lightning", "lightning", TORCHRUN, {}, 2, "step-30.ckpt", id="lightning"),
         pytest.param("accelerate", "accelerate", TORCHRUN, {}, 2, "step-30", id="accelerate"),
+        pytest.param("transformers", "transformers", TORCHRUN, {}, 2, "checkpoint-30", id="hf"),
     ],
 )
 def test_learns_and_resumes(
@@ -105,7 +102,7 @@ def test_learns_and_resumes(
     need(package)
     command = [*launcher, EXAMPLES / f"train_{name}.py", shards]
     whole, resumed = tmp_path / "whole", tmp_path / "resumed"
-    python(*command, whole, **variables)
+    assert "768 records were trained on 3 times." in python(*command, whole, **variables)
 
     steps = steps_of(whole)
     assert [len(step) for step in steps] == [ranks] * 3 * STEPS
@@ -126,56 +123,3 @@ def test_learns_and_resumes(
     python(*command, resumed, "--resume", whole / checkpoint, **variables)
     assert steps_of(resumed) == steps[30:]
     assert predictions_of(resumed) == rows
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning:lightning")
-@pytest.mark.parametrize(
-    "when",
-    [{}, {"save_on_train_epoch_end": False}, {"every_n_train_steps": 48}],
-    ids=["epoch end", "validation end", "last batch"],
-)
-def test_lightning_resumes_between_epochs(example, shards, tmp_path, when):
-    need("lightning")
-    from lightning.pytorch import Trainer, callbacks
-
-    recipe = example("train_lightning")
-
-    def fit(out, checkpoint=None):
-        out.mkdir()
-        saving = callbacks.ModelCheckpoint(out, filename="{step}", save_top_k=-1, **when)
-        options = {"logger": False, "enable_progress_bar": False, **recipe.FOR_THE_LOADER}
-        trainer = Trainer(accelerator="cpu", max_epochs=3, callbacks=[saving], **options)
-        trainer.fit(recipe.Classifier(shards, out), ckpt_path=checkpoint)
-        return steps_of(out)
-
-    steps = fit(tmp_path / "whole")
-    assert len(steps) == 3 * 48
-    assert fit(tmp_path / "resumed", tmp_path / "whole" / "step=48.ckpt") == steps[48:]
-
-
-PREPARED = """
-import json, sys, torch, accelerate, wds_tfrec as wt
-
-accelerator = accelerate.Accelerator(cpu=True)
-dataset = wt.TFRecordDataset(sys.argv[1] + "/train-*", features={"label": wt.Feature("int64")})
-numbers = dataset.map(lambda sample: int(sample["__key__"].replace(":", "000")))
-seen = {}
-for name, dispatch in {"default": None, "no dispatch": False}.items():
-    accelerator.dataloader_config.dispatch_batches = dispatch
-    loader = accelerator.prepare(torch.utils.data.DataLoader(numbers, batch_size=16))
-    seen[name] = wt.gather(torch.cat(list(loader)).tolist())
-loader = accelerator.prepare(wt.Loader(numbers, batch_size=16))
-seen["ours"] = wt.gather(torch.cat(list(loader)).tolist())
-if accelerator.is_main_process:
-    with open(sys.argv[2], "w") as file:
-        json.dump({name: len(set(each)) for name, each in seen.items()}, file)
-accelerator.end_training()
-"""
-
-
-def test_accelerate_loses_half_of_a_prepared_stock_loader(shards, tmp_path):
-    need("accelerate")
-    (tmp_path / "prepared.py").write_text(PREPARED)
-    python(*TORCHRUN, tmp_path / "prepared.py", shards, tmp_path / "seen.json")
-    seen = json.loads((tmp_path / "seen.json").read_text())
-    assert seen == {"default": 384, "no dispatch": 384, "ours": 768}

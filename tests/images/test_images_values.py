@@ -5,6 +5,7 @@ import random
 import struct
 import warnings
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import PIL.Image
@@ -188,3 +189,17 @@ def test_mutated_pngs_and_tiffs_decode_or_raise_our_error(monkeypatch):
         except ParseError:
             outcomes.add("refused")
     assert outcomes == {(4, 4), "refused"}
+
+
+def test_good_and_bad_pngs_can_be_decoded_on_several_threads():
+    values = noise("u1", 3, 60, 60)
+
+    def outcome(data):
+        try:
+            return np.array_equal(decode(data), values)
+        except ParseError:
+            return "refused"
+
+    with ThreadPoolExecutor(4) as pool:
+        outcomes = list(pool.map(outcome, [png(values), png(values, filter_type=9)] * 200))
+    assert outcomes == [True, "refused"] * 200

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..dataset import TFRecordDataset
 from ..manifest import Catalog
-from ..stages.verbs import is_strict
+from ..stages.tally import is_strict
 from ..storage import Storage, local_path, resolve
 from ..storage.urls import shown
 from .info import FEATURES, INFO, describe_gap, find_folder, missing_shards, shard_url

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from wds_tfrec.features import declared
+from wds_tfrec.features import declared, ragged
 from wds_tfrec.format import NATIVE, core, example, fallback, frames, reader
 
 
@@ -20,7 +20,8 @@ def running_on(path):
                 stack.enter_context(mock.patch.object(module, "loops", fallback))
             for module in reader, declared:
                 stack.enter_context(mock.patch.object(module, "Records", fallback.Records))
-            stack.enter_context(mock.patch.object(declared, "NATIVE", False))
+            for module in declared, ragged:
+                stack.enter_context(mock.patch.object(module, "NATIVE", False))
         yield
 
 

@@ -6,6 +6,7 @@ absent, records are taken one by one, and only that path words errors.
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from .feature import Feature
 from .field import Field, pads_natively
 from .padding import LENGTH_SUFFIX, Padding
 from .parsers import Parser
+from .ragged import RaggedParser
 from .recycling import empty
 
 
@@ -65,6 +67,15 @@ class DeclaredParser(Parser):
             return None if self._padding else DeclaredParser(self._features, padding)
         except ParseError:
             return None  # the value fits no such array, which the stage will say
+
+    def ragged(self, keys: Collection[str]) -> Parser | None:
+        fields = [field for field in self._fields if field.key in keys]
+        if self.heavy or self._padding or len(fields) < len(keys):
+            return None
+        if not all(pads_natively(field.feature) for field in fields):
+            return None
+        others = {key: feature for key, feature in self._features.items() if key not in keys}
+        return RaggedParser(self, fields, DeclaredParser(others) if others else None)
 
     def sample(self, payload: bytes, seed: int) -> dict[str, Any]:
         sample = {key: column[0] for key, column in self._parse(Records([payload])).items()}

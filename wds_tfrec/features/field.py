@@ -80,7 +80,7 @@ class Field:
     def _plan_column(self) -> columns.Column:
         feature = self.feature
         column = columns.Column(self.name.encode(), feature.sequence)
-        shape, kind = feature.shape, _array_kind(feature)
+        shape, kind = feature.shape, array_kind(feature)
         if shape is None or not kind:
             return column
         if self.padding:
@@ -117,7 +117,7 @@ class Field:
         return column._replace(fallback=default.tobytes())
 
 
-def _array_kind(feature: Feature) -> int:
+def array_kind(feature: Feature) -> int:
     """The kind of list from which the compiled parser can fill an array for this feature."""
     if feature.sequence or feature.dtype in dtypes.TEXT:
         return columns.NO_KIND
@@ -129,7 +129,7 @@ def _array_kind(feature: Feature) -> int:
 
 def pads_natively(feature: Feature) -> bool:
     """Whether rows are lists of equal items that the compiled parser stores as they will stay."""
-    shape, kind = feature.shape, _array_kind(feature)
+    shape, kind = feature.shape, array_kind(feature)
     if not (kind and shape and shape[0] == -1) or feature.dtype == "bfloat16":
         return False
     return kind != columns.FLOATS or feature.dtype == "float32"

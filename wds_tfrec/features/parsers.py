@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,10 @@ class Parser:
 
     def padded(self, padding: Padding) -> Parser | None:
         """A parser that also applies `padding`, if there is one."""
+        return None
+
+    def ragged(self, keys: Collection[str]) -> Parser | None:
+        """A parser whose columns are just these, each as a `Ragged`, if there is one."""
         return None
 
 

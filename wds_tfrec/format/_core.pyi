@@ -32,11 +32,13 @@ class Records:
 class Schema:
     def __init__(self, columns: tuple[Column, ...], is_complete: bool = False, /) -> None:
         """With `is_complete`, `fill` declines records that have other features too."""
-    def fill(self, records: Records, arrays: tuple[np.ndarray | None, ...]) -> list[Any] | None:
+    def fill(self, records: Records, arrays: tuple[Any, ...]) -> list[Any] | None:
         """Fills the array of each column that has a kind, with the GIL released.
 
         The result has, for a padded column, its lengths, and for a column with no kind its values
         as `decode_example` gives them, None where absent. Returns None if it can't do all rows.
+        A ragged column takes a function from its total length to an array, and gives that array
+        and the lengths.
         """
 
 def crc32c(data: bytes | memoryview, crc: int = 0, /) -> int: ...

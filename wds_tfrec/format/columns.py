@@ -21,3 +21,5 @@ class Column(NamedTuple):
     padding: bytes = b""  # a row with nothing else
     fallback: bytes | None = None  # the row for an absent feature
     fallback_length: int = 0
+    # Rows of any number of units lie end to end, with no padding. `size` is that of the fallback.
+    is_ragged: bool = False

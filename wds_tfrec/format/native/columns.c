@@ -130,7 +130,7 @@ static uint8_t *row_data(const Column *column, const Output *output, size_t row)
 }
 
 static bool fill_absent(const Column *column, Output *output, size_t row) {
-    if (!column->kind) return true; /* its entry stays zeroed */
+    if (keeps_entries(column)) return true; /* its entry stays zeroed */
     if (!column->fallback) return false;
     memcpy(row_data(column, output, row), column->fallback, column->size * column->itemsize);
     if (column->unit) output->lengths[row] = column->fallback_length;
@@ -139,7 +139,7 @@ static bool fill_absent(const Column *column, Output *output, size_t row) {
 
 static bool fill_entry(const Column *column, Output *output, size_t row, const Entry *entry,
                        bool may_spill, Values *values) {
-    if (!column->kind) {
+    if (keeps_entries(column)) {
         output->entries[row] = *entry;
         return true;
     }
@@ -268,6 +268,47 @@ bool fill_columns(const Schema *schema, const Records *records, Output *outputs,
         if (row + 2 < rows) prefetch(record_payload(records->items[row + 2]));
         Span payload = record_payload(records->items[row]);
         if (!fill_row(schema, payload, outputs, row, row + 8 <= rows, scratch)) return false;
+    }
+    return true;
+}
+
+typedef enum { UNUSABLE, STORED, DEFAULT } Found;
+
+static Found read_ragged(const Column *column, const Entry *entry, Values *values) {
+    if (!entry->message.at) return column->fallback ? DEFAULT : UNUSABLE;
+    if (!read_feature(entry, values)) return UNUSABLE;
+    if (values->kind <= BYTES && !values->count) return column->fallback ? DEFAULT : STORED;
+    return values->kind == column->kind ? STORED : UNUSABLE;
+}
+
+bool measure_ragged(const Column *column, Output *output, size_t rows, Values *scratch) {
+    bool is_int = column->kind == INTS;
+    size_t unit = is_int ? column->unit : column->unit * column->itemsize;
+    for (size_t row = 0; row < rows; row++) {
+        Found found = read_ragged(column, &output->entries[row], scratch);
+        size_t count = 0;
+        for (size_t i = 0; found == STORED && i < scratch->count; i++)
+            count += is_int ? count_varints(scratch->runs[i]) : span_size(scratch->runs[i]);
+        if (found == UNUSABLE || count % unit) return false;
+        output->lengths[row] = found == STORED ? (int64_t)(count / unit) : column->fallback_length;
+    }
+    return true;
+}
+
+bool fill_ragged(const Column *column, Output *output, size_t rows, Values *scratch) {
+    Column sized = *column;
+    uint8_t *data = output->data;
+    for (size_t row = 0; row < rows; row++, data += sized.size * sized.itemsize) {
+        sized.size = output->lengths[row] * column->unit;
+        Found found = read_ragged(column, &output->entries[row], scratch);
+        if (found == UNUSABLE) return false;
+        if (found == DEFAULT) {
+            memcpy(data, column->fallback, sized.size * sized.itemsize);
+            continue;
+        }
+        ptrdiff_t copied = column->kind == INTS ? copy_ints(&sized, scratch, data, false)
+                                                : copy_bytes(&sized, scratch, data);
+        if (copied != (ptrdiff_t)sized.size) return false;
     }
     return true;
 }

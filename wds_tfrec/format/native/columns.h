@@ -22,7 +22,7 @@ typedef struct {
     Kind kind; /* NO_KIND where values become Python objects */
     size_t itemsize, size, unit;
     int64_t low, high;
-    bool truncate;
+    bool truncate, is_ragged;
     const char *padding, *fallback;
     int64_t fallback_length;
 } Column;
@@ -38,6 +38,11 @@ typedef struct {
     uint64_t multiplier;
 } Schema;
 
+/* Such a column's size is unknown until all records are walked, so the walk only finds them. */
+static inline bool keeps_entries(const Column *column) {
+    return !column->kind || column->is_ragged;
+}
+
 /* Where one column goes during one call. */
 typedef struct {
     size_t rows_done;
@@ -49,3 +54,6 @@ typedef struct {
 /* Completes the columns and enters them in `slots`. */
 void prepare_schema(Schema *schema);
 bool fill_columns(const Schema *schema, const Records *records, Output *outputs, Values *scratch);
+/* From the entries that fill_columns found: their lengths, and then their values end to end. */
+bool measure_ragged(const Column *column, Output *output, size_t rows, Values *scratch);
+bool fill_ragged(const Column *column, Output *output, size_t rows, Values *scratch);

@@ -3,14 +3,19 @@
 
 static bool read_column(PyObject *spec, Column *column) {
     PyObject *name, *padding, *fallback;
-    int is_list, kind, truncate;
+    int is_list, kind, truncate, is_ragged;
     Py_ssize_t itemsize, size, unit;
     long long low, high, fallback_length;
-    if (!PyArg_ParseTuple(spec, "SpinnLLnpSOL", &name, &is_list, &kind, &itemsize, &size, &low,
-                          &high, &unit, &truncate, &padding, &fallback, &fallback_length))
+    if (!PyArg_ParseTuple(spec, "SpinnLLnpSOLp", &name, &is_list, &kind, &itemsize, &size, &low,
+                          &high, &unit, &truncate, &padding, &fallback, &fallback_length,
+                          &is_ragged))
         return false;
     bool has_fallback = fallback != Py_None;
-    if ((unit && Py_SIZE(padding) != size * itemsize) ||
+    if (is_ragged && (!kind || unit < 1 || itemsize < 1 || size != fallback_length * unit)) {
+        PyErr_SetString(PyExc_ValueError, "a ragged column needs a kind, a unit and its size");
+        return false;
+    }
+    if ((unit && !is_ragged && Py_SIZE(padding) != size * itemsize) ||
         (has_fallback && PyBytes_Size(fallback) != size * itemsize)) {
         PyErr_SetString(PyExc_ValueError, "padding and fallback must be the bytes of one row");
         return false;
@@ -26,6 +31,7 @@ static bool read_column(PyObject *spec, Column *column) {
         .low = low,
         .high = high,
         .truncate = truncate,
+        .is_ragged = is_ragged,
         .padding = PyBytes_AS_STRING(padding),
         .fallback = has_fallback ? PyBytes_AS_STRING(fallback) : NULL,
         .fallback_length = fallback_length,
@@ -63,18 +69,23 @@ static PyObject *schema_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     return (PyObject *)self;
 }
 
+static bool point_at(PyObject *array, size_t nbytes, Output *output) {
+    Py_buffer buffer;
+    if (PyObject_GetBuffer(array, &buffer, PyBUF_WRITABLE) < 0) return false;
+    output->data = buffer.buf;
+    bool fits = (size_t)buffer.len == nbytes;
+    PyBuffer_Release(&buffer);
+    return fits || PyErr_Format(PyExc_ValueError, "an array does not match its column");
+}
+
 /* Gives a column its memory, and returns its item of the result. */
 static PyObject *open_output(const Column *column, PyObject *array, size_t rows, Output *output) {
-    if (!column->kind) {
-        output->entries = calloc(rows + 1, sizeof(Entry));
-        return output->entries ? PyList_New(0) : PyErr_NoMemory();
+    if (keeps_entries(column)) {
+        if (!(output->entries = calloc(rows + 1, sizeof(Entry)))) return PyErr_NoMemory();
+        if (!column->kind) return PyList_New(0);
+    } else if (!point_at(array, rows * column->size * column->itemsize, output)) {
+        return NULL;
     }
-    Py_buffer buffer;
-    if (PyObject_GetBuffer(array, &buffer, PyBUF_WRITABLE) < 0) return NULL;
-    output->data = buffer.buf;
-    bool fits = (size_t)buffer.len == rows * column->size * column->itemsize;
-    PyBuffer_Release(&buffer);
-    if (!fits) return PyErr_Format(PyExc_ValueError, "an array does not match its column");
     if (!column->unit) return Py_NewRef(Py_None);
     void *lengths = NULL;
     PyObject *result = new_array(rows, int64_dtype, &lengths);
@@ -92,6 +103,23 @@ static bool append_values(const Entry *entries, size_t rows, PyObject *list, Val
     return true;
 }
 
+/* Turns `result` from the lengths into the values and the lengths. */
+static bool finish_ragged(const Column *column, PyObject *make_array, size_t rows, Output *output,
+                          PyObject **result, Values *scratch) {
+    size_t total = 0;
+    for (size_t row = 0; row < rows; row++) total += output->lengths[row];
+    PyObject *array = PyObject_CallFunction(make_array, "n", (Py_ssize_t)total);
+    bool filled = array && point_at(array, total * column->unit * column->itemsize, output);
+    if (filled) {
+        PyThreadState *thread = PyEval_SaveThread();
+        filled = fill_ragged(column, output, rows, scratch);
+        PyEval_RestoreThread(thread);
+    }
+    if (filled) Py_SETREF(*result, PyTuple_Pack(2, array, *result));
+    Py_XDECREF(array);
+    return filled && *result;
+}
+
 static bool fill_results(Schema *self, Records *records, PyObject *arrays, Output *outputs,
                          PyObject *results, Values *scratch) {
     size_t rows = Py_SIZE(records);
@@ -105,9 +133,15 @@ static bool fill_results(Schema *self, Records *records, PyObject *arrays, Outpu
     bool is_long = rows > 1 || (rows && records->items[0]->size > 1 << 16);
     PyThreadState *thread = is_long ? PyEval_SaveThread() : NULL;
     bool filled = fill_columns(self, records, outputs, scratch);
+    for (size_t i = 0; filled && i < self->count; i++)
+        if (self->columns[i].is_ragged)
+            filled = measure_ragged(&self->columns[i], &outputs[i], rows, scratch);
     if (thread) PyEval_RestoreThread(thread);
     for (size_t i = 0; filled && i < self->count; i++)
-        if (outputs[i].entries)
+        if (self->columns[i].is_ragged)
+            filled = finish_ragged(&self->columns[i], PyTuple_GET_ITEM(arrays, i), rows,
+                                   &outputs[i], &PyList_GET_ITEM(results, i), scratch);
+        else if (outputs[i].entries)
             filled = append_values(outputs[i].entries, rows, PyList_GET_ITEM(results, i), scratch);
     return filled;
 }

@@ -21,5 +21,6 @@ setup(
     ext_modules=[
         extension("wds_tfrec.format._core", "wds_tfrec/format/native", []),
         extension("wds_tfrec.images._jpeg", "wds_tfrec/images/native", ["jpeg", "m"]),
+        extension("wds_tfrec.packing._loops", "wds_tfrec/packing/native", []),
     ]
 )

@@ -3,36 +3,152 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from ..errors import ParseError
 from ..features import Parser
+from ..features.ragged import Ragged
+from ..format import Records
+from ..packing import LEAST_ROWS, POSITIONS, SEGMENTS, DocumentReader, Packing, lengths_of, packed
 from ..plan.position import Lap
+from ..stages.columns import Columns
+from ..stages.origins import IS_REPEAT, ITEM, Item, joined
 from ..stages.tally import Handler, is_strict
 from .base import Node, Traits
+from .each_item import goes_on_after
 from .makes_items import MakesItems
 
+_SAMPLES_A_BLOCK = 64
 
-@dataclass(frozen=True)
+
 class Pack(MakesItems):
+    """Packs chunk by chunk. Only the documents' lengths decide where a chunk ends.
+
+    Between its steps, documents travel as `Columns` with a `Ragged` for each key. A row has the
+    origin of its first document, and as its ITEM the number of rows before it.
+    """
+
     name = "pack"
-    handler: Handler
-    lengths: Mapping[str, int]
-    split: bool
-    value: Any
-    overflow: str
     gives_columns = True
-    least_block_items = 1
+    least_block_items = LEAST_ROWS
 
-    def column_parser(self, parser: Parser) -> Parser | None:
-        return None
-
-    def outputs(self, node: Node, lap: Lap, inputs: Iterator[Any]) -> Iterator[Any]:
-        raise NotImplementedError
+    def __init__(
+        self, handler: Handler, lengths: Mapping[str, int], split: bool, value: Any, overflow: str
+    ) -> None:
+        self._handler = handler
+        self._packing = Packing(lengths, split, value, overflow)
 
     @property
     def traits(self) -> Traits:
-        return Traits(drops=not is_strict(self.handler), reorders=True, runs_user_code=False)
+        return Traits(drops=not is_strict(self._handler), reorders=True, runs_user_code=False)
 
     def describe(self) -> str:
-        return "pack"
+        return repr(self._packing)
+
+    def column_parser(self, parser: Parser) -> Parser | None:
+        ragged = parser.ragged(list(self._packing.lengths))
+        if ragged:  # it knows the dtypes, so a value that fits none fails where it is written
+            for key, column in ragged.columns(Records([]), None).items():
+                self._packing.padding(key, column.values.dtype)
+        return ragged
+
+    def outputs(self, node: Node, lap: Lap, inputs: Iterator[Any]) -> Iterator[Columns]:
+        blocks = inputs if node.inputs.gives_columns else self._blocks_of(node, inputs)
+        made = 0
+        for chunk in self._chunks(self._usable(node, blocks)):
+            # Repeats that fill an epoch get rows of their own, so that a mask can tell them apart.
+            is_repeat = chunk.origins[:, IS_REPEAT] != 0
+            for documents in filter(len, (_where(chunk, ~is_repeat), _where(chunk, is_repeat))):
+                for firsts, rows in packed(self._packing, documents.values):
+                    origins = documents.origins[firsts]
+                    origins[:, ITEM] = np.arange(made, made + len(origins))
+                    made += len(origins)
+                    yield Columns(rows, origins)
+
+    def _blocks_of(self, node: Node, samples: Iterator[Item]) -> Iterator[Columns]:
+        """Gathers samples into what the fast path's parser gives."""
+        reader, gathered = DocumentReader(self._packing.lengths), list[Item]()
+
+        def flush() -> Iterator[Columns]:
+            if gathered:
+                origins, documents = zip(*gathered, strict=True)
+                gathered.clear()
+                columns = map(Ragged.of, zip(*documents, strict=True))
+                values = dict(zip(self._packing.lengths, columns, strict=True))
+                yield Columns(values, joined(origins))
+
+        for origin, sample in samples:
+            if isinstance(origin, np.ndarray):
+                raise ValueError("pack takes samples, so put it before batched or after unbatched")
+            try:
+                gathered.append((origin, reader.read(sample)))
+            except ParseError as error:
+                yield from flush()  # first, so that errors come in the order of their records
+                if not goes_on_after(error, origin, node, self._handler):
+                    return
+            if len(gathered) == _SAMPLES_A_BLOCK:
+                yield from flush()
+        yield from flush()
+
+    def _usable(self, node: Node, blocks: Iterator[Columns]) -> Iterator[Columns]:
+        """Truncates, leaves out empty documents, and takes unfit ones to the handler."""
+        packing = self._packing
+
+        def with_tokens(documents: Columns) -> Columns:
+            is_empty = lengths_of(documents.values).sum(axis=1) == 0
+            node.consumer.tally.remove("filtered", documents.origins[is_empty])
+            return _where(documents, ~is_empty)
+
+        for block in blocks:
+            values = {key: block.values[key] for key in packing.lengths}  # in this order
+            if packing.truncates:
+                values = {key: values[key].truncated(n) for key, n in packing.lengths.items()}
+            block, lengths, start = Columns(values, block.origins), lengths_of(values), 0
+            for unfit in np.flatnonzero(packing.are_unfit(lengths)).tolist():
+                yield with_tokens(block[start:unfit])
+                error = ParseError(packing.why_unfit(lengths[unfit]))
+                if not goes_on_after(error, block.origins[unfit].tolist(), node, self._handler):
+                    return
+                start = unfit + 1
+            yield with_tokens(block[start:])
+
+    def _chunks(self, blocks: Iterator[Columns]) -> Iterator[Columns]:
+        """Each ends with the document that brings some key to its share of tokens."""
+        parts, lacking = list[Columns](), self._packing.chunk_tokens
+        for block in blocks:
+            while len(block):
+                tokens = np.cumsum(lengths_of(block.values), axis=0)
+                is_enough = (tokens >= lacking).any(axis=1)
+                if not is_enough[-1]:
+                    parts.append(block)
+                    lacking = lacking - tokens[-1]
+                    break
+                end = int(is_enough.argmax()) + 1
+                chunk, block = _concat([*parts, block[:end]]), block[end:]
+                parts, lacking = [], self._packing.chunk_tokens
+                yield chunk
+        if parts:
+            yield _concat(parts)
+
+
+def token_counts(columns: Columns) -> tuple[int, int]:
+    """The real tokens in a block of packed rows, and its slots, over all packed keys."""
+    real = slots = 0
+    for key in columns.values:
+        if key + SEGMENTS in columns.values and key + POSITIONS in columns.values:
+            segments = columns.values[key + SEGMENTS]
+            real += int(np.count_nonzero(segments))
+            slots += segments.size
+    return real, slots
+
+
+def _where(documents: Columns, mask: np.ndarray) -> Columns:
+    values = {key: column[mask] for key, column in documents.values.items()}
+    return Columns(values, documents.origins[mask])
+
+
+def _concat(parts: list[Columns]) -> Columns:
+    values = {key: Ragged.concat([part.values[key] for part in parts]) for key in parts[0].values}
+    return Columns(values, np.concatenate([part.origins for part in parts]))

@@ -1,0 +1,24 @@
+import numpy as np
+
+def best_fit(lengths: np.ndarray, capacities: np.ndarray, rows: np.ndarray, /) -> None:
+    """Writes to `rows` the row of each document, which it takes in the order given.
+
+    `lengths` has a column for each key. A document goes to the row with the least room over all
+    keys in which each key fits, the earliest of equals, or else to a new row. All are int64.
+    """
+
+def fill_rows(
+    values: np.ndarray,
+    starts: np.ndarray,
+    lengths: np.ndarray,
+    bounds: np.ndarray,
+    padding: np.ndarray,
+    rows: np.ndarray,
+    segments: np.ndarray,
+    positions: np.ndarray,
+    /,
+) -> None:
+    """Fills the last three. Row r gets the pieces of `values` from `bounds[r]` to `bounds[r + 1]`.
+
+    `padding` is a row with nothing else. Segments are int32, and the other indices int64.
+    """

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ..errors import ParseError
+
 Path = tuple[Any, ...]  # the keys, from the outermost dict inwards
+
+_MAX_KEYS_SHOWN = 50
 
 
 def find(sample: Any, key: Any) -> Path | None:
@@ -18,6 +22,25 @@ def find(sample: Any, key: Any) -> Path | None:
         if isinstance(inner := sample.get(outer), Mapping) and (path := find(inner, rest)):
             return outer, *path
     return None
+
+
+def required(sample: Mapping[Any, Any], key: str) -> Path:
+    if path := find(sample, key):
+        return path
+    found = dict(flattened(sample))
+    problem = f"there is no {key!r}; the sample has {list(found)[:_MAX_KEYS_SHOWN]}"
+    if any(key.startswith(f"{outer}/") and isinstance(found[outer], list) for outer in found):
+        problem += '. A path can\'t lead into a list; from_tfds needs steps="columns" for that'
+    raise ParseError(problem)
+
+
+def flattened(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """All that is in nested dicts, each under its whole key."""
+    if not isinstance(value, Mapping):
+        yield key, value
+        return
+    for name, inner in value.items():
+        yield from flattened(inner, f"{key}/{name}" if key else str(name))
 
 
 def value_at(sample: Any, path: Path) -> Any:

@@ -7,7 +7,7 @@ be a millisecond or more of work, in as few compiled calls as possible.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from itertools import islice
@@ -102,6 +102,11 @@ class Pool:
             yield self._result(pending.popleft()[0])
         if error:
             raise error
+
+    def together(self, works: Iterable[Callable[[], T]]) -> list[T]:
+        """Does all of them now, on all threads."""
+        tasks = [self._submit(work) for work in works]
+        return [self._result(task) for task in tasks]
 
     def close(self) -> None:
         # No waiting: the garbage collector may call this on one of the pool's own threads.

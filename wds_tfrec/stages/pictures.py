@@ -1,0 +1,94 @@
+"""Nested lists of encoded pictures to arrays, on threads. A ParseError's row counts pictures."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..errors import ParseError
+from ..images import Image
+from .threads import Pool
+
+_PICTURES_A_TASK = 4  # a few milliseconds of work, whose pixels are still cached when copied
+
+
+def encoded_pictures(key: str, value: Any) -> np.ndarray:
+    """An object array of bytes, shaped like the lists."""
+    found = {type(value)}
+    # Batching turns a tuple inside out, so one would mean something else on each side of it.
+    if isinstance(value, bytes | list):
+        try:
+            datas = np.array(value, object)
+            found = set(map(type, datas.flat)) - {bytes}
+        except ValueError:
+            found = {np.ndarray}
+        if not found:
+            return datas
+    if list in found and isinstance(value, list):
+        raise ParseError(f"the lists of pictures under {key!r} differ in length")
+    raise ParseError(
+        f"decode needs bytes or lists of bytes, and {key!r} has {min(t.__name__ for t in found)}. "
+        "If it is decoded already, pass decode_images=False or declare it as Feature('bytes')"
+    )
+
+
+def decode_pictures(
+    image: Image, key: str, datas: np.ndarray, seeds: np.ndarray, pool: Pool
+) -> dict[str, Any]:
+    """As `Image.columns`, with the shape of `datas` in place of the first axis."""
+    flat, columns = datas.ravel().tolist(), None
+    if pool and len(flat) > _PICTURES_A_TASK:
+        columns = _on_threads(image, key, flat, seeds, pool)
+    columns = columns or image.columns(key, flat, seeds)
+    arrays = {name: _stacked(name, column) for name, column in columns.items()}
+    return {name: a.reshape((*datas.shape, *a.shape[1:]))[()] for name, a in arrays.items()}
+
+
+def _on_threads(
+    image: Image, key: str, datas: list[bytes], seeds: np.ndarray, pool: Pool
+) -> dict[str, Any] | None:
+    """None if a picture is at fault. One call then words the error, the same for any threads."""
+    columns: dict[str, Any] = {}
+
+    def decode(rows: slice) -> bool:
+        try:
+            parts = image.columns(key, datas[rows], seeds[rows])
+        except ParseError:
+            return False
+        for name, part in parts.items():
+            if name not in columns:
+                columns.setdefault(name, _room_like(part, len(datas)))  # another may be first
+            if _layout(columns[name]) != _layout(part):
+                return False
+            columns[name][rows] = part
+        return True
+
+    starts = range(0, len(datas), _PICTURES_A_TASK)
+    tasks = [partial(decode, slice(start, start + _PICTURES_A_TASK)) for start in starts]
+    return columns if all(pool.together(tasks)) else None
+
+
+def _room_like(part: Any, rows: int) -> Any:
+    return (
+        [None] * rows if isinstance(part, list) else np.empty((rows, *part.shape[1:]), part.dtype)
+    )
+
+
+def _layout(column: Any) -> Any:
+    return None if isinstance(column, list) else (column.shape[1:], column.dtype)
+
+
+def _stacked(key: str, column: Any) -> np.ndarray:
+    """Pictures come as a list where the `Image` has no size."""
+    if not isinstance(column, list):
+        return column
+    for row, picture in enumerate(column):
+        if (picture.shape, picture.dtype) != (column[0].shape, column[0].dtype):
+            raise ParseError(
+                f"the pictures under {key!r} differ, from {column[0].dtype} {column[0].shape} to "
+                f"{picture.dtype} {picture.shape}; give the Image a size",
+                row,
+            )
+    return np.array(column) if column else np.empty((0, 0, 0, 0), np.uint8)

@@ -19,7 +19,7 @@ def seen(tmp_path_factory):
 
 
 def test_a_second_split_raises_on_every_rank_and_names_the_cure(seen):
-    assert len(seen["second_splits"]) == 7
+    assert len(seen["second_splits"]) == 8
     for name, errors in seen["second_splits"].items():
         assert ["wds_tfrec.for_transformers.Trainer" in e for e in errors] == [True] * 2, name
 
@@ -78,6 +78,11 @@ def test_trainer_scores_each_record_once_and_predicts_in_stored_order(seen, coun
     assert result["scored"] == result["predicted"] == list(range(count))
     assert result["losses"][0] == pytest.approx(result["losses"][1], rel=1e-5)
     assert result["logits differ by"] < 1e-4
+
+
+def test_predictions_that_cannot_be_sorted_warn(seen):
+    (warning,) = seen["unsorted"]
+    assert "in the order of arrival" in warning
 
 
 def test_a_state_goes_through_a_distributed_checkpoint_to_other_workers(seen):

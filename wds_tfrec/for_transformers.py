@@ -216,11 +216,12 @@ class _Evaluation:
         steps = zip(*gather([self._keys]), strict=True)
         keys = [key for step in steps for keys in step for key in keys]
         has_all_rows = len(values[0]) == len(keys) or isinstance(values[0], (tuple, dict))
-        if not has_all_rows or not all(re.fullmatch(r"\d+:\d+", str(key)) for key in keys):
+        places = {key for key in keys if re.fullmatch(r"\d+:\d+", str(key))}
+        if not has_all_rows or len(places) < len(keys):
             warnings.warn(
                 "The predictions are in the order of arrival, which on several ranks or workers "
-                'is not that of the shards. To sort them, each sample must keep its "__key__".',
-                stacklevel=4,
+                'is not that of the shards. To sort them, each sample needs its own "__key__".',
+                stacklevel=2,
             )
             return values
         order = np.lexsort(np.array([key.split(":") for key in keys], np.int64).T[::-1])

@@ -4,6 +4,7 @@ Rank 0 writes what each scenario saw to FOLDER/seen.json.
 """
 
 import json
+import pickle
 import sys
 from functools import partial
 from itertools import islice
@@ -15,7 +16,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
 from accelerate import Accelerator
-from outcomes import error_of
+from outcomes import error_of, with_our_warnings
 from torch.utils.data import ChainDataset, DataLoader
 
 import wds_tfrec as wt
@@ -53,13 +54,18 @@ def make_model():
     return transformers.LlamaForCausalLM(config)
 
 
-def make_trainer(out, dataset, kind=Trainer, **settings):
+def with_random_labels(samples):
+    batch = transformers.default_data_collator(samples)
+    return {**batch, "labels": torch.randint_like(batch["labels"], 100)}
+
+
+def make_trainer(out, dataset, kind=Trainer, collate=None, **settings):
     defaults = {"num_train_epochs": 2, "per_device_train_batch_size": 4, "save_steps": 1}
     settings = {**defaults, "per_device_eval_batch_size": 4, "learning_rate": 0.01, **settings}
     arguments = transformers.TrainingArguments(
         folder / out, use_cpu=True, disable_tqdm=True, **settings
     )
-    return kind(make_model(), arguments, train_dataset=dataset)
+    return kind(make_model(), arguments, collate, train_dataset=dataset)
 
 
 def train(out, dataset, checkpoint=None, **settings):
@@ -83,9 +89,23 @@ def numbers_in(loader):
     return sorted(wt.gather(n for (tokens,) in loader for n in tokens[:, 0].tolist()))
 
 
+class Pickling(ChainDataset):
+    """Pickles its dataset where a spawned worker's would be, without the cost of starting one."""
+
+    def set_epoch(self, _):
+        self.sent = pickle.dumps(self.datasets[0])
+        raise InterruptedError
+
+
+def in_a_spawned_worker():
+    wrapper = Pickling([records()])
+    error_of(partial(numbers_in, prepared(wrapper, None)))
+    next(iter(pickle.loads(wrapper.sent)))
+
+
 def second_splits():
     stock = partial(train, "stock", records(), kind=transformers.Trainer)
-    attempts = {"Trainer": stock}
+    attempts = {"Trainer": stock, "spawned": in_a_spawned_worker}
     for name, dispatch in {"dispatched": None, "sharded": False}.items():
         for workers in (0, 1):
             loader = prepared(records(), dispatch, num_workers=workers)
@@ -110,7 +130,8 @@ def resumes():
     # 7 batches an epoch, in 4 steps.
     run = partial(train, dataset=records().shuffle(20), gradient_accumulation_steps=2)
     restoring = {"restore_callback_states_from_checkpoint": True}
-    endless = partial(train, dataset=records().shuffle(20).repeat(), max_steps=10)
+    random = {"collate": with_random_labels, "dataloader_num_workers": 1}
+    endless = partial(train, dataset=records().shuffle(20).repeat(), max_steps=10, **random)
     return {
         "whole": run("whole"),
         "step 4": run("again", checkpoint="whole/checkpoint-4"),
@@ -186,6 +207,8 @@ if __name__ == "__main__":
         "83": evaluation("test", dataloader_num_workers=2),
         "1": evaluation("one"),
     }
+    twice = records("one").repeat(2)
+    _, seen["unsorted"] = with_our_warnings(partial(make_trainer("no", None).predict, twice))
     if dist.get_rank() == 0:
         (folder / "seen.json").write_text(json.dumps(seen))
     dist.destroy_process_group()

@@ -10,7 +10,8 @@ from ..errors import ParseError
 from ..format.protos import message_classes
 from .dtypes import COMPLEX, TEXT, cast, held_as
 
-_INFLATE_STEP = 1 << 20
+# Each step allocates all its room first, which would cost a tiny value more than inflating it.
+_FIRST_INFLATE_STEP, _LARGEST_INFLATE_STEP = 1 << 10, 1 << 20
 _MAX_RANK = 32
 
 # TensorFlow's DataType numbers, each with the field that lists its values one by one.
@@ -49,15 +50,16 @@ def inflate(values: list[bytes], limit: int) -> bytearray | None:
     data = bytearray()
     for value in values:
         stream = igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_ZLIB)
+        step = _FIRST_INFLATE_STEP + 4 * len(value)
         while not stream.eof:
             try:
-                piece = stream.decompress(value, _INFLATE_STEP)
+                piece = stream.decompress(value, min(step, _LARGEST_INFLATE_STEP))
             except igzip_lib.IsalError as error:  # type: ignore[misc]
                 raise ParseError(f"is not sound zlib data ({error}); check encoding=") from None
             if not (piece or stream.eof):
                 raise ParseError("has zlib data that is cut short")
             data += piece
-            value = b""
+            value, step = b"", 4 * min(step, _LARGEST_INFLATE_STEP)
             if len(data) > limit:
                 return None
         if stream.unused_data:

@@ -22,6 +22,7 @@ _HOMES = {
     "from_tfds": "tfds",
     "gather": "backends",
     "split_by_core": "for_webdataset",
+    "statistics": "stats",
     "tfds_features": "tfds",
     "tfrecord_to_samples": "for_webdataset",
 }
@@ -41,6 +42,7 @@ __all__ = [
     "from_tfds",
     "gather",
     "split_by_core",
+    "statistics",
     "tfds_features",
     "tfrecord_to_samples",
 ]
@@ -57,6 +59,7 @@ if TYPE_CHECKING:
     from .indexed import IndexedDataset
     from .loader import Loader
     from .stages.decoding import decode
+    from .stats import statistics
     from .tfds import from_tfds, tfds_features
     from .writers import ShardWriter, TFRecordWriter
 

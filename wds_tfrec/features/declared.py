@@ -77,6 +77,10 @@ class DeclaredParser(Parser):
         others = {key: feature for key, feature in self._features.items() if key not in keys}
         return RaggedParser(self, fields, DeclaredParser(others) if others else None)
 
+    def without_images(self) -> Parser:
+        stored = {key: _stored_as(feature) for key, feature in self._features.items()}
+        return DeclaredParser(stored, self._padding) if self._images else self
+
     def sample(self, payload: bytes, seed: int) -> dict[str, Any]:
         sample = {key: column[0] for key, column in self._parse(Records([payload])).items()}
         for key, image in self._images.items():

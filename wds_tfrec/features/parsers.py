@@ -37,6 +37,10 @@ class Parser:
         """A parser that also applies `padding`, if there is one."""
         return None
 
+    def without_images(self) -> Parser:
+        """A parser that leaves pictures as bytes: this one, if it does so already."""
+        return self
+
     def ragged(self, keys: Collection[str]) -> Parser | None:
         """A parser whose columns are just these, each as a `Ragged`, if there is one."""
         return None

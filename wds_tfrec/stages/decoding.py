@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import gzip
 import io
 import warnings
@@ -90,6 +91,12 @@ class SampleDecoder:
                 holder, name = paths.own_holder(decoded, path), path[-1]
                 holder[name] = self._value(name, holder[name])
         return decoded
+
+    def without_images(self) -> SampleDecoder:
+        """A decoder that leaves pictures as bytes: this one, if it does so already."""
+        other = copy.copy(self)
+        other._decoders = [each for each in self._decoders if not isinstance(each, _ImageDecoder)]
+        return self if other._decoders == self._decoders else other
 
     def watched(
         self,

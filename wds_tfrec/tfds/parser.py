@@ -95,7 +95,7 @@ class TfdsParser(Parser):
     ) -> None:
         if steps not in ("rows", "columns"):
             raise ValueError(f'steps must be "rows" or "columns"; got {steps!r}.')
-        self._steps = steps
+        self._steps: StepForm = steps
         self.class_names = class_names
         self._described = [leaf.key for leaf in leaves(tree)]
         if only is not None:
@@ -142,6 +142,13 @@ class TfdsParser(Parser):
         parser = copy.copy(self)
         parser._strict, parser._lenient = strict, lenient
         parser._added = [key + LENGTH_SUFFIX for key in padding.lengths]
+        return parser
+
+    def without_images(self) -> Parser:
+        if not self.heavy:
+            return self
+        parser = TfdsParser(self._tree, None, False, self.class_names, self._steps)
+        parser._described = self._described
         return parser
 
     def _stored(self, records: Records) -> dict[str, Any]:

@@ -1,0 +1,5 @@
+"""Statistics of a dataset's numbers, for normalising them."""
+
+from .measure import statistics
+
+__all__ = ["statistics"]

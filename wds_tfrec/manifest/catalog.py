@@ -14,6 +14,7 @@ import numpy as np
 
 from ..format import MAX_RECORD_SIZE
 from ..storage import Storage, local_path, redact
+from ..storage.mounts import warn_of_counting_a_mounted_bucket
 from .counting import Extent, count_shards, in_parallel
 from .files import Manifest, file_name, read_idx
 
@@ -63,6 +64,7 @@ class Catalog:
     def count(self, *, strict: bool, max_record_size: int = MAX_RECORD_SIZE) -> np.ndarray:
         """The number of records to use in each shard."""
         if self.extents is None:
+            warn_of_counting_a_mounted_bucket(self.urls)
             self.extents = count_shards(
                 self.storage, self.urls, strict=strict, max_record_size=max_record_size
             )

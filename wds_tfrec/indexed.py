@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -53,6 +54,8 @@ class IndexedDataset(Dataset[Any]):
             in_parallel(lambda url: self._frame_bounds(url, extents.get(url)), shards)
         )
         self._firsts = np.cumsum([0, *(len(bounds) - 1 for bounds in self._bounds)])
+        if not len(self):
+            warnings.warn("The dataset has no records: its shards are empty.", stacklevel=2)
 
     def set_epoch(self, epoch: int) -> None:
         """Renews the random crops of `Image` features, in persistent workers too."""

@@ -192,6 +192,12 @@ def test_the_requester_pays_on_s3(server):
     }
 
 
+def test_the_requester_pays_on_gcs(server):
+    options = {**gcs_options(server.url), "project": "mine", "requester_pays": True}
+    assert read(Storage(storage_options=options), "gs://b/a") == CONTENT
+    assert {"userProject=mine" in request.path for request in server.log} == {True}
+
+
 @pytest.fixture
 def proxy(other, monkeypatch):
     """`other` as the proxy of the environment. It serves the files itself."""

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from packing import documents
 from workloads import (
     CACHE,
     CLASSES,
@@ -96,6 +97,7 @@ def main(name: str) -> None:
         "tokens-gzip": (tokens, SHARDS, RECORDS["tokens-gzip"] // SHARDS),
         "tabular": (tabular, SHARDS, RECORDS["tabular"] // SHARDS),
         "images": (images, SHARDS, RECORDS["images"] // SHARDS),
+        "documents": (documents, SHARDS, RECORDS["documents"] // SHARDS),
         "volumes": (volumes, 1, VOLUMES_PER_FILE),
         "classes": (classes, CLASSES, RECORDS_PER_CLASS),
     }[name]

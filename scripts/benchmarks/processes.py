@@ -19,6 +19,7 @@ HERE = Path(__file__).resolve().parent
 _ENVIRONMENTS = {
     "tf.data": ("tensorflow", "tensorflow-cpu", "pillow"),
     "DALI": ("dali", "nvidia-dali-cuda120", "numpy"),
+    "Grain": ("grain", "grain"),
     "chart": ("chart", "matplotlib"),
 }
 

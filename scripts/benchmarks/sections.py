@@ -5,6 +5,7 @@ from __future__ import annotations
 from argparse import Namespace
 from statistics import median
 
+from packing import packing
 from processes import call, prepare, served
 from race import race
 from report import Row, spread, verdict
@@ -119,4 +120,6 @@ def leaks(options: Namespace) -> Table:
     ), rows
 
 
-SECTIONS = {each.__name__: each for each in (scale, planning, volumes, http, mixing, resume, leaks)}
+SECTIONS = {
+    each.__name__: each for each in (scale, planning, volumes, http, mixing, resume, leaks, packing)
+}

@@ -11,6 +11,7 @@ CACHE = Path(os.environ.get("WDS_TFREC_BENCHMARK_CACHE") or _CACHE / "wds_tfrec-
 
 SHARDS = 8
 RECORDS = {"tokens": 102_400, "tokens-gzip": 102_400, "tabular": 204_800, "images": 2_048}
+RECORDS["documents"] = 24_000
 VOLUME, VOLUMES_PER_FILE = (256, 256, 256), 4  # float32, so 64 MiB each
 CLASSES, RECORDS_PER_CLASS = 100, 1_000
 

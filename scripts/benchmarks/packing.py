@@ -1,0 +1,116 @@
+"""The packing section: ours from files, against Grain's packers on the same documents in memory."""
+
+from __future__ import annotations
+
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from importlib.metadata import version
+from statistics import median
+from typing import Any
+
+import numpy as np
+from processes import Child, prepare, send
+from report import Row, spread, verdict
+from workloads import OURS, RECORDS, shards
+
+LENGTH, BATCH, BUFFER, GRAIN_BINS = 2048, 8, 1000, 128
+GRAIN = "Grain"
+
+
+def documents(rng: np.random.Generator) -> Iterator[dict[str, Any]]:
+    """None is longer than a row, since Grain's first fit refuses those."""
+    zipf = np.cumsum(1 / np.arange(1, 32_001))
+    for length in rng.lognormal(np.log(500), 1, RECORDS["documents"]).clip(1, LENGTH):
+        yield {"input_ids": np.searchsorted(zipf, rng.random(int(length)) * zipf[-1]).tolist()}
+
+
+def packing(options: Namespace) -> tuple[str, list[Row]]:
+    prepare("documents")
+    loaders, rows = [OURS, *([] if options.only else [GRAIN])], []
+    for split, least_fill in (False, 0.985), (True, 0.99):
+        found = _take_turns(loaders, split, options)
+        row = {"split": str(split)}
+        for loader, result in found.items():
+            row[f"{loader}, M tokens/s"] = spread([rate / 1e6 for rate in result["rates"]])
+            row[f"{loader}, full"] = f"{result['fill']:.2%}"
+        row["target"] = verdict(f"{least_fill:.1%} full", found[OURS]["fill"] >= least_fill)
+        if GRAIN in found:
+            ratio = median(found[OURS]["rates"]) / median(found[GRAIN]["rates"])
+            row[f"{OURS} / {GRAIN}"] = f"{ratio:.1f}x ({verdict('10x', ratio >= 10)})"
+        rows.append(row)
+    caption = (
+        f"Real tokens per second of CPU time on one core, in rows of {LENGTH:,} and batches of "
+        f"{BATCH}. The documents' lengths are log-normal, with a median of 500 and a sigma of 1, "
+        f"up to a row. {OURS} reads, checks and parses files, and shuffles {BUFFER:,} rows."
+    )
+    if GRAIN in found:
+        caption += (
+            f" Grain {found[GRAIN]['version']} starts from arrays in memory, with first fit over "
+            f"{GRAIN_BINS} bins or concat-then-split."
+        )
+    return caption, rows
+
+
+def _take_turns(loaders: list[str], split: bool, options: Namespace) -> dict[str, dict[str, Any]]:
+    runners, found = {}, {}
+    with ExitStack() as stack:
+        for loader in loaders:
+            arguments = {"loader": loader, "split": split, "seconds": options.seconds}
+            runners[loader] = stack.enter_context(Child("packing.run", 1, arguments, loader))
+            found[loader] = {**runners[loader].receive(), "rates": []}
+        if len({result["sum"] for result in found.values()}) > 1:
+            raise SystemExit("The loaders did not deliver the same tokens.")
+        for _ in range(options.runs):
+            for loader, runner in runners.items():
+                assert runner.process.stdin
+                runner.process.stdin.write(b"\n")
+                runner.process.stdin.flush()
+                found[loader]["rates"].append(runner.receive())
+    return found
+
+
+def run(loader: str, split: bool, seconds: float) -> None:
+    """A runner: looks at one pass, and then times whole passes for each line of its input."""
+    batches, segments = _ours(split) if loader == OURS else _grain(split)
+    tokens = slots = total = 0
+    for batch in batches:
+        is_real = np.asarray(batch[segments]) != 0
+        tokens, slots = tokens + int(is_real.sum()), slots + is_real.size
+        total += int(np.asarray(batch["input_ids"])[is_real].sum())
+    send({"fill": tokens / slots, "sum": total, "version": version(loader)})
+    for _ in sys.stdin:
+        start, passes = time.process_time(), 0
+        while (spent := time.process_time() - start) < seconds:
+            for _ in batches:
+                pass
+            passes += 1
+        send(passes * tokens / spent)
+
+
+def _ours(split: bool) -> tuple[Iterable[Any], str]:
+    import wds_tfrec as wt
+
+    features = {"input_ids": wt.Feature("int32", (-1,))}
+    dataset = wt.TFRecordDataset(shards("documents"), features=features)
+    rows = dataset.pack({"input_ids": LENGTH}, split=split)
+    return wt.Loader(rows.shuffle(BUFFER).batched(BATCH)), "input_ids/segments"
+
+
+def _grain(split: bool) -> tuple[Iterable[Any], str]:
+    import grain
+
+    stored = documents(np.random.default_rng(0))  # as make_data.py seeds it
+    arrays = [{"input_ids": np.array(each["input_ids"], np.int32)} for each in stored]
+    no_threads = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)  # they only slow one core
+    source = grain.MapDataset.source(arrays).to_iter_dataset(no_threads)
+    lengths = {"input_ids": LENGTH}
+    if split:
+        rows = grain.experimental.ConcatThenSplitIterDataset(source, length_struct=lengths)
+    else:
+        rows = grain.experimental.FirstFitPackIterDataset(
+            source, length_struct=lengths, num_packing_bins=GRAIN_BINS
+        )
+    return rows.batch(BATCH), "input_ids_segment_ids"

@@ -10,6 +10,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import time
 from importlib.metadata import version
 from itertools import groupby
 from operator import itemgetter
@@ -20,6 +21,7 @@ from typing import Any
 from pipelines import forms
 from processes import HERE, megabytes, prepare, python_for
 from race import race
+from release import NOTE, release_if_present
 from report import markdown
 from sections import SECTIONS
 from workloads import CACHE, OURS, WORKLOADS
@@ -36,10 +38,16 @@ def parse_options() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help=f"{', '.join(names)} (default: all)")
-    add("--runs", type=int, default=5, help="runs per figure; leaks takes 40 epochs for each (5)")
+    add("--runs", type=int, default=3, help="runs per figure; leaks takes 40 epochs for each (3)")
     add("--seconds", type=float, default=1.0, help="length of a run, and of the warm-up (1)")
     add("--cores", type=numbers, default=[1, 2], help="numbers of cores to pin to (1,2)")
-    add("--only", choices=["ours"], help="leave out the peers' rates")
+    add(
+        "--clock",
+        choices=["wall", "cpu"],
+        default="wall",
+        help="cpu takes rates by processor time, for a busy machine; it needs --cores 1 (wall)",
+    )
+    add("--only", choices=["ours", "release"], help="leave out all peers, or all but the release")
     add("--json", type=Path, metavar="FILE", help="also save the results")
     add("--chart", metavar="FILE", help="draw the rates, as .png or .svg")
     add("--redraw", type=Path, metavar="FILE", help="measure nothing, and show saved results")
@@ -48,6 +56,8 @@ def parse_options() -> argparse.Namespace:
         parser.error(f"unknown: {', '.join(sorted(unknown))}. Choose from {', '.join(names)}")
     if min(options.runs, options.seconds, *options.cores) <= 0:
         parser.error("--runs, --seconds and --cores must be positive")
+    if options.clock == "cpu" and options.cores != [1]:
+        parser.error("--clock cpu needs --cores 1")
     if not options.redraw and max(options.cores) > (usable := len(os.sched_getaffinity(0))):
         parser.error(f"--cores can be at most {usable} here")
     return options
@@ -71,13 +81,15 @@ def rates(name: str, options: argparse.Namespace) -> list[dict[str, Any]]:
     """Each loader's best form, for each number of cores."""
     work = WORKLOADS[name]
     prepare(work.data)
+    release = release_if_present() if options.only != "ours" else []
+    peers = [] if options.only else list(work.peers)
     entries = [
         {"workload": name, "loader": loader, "cores": cores, **form}
         for cores in options.cores
-        for loader in [OURS, *([] if options.only else work.peers)]
+        for loader in [OURS, *(release if cores == 1 else []), *peers]
         for form in forms(work, loader, cores)
     ]
-    groups = groupby(race(entries, options.runs, options.seconds), itemgetter("loader", "cores"))
+    groups = groupby(race(entries, options), itemgetter("loader", "cores"))
     return [max(group, key=lambda result: median(result["rates"])) for _, group in groups]
 
 
@@ -89,14 +101,18 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
         "rates": [],
         "sections": {},
     }
-    results |= {"runs": options.runs, "seconds": options.seconds}
+    results |= {"runs": options.runs, "seconds": options.seconds, "clock": options.clock}
     chosen = options.names or ["rates", *SECTIONS]
     for name in dict.fromkeys(each for group in chosen for each in GROUPS.get(group, [group])):
         print(f"measuring {name}", file=sys.stderr)
+        start = time.monotonic()
         if name in SECTIONS:
             results["sections"][name] = SECTIONS[name](options)
         else:
             results["rates"] += rates(name, options)
+        if name in (*WORKLOADS, "cold") and options.only != "ours" and not release_if_present():
+            results["notes"] = [NOTE]
+        print(f"{name} took {time.monotonic() - start:.0f} s", file=sys.stderr)
         if options.json:  # as it goes, so that a failure loses little
             options.json.write_text(json.dumps(results, indent=1) + "\n")
     return results

@@ -65,10 +65,7 @@ def _take_turns(loaders: list[str], split: bool, options: Namespace) -> dict[str
             raise SystemExit("The loaders did not deliver the same tokens.")
         for _ in range(options.runs):
             for loader, runner in runners.items():
-                assert runner.process.stdin
-                runner.process.stdin.write(b"\n")
-                runner.process.stdin.flush()
-                found[loader]["rates"].append(runner.receive())
+                found[loader]["rates"].append(runner.ask())
     return found
 
 

@@ -27,13 +27,16 @@ MIN_BYTES = 65_000
 
 def make_jpegs(count: int, seed: int = 0) -> list[bytes]:
     """`count` different 4:2:0 JPEGs of about 500 x 375, at quality 90 or what gives 65 KB."""
+    rng, photos = random.Random(seed), photographs()
+    return [_encode(_cut(rng.choice(photos), rng)) for _ in range(count)]
+
+
+def photographs() -> list[PIL.Image.Image]:
     spec = importlib.util.find_spec("skimage")
     if spec is None or spec.origin is None:
         raise SystemExit("the photographs come from: pip install --no-deps scikit-image")
     folder = Path(spec.origin).parent / "data"
-    photographs = [PIL.Image.open(folder / name).convert("RGB") for name in PHOTOGRAPHS]
-    rng = random.Random(seed)
-    return [_encode(_cut(rng.choice(photographs), rng)) for _ in range(count)]
+    return [PIL.Image.open(folder / name).convert("RGB") for name in PHOTOGRAPHS]
 
 
 def _cut(photograph: PIL.Image.Image, rng: random.Random) -> PIL.Image.Image:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
-from workloads import OURS, Workload, shards
+from workloads import OURS, RELEASE, Workload, shards
 
 Batches = Iterable[dict[str, Any]]
 
@@ -182,6 +182,7 @@ def _workers(cores: int) -> int:
 # A loader's pipeline, and the module whose import is not charged to it.
 LOADERS: dict[str, tuple[Callable[..., Batches], str]] = {
     OURS: (ours, "wds_tfrec.loader"),
+    RELEASE: (ours, "wds_tfrec.loader"),
     "tf.data": (tf_data, "tensorflow"),
     "DALI": (dali, "nvidia.dali"),
     "tfrecord": (tfrecord_package, "tfrecord"),

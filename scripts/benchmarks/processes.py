@@ -13,7 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from workloads import CACHE, OURS
+import release
+from workloads import CACHE, OURS, RELEASE
 
 HERE = Path(__file__).resolve().parent
 _ENVIRONMENTS = {
@@ -43,7 +44,8 @@ def overlay(package: str) -> str:
 
 
 def _variables(packages: list[str]) -> dict[str, str]:
-    path = filter(None, [*map(overlay, packages), os.environ.get("PYTHONPATH")])
+    folders = [str(release.FOLDER) if name == RELEASE else overlay(name) for name in packages]
+    path = filter(None, [*folders, os.environ.get("PYTHONPATH")])
     return {**os.environ, "PYTHONPATH": os.pathsep.join(path), "TF_CPP_MIN_LOG_LEVEL": "3"}
 
 
@@ -51,9 +53,11 @@ def prepare(data: str) -> None:
     """Makes a data set if it is missing, and reads it into the page cache."""
     if not (CACHE / data).exists():
         print(f"making {CACHE / data}", file=sys.stderr)
-        command = [python_for("tf.data"), str(HERE / "make_data.py"), data]
-        subprocess.run(command, env=_variables(["scikit-image"] * (data == "images")), check=True)
-    for path in (CACHE / data).iterdir():
+        is_robot = data.startswith("robot-")
+        maker, script = (OURS, "robot_data.py") if is_robot else ("tf.data", "make_data.py")
+        variables = _variables(["scikit-image"] * (is_robot or data == "images"))
+        subprocess.run([python_for(maker), str(HERE / script), data], env=variables, check=True)
+    for path in filter(Path.is_file, (CACHE / data).rglob("*")):
         path.read_bytes()
 
 
@@ -63,7 +67,7 @@ class Child:
     def __init__(
         self, function: str, cores: int, arguments: dict[str, Any], loader: str = OURS
     ) -> None:
-        packages = [loader] * (loader in ("tfrecord", "webdataset"))
+        packages = [loader] * (loader in ("tfrecord", "webdataset", RELEASE))
         packages += ["pillow-simd"] * arguments.get("workload", "").endswith("simd")
         self._name = f"{function} {arguments}"
 
@@ -85,7 +89,14 @@ class Child:
             raise SystemExit(f"{self._name} failed")
         return json.loads(line)
 
-    def release(self) -> None:
+    def ask(self) -> Any:
+        """The child's answer to a line of input."""
+        assert self.process.stdin
+        self.process.stdin.write(b"\n")
+        self.process.stdin.flush()
+        return self.receive()
+
+    def start(self) -> None:
         """Ends the child's wait for its input."""
         assert self.process.stdin
         self.process.stdin.close()

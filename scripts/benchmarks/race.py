@@ -13,29 +13,35 @@ import itertools
 import signal
 import sys
 import time
+from argparse import Namespace
 from array import array
+from collections.abc import Callable
 from contextlib import ExitStack
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from pipelines import LOADERS
+from pipelines import LOADERS, Batches
 from processes import Child, peak, reset_peak, send
-from workloads import WORKLOADS, Workload, shards
+from release import COMMIT, check_imported
+from workloads import OURS, RELEASE, WORKLOADS, Workload, shards
 
 
-def race(entries: list[dict[str, Any]], runs: int, seconds: float) -> list[dict[str, Any]]:
-    """Each entry holds the arguments of `run`, and comes back with its measurements."""
+def race(
+    entries: list[dict[str, Any]], options: Namespace, function: str = "race.run", stretch: int = 1
+) -> list[dict[str, Any]]:
+    """Each entry holds the arguments of `function`, and comes back with its measurements."""
+    runs, seconds = options.runs, options.seconds * stretch
     with ExitStack() as stack:
         runners = [
-            stack.enter_context(Child("race.run", entry["cores"], entry, entry["loader"]))
+            stack.enter_context(Child(function, entry["cores"], entry, entry["loader"]))
             for entry in entries
         ]
         results = [
             {**entry, **runner.receive()} for entry, runner in zip(entries, runners, strict=True)
         ]
         for runner, result in zip(runners, results, strict=True):
-            runner.release()
+            runner.start()
             result.update(runner.receive())
             time.sleep(seconds)  # the warm-up
             runner.signal_all(signal.SIGSTOP)
@@ -46,8 +52,9 @@ def race(entries: list[dict[str, Any]], runs: int, seconds: float) -> list[dict[
             runner.process.send_signal(signal.SIGUSR1)
             result.update(runner.receive())
             runner.signal_all(signal.SIGSTOP)
-            batch = WORKLOADS[result["workload"]].batch
-            result["rates"] = [batch * rate for rate in _rates(result.pop("arrivals"), own)]
+            batch, arrivals, used = map(result.pop, ("batch", "arrivals", "processor_times"))
+            clock = used if options.clock == "cpu" else _running_times(arrivals, own)
+            result["rates"] = [batch * rate for rate in _rates(arrivals, clock, own)]
         return results
 
 
@@ -59,54 +66,64 @@ def _turn(runner: Child, seconds: float) -> tuple[float, float]:
     return start, time.monotonic()
 
 
-def _rates(arrivals: list[float], turns: list[tuple[float, float]]) -> list[float]:
-    """Batches per second of running time, from the first arrival of each turn to that of the next.
+def _running_times(arrivals: list[float], turns: list[tuple[float, float]]) -> list[float]:
+    return [sum(max(0, min(moment, stop) - start) for start, stop in turns) for moment in arrivals]
+
+
+def _rates(
+    arrivals: list[float], clock: list[float], turns: list[tuple[float, float]]
+) -> list[float]:
+    """Batches per second of `clock`, from the first arrival of each turn to that of the next.
 
     Going from arrival to arrival keeps slow and bursty streams from being rounded to whole batches.
     """
     firsts = sorted({bisect.bisect(arrivals, start) for start, _ in turns})
     if len(firsts) < 2:
         raise SystemExit("The turns are too short for a batch: raise --seconds.")
-
-    def clock(moment: float) -> float:
-        return sum(max(0, min(moment, stop) - start) for start, stop in turns)
-
     return [
-        (last - first) / (clock(arrivals[last]) - clock(arrivals[first]))
-        for first, last in itertools.pairwise(firsts)
+        (last - first) / (clock[last] - clock[first]) for first, last in itertools.pairwise(firsts)
     ]
 
 
 def run(
     workload: str, loader: str, cores: int, server: str | None = None, times: int = 1, **form: int
 ) -> None:
-    """A runner: reports after its imports, after its first batch, and when it gets SIGUSR1."""
     work, (pipeline, module) = WORKLOADS[workload], LOADERS[loader]
     importlib.import_module(module)
     package = module.removesuffix(".loader")
     versions = [f"{loader} {getattr(sys.modules[package], '__version__', 0) or version(package)}"]
+    if loader in (OURS, RELEASE):
+        check_imported(loader)
+    if loader == RELEASE:
+        versions = [f"{RELEASE} {COMMIT[:7]}"]
     if "image" in work.columns and (loader == "webdataset" or not work.declared):
         importlib.import_module("torchvision.transforms.v2")
         pillow = "pillow-simd" if workload.endswith("simd") else "Pillow"
         versions.append(f"{pillow} {sys.modules['PIL'].__version__}")
     urls = [f"{server}/{Path(path).name}" if server else path for path in shards(work.data)]
+    take_part(work, versions, lambda: pipeline(work, urls * times, cores, **form))
+
+
+def take_part(work: Workload, versions: list[str], pipeline: Callable[[], Batches]) -> None:
+    """A runner: reports after its imports, after its first batch, and when it gets SIGUSR1."""
     asked: list[float] = []
     signal.signal(signal.SIGUSR1, lambda *_: asked.append(time.monotonic()))
-    send({"import_mb": reset_peak(), "versions": versions})
+    send({"import_mb": reset_peak(), "versions": versions, "batch": work.batch})
     sys.stdin.read()
 
     start = time.monotonic()
-    batches = iter(pipeline(work, urls * times, cores, **form))
+    batches = iter(pipeline())
     first = next(batches)
     send({"first_batch_s": time.monotonic() - start})
     _check(first, work)
-    arrivals = array("d")
+    arrivals, used = array("d"), array("d")
     for batch in batches:
         is_last = bool(asked)
         arrivals.append(time.monotonic())
+        used.append(time.process_time())
         if is_last:
             _check(batch, work)
-            send({"peak_mb": peak(), "arrivals": arrivals.tolist()})
+            send({"peak_mb": peak(), "arrivals": list(arrivals), "processor_times": list(used)})
             signal.pause()
     raise SystemExit("the stream ended")
 

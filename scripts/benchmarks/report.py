@@ -23,7 +23,7 @@ def verdict(target: str, is_met: bool) -> str:
     return f"{target}: {'met' if is_met else '**missed**'}"
 
 
-def _against(ratio: float, target: float | None) -> str:
+def against(ratio: float, target: float | None) -> str:
     return f"{ratio:.2f}x" + (f" ({verdict(f'{target:g}x', ratio >= target)})" if target else "")
 
 
@@ -51,10 +51,12 @@ def rate_tables(results: list[dict[str, Any]]) -> tuple[list[Row], list[Row]]:
         if any(other != OURS for _, other, _ in rates):
             speed[ratio] = ""  # so that the column stands beside its rates
         if ours and loader != OURS:
-            speed[ratio] = _against(ours / rates[key], work.peers[loader] if cores == 1 else None)
+            speed[ratio] = against(
+                ours / rates[key], work.peers.get(loader) if cores == 1 else None
+            )
         if cores > 1 and (alone := rates.get((name, loader, 1))):
             target = work.gain if (loader, cores) == (OURS, 2) else None
-            speed[f"gain from {label}"] = _against(rates[key] / alone, target)
+            speed[f"gain from {label}"] = against(rates[key] / alone, target)
         cost = costs.setdefault((name, loader), {"workload": name, "loader": loader})
         above = result["peak_mb"] - result["import_mb"]
         cost[f"peak MB (above import), {label}"] = f"{result['peak_mb']:,.0f} ({above:,.0f})"
@@ -63,14 +65,15 @@ def rate_tables(results: list[dict[str, Any]]) -> tuple[list[Row], list[Row]]:
 
 
 def markdown(results: dict[str, Any]) -> str:
-    parts = [f"`{results['command']}` on {results['hardware']}."]
+    parts = [f"`{results['command']}` on {results['hardware']}.", *results.get("notes", [])]
     if rates := results["rates"]:
         speeds, costs = rate_tables(rates)
         versions = ", ".join(dict.fromkeys(each for r in rates for each in r["versions"]))
+        clock = ", by processor time" * (results.get("clock") == "cpu")
         parts += [
             "## rates",
             f"Median (lowest-highest) of {results['runs']} runs of {results['seconds']:g} s, taken "
-            f"in turns from endless streams, with a warm cache. Versions: {versions}.",
+            f"in turns from endless streams, with a warm cache{clock}. Versions: {versions}.",
             table(speeds),
             "Memory is the main process's resident peak plus its workers' private pages. The time "
             "to the first batch is one measurement, from the end of the imports.",

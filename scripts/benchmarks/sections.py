@@ -5,10 +5,12 @@ from __future__ import annotations
 from argparse import Namespace
 from statistics import median
 
+from cold import cold
 from packing import packing
 from processes import call, prepare, served
 from race import race
 from report import Row, spread, verdict
+from robot import robot, robot_memory
 from workloads import CLASSES, OURS, RECORDS_PER_CLASS, VOLUMES_PER_FILE
 
 Table = tuple[str, list[Row]]
@@ -120,6 +122,6 @@ def leaks(options: Namespace) -> Table:
     ), rows
 
 
-SECTIONS = {
-    each.__name__: each for each in (scale, planning, volumes, http, mixing, resume, leaks, packing)
-}
+_RATES = packing, robot, cold, http
+_OTHERS = scale, planning, volumes, mixing, resume, leaks, robot_memory
+SECTIONS = {each.__name__.replace("_", "-"): each for each in (*_RATES, *_OTHERS)}

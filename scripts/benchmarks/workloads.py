@@ -23,7 +23,7 @@ TABULAR: Columns = {
 }
 IMAGES: Columns = {"image": ("uint8", (3, 224, 224)), "label": ("int64", ())}
 
-OURS = "wds_tfrec"
+OURS, RELEASE = "wds_tfrec", "release"
 
 
 @dataclass(frozen=True)

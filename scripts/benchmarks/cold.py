@@ -1,0 +1,98 @@
+"""The `cold` section: epochs of `tokens` whose shards are not in the page cache."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+from pipelines import our_dataset
+from processes import Child, prepare, send
+from release import check_imported, release_if_present
+from report import Row, spread
+from workloads import OURS, RECORDS, WORKLOADS, shards
+
+PLAIN = "reading the files alone"
+_WORK = WORKLOADS["tokens"]
+
+
+def cold(options: Namespace) -> tuple[str, list[Row]]:
+    prepare(_WORK.data)
+    loaders = [OURS, *(release_if_present() if options.only != "ours" else []), PLAIN]
+    with ExitStack() as stack:
+        runners = [
+            stack.enter_context(Child("cold.run", 1, {"loader": loader}, loader))
+            for loader in loaders
+        ]
+        for runner in runners:
+            runner.receive()
+        turns = [[runner.ask() for runner in runners] for _ in range(3 * options.runs)]
+    rows, ours = [], median(turn[0]["cold"] for turn in turns)
+    for loader, *own in zip(loaders, *turns, strict=True):
+        rates, fetched = [each["cold"] for each in own], median(each["fetched"] for each in own)
+        row = {"loader": loader, "cold, records/s": spread(rates)}
+        row[f"{OURS} / other, cold"] = "" if loader == OURS else f"{ours / median(rates):.2f}x"
+        row["warm, records/s"] = spread([each["warm"] for each in own])
+        row["read from disk"] = f"{fetched:.0%}" + " (**not cold**)" * (fetched < 0.9)
+        rows.append(row)
+    return (
+        "Whole shuffled epochs of `tokens` on one core, by the wall clock, after `posix_fadvise` "
+        "has dropped the shards from the page cache. Their counts are cached. The host of a "
+        "virtual machine may still hold them."
+    ), rows
+
+
+def run(loader: str) -> None:
+    """A runner: times a cold epoch and a warm one for each line of its input."""
+    paths = list(map(Path, shards(_WORK.data)))
+    size = sum(path.stat().st_size for path in paths)
+    if loader != PLAIN:
+        check_imported(loader)
+    epoch = partial(_read, paths) if loader == PLAIN else _epoch
+    epoch(0)
+    send("ready")
+    for number, _ in enumerate(sys.stdin, 1):
+        for path in paths:
+            _drop_from_page_cache(path)
+        before = _bytes_from_disk()
+        found = {"cold": _rate(epoch, number), "fetched": (_bytes_from_disk() - before) / size}
+        send({**found, "warm": _rate(epoch, number)})
+
+
+def _epoch(number: int) -> None:
+    import wds_tfrec as wt
+
+    loader = wt.Loader(our_dataset(_WORK, shards(_WORK.data)).batched(_WORK.batch))
+    loader.set_epoch(number)
+    assert sum(len(batch["label"]) for batch in loader) == RECORDS[_WORK.data]
+
+
+def _read(paths: list[Path], number: int) -> None:
+    buffer = bytearray(1 << 20)
+    for path in paths:
+        with open(path, "rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+
+def _rate(epoch: Callable[[int], None], number: int) -> float:
+    start = time.monotonic()
+    epoch(number)
+    return RECORDS[_WORK.data] / (time.monotonic() - start)
+
+
+def _drop_from_page_cache(path: Path) -> None:
+    with open(path, "rb") as file:
+        os.fsync(file)  # pages that are not written yet would stay
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _bytes_from_disk() -> int:
+    fields = dict(line.split(": ") for line in Path("/proc/self/io").read_text().splitlines())
+    return int(fields["read_bytes"])

@@ -8,20 +8,18 @@ import random
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import webdataset as wds
 
-from .backends.ranks import RankFinder
 from .features import Parser, make_parser
 from .format import MAX_RECORD_SIZE, Records
 from .manifest import Catalog
 from .plan.order import UNCOUNTED, Visit
 from .reading.samples import key_of, sample_of
 from .reading.shards import ShardReader
+from .stages.splitting import SplitByCore
 from .stages.tally import Handler, Tally
 from .storage import Storage
 from .storage.urls import unsigned
@@ -32,19 +30,6 @@ Stage = Callable[[Iterable[Any]], Iterator[Any]]
 def split_by_core(*, rank: int | None = None, world_size: int | None = None) -> Stage:
     """Keeps this XLA core's or this rank's shards. It also serves as `nodesplitter=`."""
     return SplitByCore(rank, world_size)
-
-
-@dataclass(unsafe_hash=True)
-class SplitByCore:
-    rank: int | None
-    world_size: int | None
-
-    def __post_init__(self) -> None:
-        self._finder = RankFinder(self.rank, self.world_size)
-
-    def __call__(self, shards: Iterable[Any]) -> Iterator[Any]:
-        rank, ranks = self._finder.find()
-        yield from islice(shards, rank, None, ranks)
 
 
 def tfrecord_to_samples(

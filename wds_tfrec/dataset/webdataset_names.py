@@ -11,7 +11,7 @@ import numpy as np
 import webdataset as wds
 from torch.utils.data import IterableDataset
 
-from ..for_webdataset import SplitByCore
+from ..stages.splitting import SplitByCore
 from ..verbs.base import Verb
 from ..verbs.map import Map
 from ..verbs.select import Select
@@ -52,7 +52,8 @@ _OPTIONS: dict[str, tuple[tuple[Any, ...], str]] = {
 def check_options(options: Mapping[str, Any]) -> None:
     """For the constructor's keywords that are not our own."""
     for name, value in options.items():
-        if name in _ALWAYS_MET or (name == "nodesplitter" and value == SplitByCore(None, None)):
+        is_our_split = isinstance(value, SplitByCore) and value.finds_its_rank
+        if name in _ALWAYS_MET or (name == "nodesplitter" and is_our_split):
             continue
         if name not in _OPTIONS:
             raise TypeError(f"TFRecordDataset() got an unexpected keyword argument {name!r}")

@@ -16,19 +16,29 @@ LAYERS = [
     {"format"},
     {"storage"},
     {"images", "features"},
-    {"plan", "manifest"},
+    {"plan", "manifest", "packing"},
     {"reading"},
     {"backends"},
     {"stages"},
     {"verbs"},
     {"dataset"},
     {"loader"},
-    {"check", "compat", "for_transformers", "for_webdataset", "indexed", "tfds", "writers"},  # the adapters
+    {
+        "check",
+        "compat",
+        "for_transformers",
+        "for_webdataset",
+        "indexed",
+        "stats",
+        "tfds",
+        "writers",
+    },  # the adapters
     {"cli", "__main__"},  # the commands
 ]
 LAYER_OF = {part: number for number, layer in enumerate(LAYERS) for part in layer}
 FIRST_WITH_TORCH = LAYER_OF["backends"]  # importing it takes seconds, which commands can't spare
-COMPILER = f"{PACKAGE}.dataset.compiler"
+# The second is a pass that rewrites a chain for `statistics`, ahead of the first.
+COMPILERS = {f"{PACKAGE}.dataset.compiler", f"{PACKAGE}.stats.plain_pass"}
 
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
@@ -146,4 +156,4 @@ def test_only_the_compiler_asks_for_the_type_of_a_verb():
         known = {name.rpartition(".")[2] for name in imports(module) if part_of(name) == "verbs"}
         if set(types_asked_for(tree)) & verbs & (verbs if part_of(module) == "verbs" else known):
             asking.add(module)
-    assert asking == {COMPILER}
+    assert asking == COMPILERS

@@ -21,8 +21,13 @@ _spare_cells: dict[int, list[torch.Tensor]] = {}  # by process
 class OnePass:
     """Notes that an epoch has been run, once more of it is taken than a peek would take."""
 
-    def __init__(self, epoch: int, cells: torch.Tensor | None) -> None:
-        self.epoch, self._cells = epoch, cells
+    # Watched passes that took their epoch from the surroundings. If one starts during a pass, as
+    # inside its `compose`, that pass has an order to repeat even if it does not shuffle.
+    inner_passes = 0
+
+    def __init__(self, epoch: int, cells: torch.Tensor, is_watched: bool) -> None:
+        self.epoch, self._cells, self._is_watched = epoch, cells, is_watched
+        self._inner_before = OnePass.inner_passes
         self._peek_left = 3 if get_worker_info() else 1  # a worker fetches ahead
 
     def count_item(self) -> None:
@@ -31,7 +36,8 @@ class OnePass:
         self._peek_left -= 1
 
     def note(self) -> None:
-        if self._cells is not None:
+        holds_watched = OnePass.inner_passes > self._inner_before and not surroundings()
+        if self._is_watched or holds_watched:
             self._cells[_LAST_RUN] = self.epoch
 
 
@@ -59,15 +65,16 @@ class EpochKeeper:
             epoch, was_set = self.epoch, self.calls
         if (outer := surroundings()) and not was_set:
             epoch = outer.epoch_for(self)
+            OnePass.inner_passes += is_watched
             is_watched &= not outer.sees_every_pass
-        if is_watched and epoch == last_run and not warned:
+        if (is_watched or not outer) and epoch == last_run and not warned:
             self._cells[_WARNED] = True
             warnings.warn(
                 f"This pass repeats the order of the last one, epoch {epoch}. Call "
                 "dataset.set_epoch(n) before each epoch, or use wds_tfrec.Loader.",
                 stacklevel=4,
             )
-        yield (one_pass := OnePass(epoch, self._cells if is_watched else None))
+        yield (one_pass := OnePass(epoch, self._cells, is_watched))
         one_pass.note()
 
     def _take_cells(self) -> None:

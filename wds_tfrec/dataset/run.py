@@ -147,9 +147,10 @@ class Run:
     def _count_unread(self, settled: int) -> None:
         """The rest of the share, if a quota or a handler has ended the stream before it."""
         counts = self.tally.counts
-        if counts["cut"] or self._consumer.stopped:
+        has_stopped = counts["stopped"] or self._consumer.stopped
+        if counts["cut"] or has_stopped:
             unread = max((self._schedule.planned_rows() or 0) - settled, 0)
-            counts["lost" if self._consumer.stopped else "dropped"] += unread
+            counts["lost" if has_stopped else "dropped"] += unread
 
     def _warn_if_empty(self) -> None:
         """This consumer has read nothing, which is normal where others have."""

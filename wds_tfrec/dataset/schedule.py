@@ -160,8 +160,11 @@ class Schedule:
         if not recipe.by_records:
             rows = size(replace(self.sharing, layout=layout).visits(Lap()))
             return output_count(steps, Count(rows)).items
-        if program.rounds > 1:  # the partition has allowed for them
-            del steps[program.repeat_place]
+        if program.repeat and program.rounds > 1:  # each round has its own share, and its own tail
+            sharing, place = replace(self.sharing, layout=layout), program.repeat_place
+            laps = program.repeat.laps(steps[place].label, Lap())
+            rounds = [output_count(steps[:place], Count(size(sharing.visits(n)))) for n in laps]
+            return output_count(steps[place + 1 :], Count(sum(n.items or 0 for n in rounds))).items
         return output_count(steps, Count(self.sharing.partition.size(layout.rank, worker))).items
 
     @property

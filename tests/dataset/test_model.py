@@ -21,6 +21,12 @@ COUNTERS = ("repeats", "padded", "dropped", "filtered", "lost")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
+@pytest.fixture(autouse=True)
+def impatient(monkeypatch):
+    """A shard of one record would go round 50,000 times before an empty stream is refused."""
+    monkeypatch.setattr("wds_tfrec.dataset.compiler._PATIENCE", 500)
+
+
 class RefusedError(Exception):
     """The job met a limit that the docs state."""
 
@@ -144,6 +150,7 @@ def check_rows(job, layouts, passes, stats):
     evens_out = any(map(job.evens_out, layouts))
     if True in marks:
         assert not extra, f"mask: {dict(extra)} are copies, and marked real"
+    if stream.has_mask:
         assert not stats["repeats"], f"mask: every copy is padding, yet {stats}"
     is_planned = job.by_records and stream.forms and "unbatched" not in stream.verbs
     if "with_epoch" not in stream.verbs and (not evens_out or (is_planned and not stream.may_drop)):
@@ -169,6 +176,8 @@ def check_accounts(job, passes, stats):
     reads_all = not (job.damage or {"with_epoch", "map_that_stops"} & set(stream.verbs))
     if not (stream.has_accounts and (is_counted or reads_all)):
         return
+    if not stream.has_mask:  # after `unbatched`, a row that is still masked is a repeat
+        real = len(rows(passes))
     found = real - stats["repeats"] + stats["dropped"] + stats["filtered"] + stats["lost"]
     assert found == stream.records, f"accounts: {real} real rows of {stream.records}, with {stats}"
     if stream.is_whole and not stats["dropped"]:

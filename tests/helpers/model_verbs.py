@@ -222,6 +222,16 @@ def compose(stream, random):
     return f"compose(lambda xs: (x for x in xs if {stream.remove(random, 'filtered')}))"
 
 
+@verb(2)
+def flat_map(stream, random):
+    if stream.is_dict and not stream.forms:
+        kept, copies = stream.remove(random, "filtered"), random.randint(1, 3)
+        stream.due = Counter({number: count * copies for number, count in stream.due.items()})
+        stream.steps, stream.is_opaque, stream.needs_same_layout = None, True, True
+        stream.is_fixed = stream.has_accounts = False  # which count records, and not items
+        return f"flat_map(lambda x: [x] * {copies} if {kept} else [])"
+
+
 @verb(4)
 def with_epoch(stream, random):
     if "with_epoch" not in stream.verbs:

@@ -13,6 +13,7 @@ from ..verbs.batched import Batched
 from ..verbs.compose import Compose
 from ..verbs.decode_images import DecodeImages
 from ..verbs.each_item import EachItem
+from ..verbs.flat_map import FlatMap
 from ..verbs.makes_items import MakesItems
 from ..verbs.pad_to import PadTo
 from ..verbs.rename import Rename
@@ -100,14 +101,15 @@ def _pair_batches(steps: list[Step]) -> list[Step]:
             still_open.append((place, verb))
         elif isinstance(verb, Unbatched) and still_open:
             start, batcher = still_open.pop()
-            steps[start] = steps[start]._replace(verb=replace(batcher, is_undone=True))
+            is_filled = _first(steps[start:place], WithEpoch)[1] is not None
+            undone = replace(batcher, is_undone=True, is_filled=is_filled)
+            steps[start] = steps[start]._replace(verb=undone)
             steps[place] = steps[place]._replace(verb=replace(verb, undoes=batcher))
     return steps
 
 
 def _follow_masks(steps: list[Step]) -> list[Step]:
     """Marks the steps that must keep the mask of `pad=True`, and those that it can't see past."""
-    start, _ = _first(steps, Batched, pad=True, is_undone=False)
     marked, has_mask = [], list[bool]()  # for each level of batching
     for place, step in enumerate(steps):
         verb, carries_mask = step.verb, any(has_mask)
@@ -117,8 +119,9 @@ def _follow_masks(steps: list[Step]) -> list[Step]:
             del has_mask[-1:]
         elif isinstance(verb, ToTuple):
             verb = replace(verb, keeps_mask=carries_mask)
-        elif isinstance(verb, Compose):
-            verb = replace(verb, precedes_padding=place < start)
+        elif isinstance(verb, (Compose, FlatMap)):
+            _, padding = _first(steps[place:], Batched, pad=True)
+            verb = replace(verb, precedes_padding=padding is not None)
         marked.append(step._replace(verb=verb, carries_mask=carries_mask))
     return marked
 

@@ -78,14 +78,16 @@ def _ragged(samples: Sequence[Any], name: str) -> CollationError:
 
 def rows_of(batch: Any) -> Iterator[Any]:
     batch = tuple(batch) if isinstance(batch, list) else batch
-    if len(lengths := _lengths(batch)) != 1:
+    if len(lengths := column_lengths(batch)) != 1:
         raise ValueError(f"unbatched needs columns of one length, and these have {sorted(lengths)}")
     return (_row(batch, number) for number in range(lengths.pop()))
 
 
-def _lengths(column: Any) -> set[int]:
+def column_lengths(column: Any) -> set[int]:
     if isinstance(column, (dict, tuple)):
-        return set().union(*map(_lengths, column.values() if isinstance(column, dict) else column))
+        return set().union(
+            *map(column_lengths, column.values() if isinstance(column, dict) else column)
+        )
     # webdataset's `map` puts a `__key__` of None into a dict that had none.
     return set() if column is None else {len(column)}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ def mask_of(batch: Any) -> Any:
     if isinstance(batch, dict):
         return dict.get(batch, MASK)
     last = tuple.__getitem__(batch, -1) if isinstance(batch, tuple) and batch else None
-    return last if getattr(last, "dtype", None) in (torch.bool, np.bool_) else None
+    return last if _is_bool(last) else None
 
 
 class _WatchedDict(dict[Any, Any]):
@@ -62,10 +63,15 @@ class MaskWatch:
     def __init__(self, stage: str) -> None:
         self._stage = stage
         self._mask: Any = None
+        self._is_of_one_batch = True
         self.was_read = False
 
     def given(self, batch: Any) -> Any:
-        """The batch to hand to the stage."""
+        """The batch, or list of batches, to hand to the stage."""
+        if type(batch) is list:
+            batches = list(map(self.given, batch))
+            self._is_of_one_batch = False
+            return batches
         self._mask = mask_of(batch) if type(batch) in (dict, tuple) else None
         if self._mask is None:
             return batch
@@ -75,23 +81,55 @@ class MaskWatch:
 
     def checked(self, result: Any, *, has_same_rows: bool) -> Any:
         """The stage's output, with the mask put back if it was left out and still fits."""
-        if isinstance(result, (_WatchedDict, _WatchedTuple)):
-            result = dict(result) if isinstance(result, dict) else tuple(tuple.__iter__(result))
-        if self._mask is None or self.was_read or self._holds_mask(result):
+        if self._mask is None:
             return result
-        if has_same_rows and isinstance(result, dict):
-            return {**result, MASK: self._mask}
+        result = _unwatched(result)
+        if self.was_read or self._holds_mask(result, has_same_rows):
+            return result
+        if has_same_rows and self._is_of_one_batch and isinstance(result, dict):
+            columns = {key: part for key, part in result.items() if key != "__key__"}
+            sizes = {len(part) for part in _leaves(columns) if _has_rows(part)}
+            if len(self._mask) in sizes:
+                return {**result, MASK: self._mask}
         raise ValueError(
             f"{self._stage} after batched(pad=True) drops the mask without reading it, so padding "
             f"would pass for real rows. Keep the mask ({MASK!r} of a dict, the last item of a "
             "tuple) in its result, or put the stage before batched."
         )
 
-    def _holds_mask(self, result: Any) -> bool:
+    def _holds_mask(self, result: Any, has_same_rows: bool) -> bool:
         if isinstance(result, dict) and MASK in result:
             return True
-        parts = result.values() if isinstance(result, dict) else result
-        return mask_of(result) is not None or (
-            isinstance(result, (dict, tuple, list))
-            and any(part is self._mask or mask_of(part) is not None for part in parts)
-        )
+        masks = [part for part in _leaves(result) if _is_bool(part)]
+        if not (has_same_rows and self._is_of_one_batch):  # it may be another batch's, or regrouped
+            return bool(masks)
+        masks = [mask for mask in masks if mask.shape == self._mask.shape]
+        return any(mask.tolist() == self._mask.tolist() for mask in masks)
+
+
+def _is_bool(value: Any) -> bool:
+    return getattr(value, "dtype", None) in (torch.bool, np.bool_)
+
+
+def _has_rows(value: Any) -> bool:
+    if hasattr(value, "shape"):
+        return len(value.shape) > 0
+    return isinstance(value, Sequence) and not isinstance(value, (str, bytes))
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    """A list may be a column, so it comes as well as what it holds."""
+    if not isinstance(value, (Mapping, tuple)):
+        yield value
+    if isinstance(value, (Mapping, tuple, list)):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from _leaves(part)
+
+
+def _unwatched(value: Any) -> Any:
+    """So that what watches the mask never reaches the training loop."""
+    if type(value) in (dict, _WatchedDict):
+        return {key: _unwatched(part) for key, part in value.items()}
+    if type(value) in (tuple, _WatchedTuple):
+        return tuple(map(_unwatched, tuple.__iter__(value)))
+    return list(map(_unwatched, value)) if type(value) is list else value

@@ -40,10 +40,23 @@ def repeats_in(origin: Origin) -> int:
     return int(origin[:, IS_REPEAT].sum()) if isinstance(origin, np.ndarray) else origin[IS_REPEAT]
 
 
+class _Nested(np.ndarray):
+    """The origin of a list or batch of batches, which keeps theirs for when it is taken apart."""
+
+    parts: Sequence[Origin] = ()
+
+
 def joined(origins: Sequence[Origin]) -> np.ndarray:
-    if any(isinstance(origin, np.ndarray) for origin in origins[:1]):
-        return np.vstack(origins)
-    return np.array(origins, np.int64).reshape(-1, WIDTH)
+    if set(map(type, origins)) <= {list}:
+        return np.array(origins, np.int64).reshape(-1, WIDTH)
+    rows = np.vstack(origins).view(_Nested)
+    rows.parts = origins
+    return rows
+
+
+def parts_of(origin: Origin) -> Sequence[Origin]:
+    """What `joined` made it of. A sample has no parts."""
+    return [] if isinstance(origin, list) else getattr(origin, "parts", ()) or origin.tolist()
 
 
 def located(origin: Origin, names: list[str]) -> tuple[str | None, int | None, int | None]:

@@ -34,7 +34,8 @@ class Batched(Verb):
     partial: bool
     pad: bool
     # Set by compiling:
-    is_undone: bool = False  # by a later `unbatched`, so no one sees its mask
+    is_undone: bool = False  # by a later `unbatched`
+    is_filled: bool = False  # by a `with_epoch` ahead of that, whose masked batches give no rows
     shortened: tuple[tuple[int, int], ...] = ()  # (batch, rows that it lacks), for equal steps
     renamings: tuple[EachItem, ...] = ()  # on the fast path, they apply to whole batches
 
@@ -48,14 +49,14 @@ class Batched(Verb):
             return Count(None)
         batches = self._batches_of(inputs.items + self._lack_before(inputs.items))
         kept = _first(inputs, batches * self.size)
-        return Count(batches, None if self.pad else kept, None if self.shortened else self.size)
+        return Count(batches, kept, None if self.shortened else self.size)
 
     def describe(self) -> str:
         tail = ", pad=True" if self.pad else "" if self.partial else ", partial=False"
         return f"batched({self.size}{tail})"
 
     def open(self, node: Node, lap: Lap, skip: int) -> Opened:
-        if self.pad and not self.is_undone and lap.fills is not None:
+        if self.pad and lap.fills is not None and (self.is_filled or not self.is_undone):
             skip = min(skip, _MASKED_BATCHES_A_LAP)
             return skip, self._masked(node, lap.fills, _MASKED_BATCHES_A_LAP - skip)
         lack = self._lack_before(skip)
@@ -75,7 +76,7 @@ class Batched(Verb):
                 return
             if not self.partial and len(rows) < self.size:
                 node.consumer.tally.remove("dropped", _origins(rows))
-            elif self.pad and not self.is_undone:
+            elif self.pad:
                 yield self._batch(node, *_due_first(rows))
             else:
                 yield self._batch(node, rows, len(rows))
@@ -93,9 +94,11 @@ class Batched(Verb):
             yield self._batch(node, rows, 0)
 
     def _batch(self, node: Node, rows: Any, real: int) -> Item:
+        # An `unbatched` gives the repeats too, still masked, since a quota has asked for them.
+        given = len(rows) if self.is_undone and not self.is_filled else real
         if self.pad and len(rows) < self.size:
             rows = rows + rows[-1:] * (self.size - len(rows))
-        origins = _origins(rows[:real] if real < len(rows) else rows)
+        origins = _origins(rows[:given] if given < len(rows) else rows)
         try:
             if isinstance(rows, Columns):
                 batch = self._from_columns(node, rows)
@@ -129,15 +132,19 @@ def _origins(rows: Any) -> np.ndarray:
 
 def _due_first(rows: Any) -> tuple[Any, int]:
     """The rows with any repeats moved to the end, and how many come before these."""
-    if isinstance(rows, Columns):  # nothing has reordered them, so repeats come last
-        return rows, len(rows) - int(rows.origins[:, IS_REPEAT].sum())
+    if isinstance(rows, Columns):
+        is_repeat = rows.origins[:, IS_REPEAT]
+        due = len(rows) - int(is_repeat.sum())
+        if is_repeat[:due].any():
+            rows = Columns.concat([rows[n : n + 1] for n in np.argsort(is_repeat, kind="stable")])
+        return rows, due
     if any(0 < repeats_in(origin) < rows_in(origin) for origin, _ in rows):
         raise ValueError(
             "A batch with some repeated rows is batched again with pad=True, whose mask can't say "
             "so. Give pad=True to the first batched."
         )
-    due = [row for row in rows if not repeats_in(row[0])]
-    return due + [row for row in rows if repeats_in(row[0])], len(due)
+    firsts = [row for row in rows if not repeats_in(row[0])]
+    return firsts + [row for row in rows if repeats_in(row[0])], len(firsts)
 
 
 def _first(count: Count, items: int) -> Count:

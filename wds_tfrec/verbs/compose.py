@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice, tee
+from itertools import compress, count, islice, tee
 from typing import Any
 
 import cloudpickle
@@ -14,8 +14,18 @@ import torch
 import webdataset as wds
 
 from ..plan.position import Lap
-from ..stages.masks import MaskWatch
-from ..stages.origins import IS_REPEAT, NO_ROWS, Item, recovered, repeats_in
+from ..stages.collation import column_lengths
+from ..stages.masks import MaskWatch, mask_of
+from ..stages.origins import (
+    IS_REPEAT,
+    NO_ROWS,
+    Item,
+    Origin,
+    joined,
+    parts_of,
+    recovered,
+    repeats_in,
+)
 from ..stages.randomness import seeded_aside
 from ..stages.surroundings import Surroundings, distant_epoch
 from .base import Count, Node, Opened, Traits, Verb
@@ -66,10 +76,30 @@ class Compose(Verb):
                     self._lose_sight_of(repeats, node)
                 yield watch.given(value) if node.carries_mask else value
 
-        for serial, value in enumerate(_run(self.stage, values(), node, lap)):
-            origin = recovered(value, serial, latest)
+        serials = count()
+
+        def row(value: Any) -> Origin:
+            origin = recovered(value, next(serials), latest)
             origin[IS_REPEAT] = int(lap.is_spare)
-            yield origin, watch.checked(value, has_same_rows=False)
+            return origin
+
+        def origin_of(value: Any, like: Origin) -> Origin:
+            """A row for each real sample that the value holds."""
+            if _is_list_of_items(value, like):
+                inner = next(iter(parts_of(like)), like)
+                return joined([origin_of(item, inner) for item in value])
+            if (keys := _keys_of_batch(value, like)) is None:
+                return row(value)
+            mask = mask_of(value) if node.carries_mask else None
+            if mask is not None and len(mask) == len(keys):
+                keys = list(compress(keys, mask.tolist()))
+            return joined([row({"__key__": key}) for key in keys])
+
+        for result in _run(self.stage, values(), node, lap):
+            value = watch.checked(result, has_same_rows=False)
+            # Released states hold digests of origins that took every output for one sample.
+            is_released = node.consumer.position.is_released_order
+            yield row(value) if is_released else origin_of(value, latest), value
 
     def _lose_sight_of(self, repeats: int, node: Node) -> None:
         if self.precedes_padding:
@@ -109,6 +139,31 @@ def _run(stage: Any, values: Iterator[Any], node: Node, lap: Lap) -> Iterator[An
         return start()
     epoch = distant_epoch(position.epoch, lap.path) if lap.path else position.epoch
     return Surroundings(epoch).iterate(start)
+
+
+def _is_list_of_items(value: Any, like: Origin) -> bool:
+    """Any other list is a sample, or the columns of a batch. `like` is the latest input's."""
+    if not (isinstance(value, list) and value):
+        return False
+    if isinstance(like, list):
+        return all(isinstance(item, dict) and item.get("__key__") for item in value)
+    return all(isinstance(item, (dict, tuple, list)) for item in value)
+
+
+def _keys_of_batch(value: Any, like: Origin) -> Sequence[Any] | None:
+    """None for a sample. Without keys, only what came from a batch is taken for one."""
+    keys = value.get("__key__") if isinstance(value, dict) else None
+    if isinstance(keys, str):
+        return None
+    if isinstance(keys, Sequence) and not isinstance(keys, bytes):
+        return keys
+    if isinstance(like, list) or isinstance(value, (str, bytes)):
+        return None
+    try:
+        [rows] = column_lengths(tuple(value) if isinstance(value, list) else value)
+    except (TypeError, ValueError):  # it has no columns, or they differ in length
+        return None
+    return [None] * rows
 
 
 def _mark(value: Any) -> Any:

@@ -14,7 +14,7 @@ from ..features import paths
 from ..plan.position import Lap
 from ..plan.seeds import derive
 from ..stages.masks import MaskWatch
-from ..stages.origins import OFFSET, UNKNOWN, Item, Origin, as_rows, identity, located
+from ..stages.origins import OFFSET, PASS, UNKNOWN, Item, Origin, as_rows, identity, located
 from ..stages.tally import Handler
 from .base import Count, Node, Opened, Verb
 
@@ -48,6 +48,9 @@ class EachItem(Verb):
                 seed = node.consumer.own_seed(lap, node.label)
             else:
                 seed = node.consumer.seed_for(lap, node.label)
+            # After `repeat` and a verb that regroups, one lap holds the same record in many rounds.
+            if (rows[:, PASS] != lap.number).any() and not node.consumer.position.is_released_order:
+                seed = derive(seed, rows[:, PASS].tolist())
             return np.random.default_rng(derive(seed, identity(rows)))
 
         for origin, value in items:
@@ -81,6 +84,7 @@ def goes_on_after(error: Exception, origin: Origin, node: Node, handler: Handler
     consumer.tally.remove("lost", origin)
     if not goes_on:
         consumer.stopped.add(node.label)
+        consumer.tally.counts["stopped"] = 1  # `repeat` forgets it when it fills a quota
     return goes_on
 
 

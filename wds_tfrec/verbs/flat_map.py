@@ -8,6 +8,8 @@ from typing import Any
 
 from ..features import Parser
 from ..plan.position import Lap
+from ..stages.masks import MaskWatch
+from ..stages.origins import Item, Origin, recovered, repeats_in, rows_in
 from ..stages.tally import Handler, is_strict
 from .base import Node, Traits
 from .makes_items import MakesItems, items_of_each
@@ -22,6 +24,7 @@ class FlatMap(MakesItems):
     least_block_items = 1
     handler: Handler
     function: Callable[[Any], Iterable[Any]]
+    precedes_padding: bool = False  # set by compiling
 
     @property
     def traits(self) -> Traits:
@@ -34,7 +37,25 @@ class FlatMap(MakesItems):
         return None
 
     def outputs(self, node: Node, lap: Lap, inputs: Iterator[Any]) -> Iterator[Any]:
-        return items_of_each(self._items, inputs, node, self.handler)
+        watch = MaskWatch(self.name)
+
+        def samples() -> Iterator[Item]:
+            for origin, value in inputs:
+                if not isinstance(origin, list):
+                    origin = self._as_one_sample(origin)
+                yield origin, watch.given(value) if node.carries_mask else value
+
+        for origin, item in items_of_each(self._items, samples(), node, self.handler):
+            yield origin, watch.checked(item, has_same_rows=False)
+
+    def _as_one_sample(self, batch: Origin) -> Origin:
+        """The items of a batch count as those of its first row."""
+        if self.precedes_padding and 0 < repeats_in(batch) < rows_in(batch):
+            raise ValueError(
+                "flat_map takes a batch with some repeated rows, so pad=True can't mask them. "
+                "Put with_epoch after flat_map."
+            )
+        return batch[0].tolist() if len(batch) else recovered(None, 0, batch)
 
     def _items(self, sample: Any) -> Iterator[Any]:
         key = sample.get("__key__") if isinstance(sample, dict) else None
@@ -45,5 +66,5 @@ class FlatMap(MakesItems):
                 f"returned {type(items).__name__}. For one item of each sample, use map."
             )
         for number, item in enumerate(items):
-            has_key = key is not None and isinstance(item, dict)
+            has_key = isinstance(key, str | int) and isinstance(item, dict)
             yield {**item, "__key__": f"{key}:{number}"} if has_key else item

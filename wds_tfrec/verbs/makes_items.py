@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from math import comb
 from typing import Any
 
 from ..features import Parser
 from ..plan.position import Lap
-from ..stages.origins import ITEM, Item
+from ..stages.origins import ITEM, NO_ITEM, Item
 from ..stages.tally import Handler
 from .base import Count, Node, Opened, Verb
 from .each_item import goes_on_after
@@ -48,7 +49,6 @@ def items_of_each(
     make: Callable[[Any], Iterable[Any]], samples: Iterator[Item], node: Node, handler: Handler
 ) -> Iterator[Item]:
     """Numbers the items within their record. A sample that fails gives none of its items."""
-    record, number = list[int](), 0
     for origin, sample in samples:
         try:
             values = list(make(sample))
@@ -56,8 +56,7 @@ def items_of_each(
             if goes_on_after(error, origin, node, handler):
                 continue
             return
-        if record != origin[:ITEM]:
-            record, number = origin[:ITEM], 0
-        for value in values:
-            yield [*record, number, *origin[ITEM + 1 :]], value
-            number += 1
+        for number, value in enumerate(values):
+            if origin[ITEM] != NO_ITEM:  # an item of an item: each pair of numbers gives another
+                number += comb(origin[ITEM] + number + 1, 2)
+            yield [*origin[:ITEM], number, *origin[ITEM + 1 :]], value

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
+import numpy as np
+
 from ..plan.position import Lap
 from ..stages.collation import rows_of
 from ..stages.masks import mask_of
-from ..stages.origins import WIDTH, Item, Origin, recovered, rows_in
+from ..stages.origins import IS_REPEAT, Item, Origin, parts_of, recovered, repeats_in, rows_in
 from .base import Count, Node, Opened, Traits, Verb
 from .batched import Batched
 
@@ -33,27 +35,36 @@ class Unbatched(Verb):
         return "unbatched"
 
     def open(self, node: Node, lap: Lap, skip: int) -> Opened:
-        return 0, node.timed(self._rows(node.inputs.open(lap, 0)[1]))
+        return 0, node.timed(self._rows(node.inputs.open(lap, 0)[1], node, lap))
 
-    def _rows(self, batches: Iterator[Item]) -> Iterator[Item]:
-        serials = count()
+    def _rows(self, batches: Iterator[Item], node: Node, lap: Lap) -> Iterator[Item]:
+        serials, is_released_order = count(), node.consumer.position.is_released_order
         for origin, batch in batches:
-            values = self._real_rows(batch, origin)
-            if getattr(origin, "shape", None) == (len(values), WIDTH):
-                yield from zip(origin.tolist(), values, strict=True)
-            else:
-                yield from ((recovered(value, next(serials), origin), value) for value in values)
+            values = self._real_rows(batch, origin, lap)
+            # Released states hold digests of origins that knew no batches within a list.
+            parts = parts_of(np.asarray(origin) if is_released_order else origin)
+            if not isinstance(origin, list) and len(parts) == len(values):
+                yield from zip(parts, values, strict=True)
+                continue
+            for value in values:
+                found = recovered(value, next(serials), origin)
+                found[IS_REPEAT] |= lap.is_spare
+                yield found, value
 
-    def _real_rows(self, batch: Any, origin: Origin) -> list[Any]:
+    def _real_rows(self, batch: Any, origin: Origin, lap: Lap) -> list[Any]:
         made = self.undoes
         mask = mask_of(batch) if made and made.pad else None
         if made and made.collation is None and mask is not None and isinstance(batch[0], list):
             batch = batch[0]
         values = batch if self._lists_samples(batch, origin) else list(rows_of(batch))
-        if mask is not None and len(mask) == len(values):
+        if not (made and made.pad):
+            return values
+        if lap.is_spare and not rows_in(origin):  # a later quota needs rows, even masked ones
+            return values
+        if mask is not None and len(mask) == len(values) and not repeats_in(origin):
             return [value for value, is_real in zip(values, mask.tolist(), strict=True) if is_real]
-        if made and made.pad and len(values) == made.size and not isinstance(origin, list):
-            return values[: len(origin)]
+        if len(values) == made.size and not isinstance(origin, list):
+            return values[: len(parts_of(origin))]
         return values
 
     def _lists_samples(self, batch: Any, origin: Origin) -> bool:

@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 from processes import Child, prepare, send
-from report import Row, spread, verdict
+from report import Row, against, spread, verdict
 from workloads import OURS, RECORDS, shards
 
 LENGTH, BATCH, BUFFER, GRAIN_BINS = 2048, 8, 1000, 128
-GRAIN = "Grain"
+GRAIN, SHUFFLED = "Grain", f"{OURS}, shuffled"
 
 
 def documents(rng: np.random.Generator) -> Iterator[dict[str, Any]]:
@@ -29,27 +29,27 @@ def documents(rng: np.random.Generator) -> Iterator[dict[str, Any]]:
 
 def packing(options: Namespace) -> tuple[str, list[Row]]:
     prepare("documents")
-    loaders, rows = [OURS, *([] if options.only else [GRAIN])], []
+    loaders, rows = [OURS, SHUFFLED, *([] if options.only else [GRAIN])], []
     for split, least_fill in (False, 0.985), (True, 0.99):
         found = _take_turns(loaders, split, options)
-        row = {"split": str(split)}
         for loader, result in found.items():
-            row[f"{loader}, M tokens/s"] = spread([rate / 1e6 for rate in result["rates"]])
-            row[f"{loader}, full"] = f"{result['fill']:.2%}"
-        row["target"] = verdict(f"{least_fill:.1%} full", found[OURS]["fill"] >= least_fill)
-        if GRAIN in found:
-            ratio = median(found[OURS]["rates"]) / median(found[GRAIN]["rates"])
-            row[f"{OURS} / {GRAIN}"] = f"{ratio:.1f}x ({verdict('10x', ratio >= 10)})"
-        rows.append(row)
+            row = {"split": str(split), "loader": loader, "full": f"{result['fill']:.2%}"}
+            row["M tokens/s"] = spread([rate / 1e6 for rate in result["rates"]])
+            if loader != GRAIN:
+                row["full"] += f" ({verdict(f'{least_fill:.1%}', result['fill'] >= least_fill)})"
+            if loader != GRAIN and GRAIN in found:
+                ratio = median(result["rates"]) / median(found[GRAIN]["rates"])
+                row[f"ours / {GRAIN}"] = against(ratio, 10 if loader == OURS else None)
+            rows.append(row)
     caption = (
         f"Real tokens per second of CPU time on one core, in rows of {LENGTH:,} and batches of "
         f"{BATCH}. The documents' lengths are log-normal, with a median of 500 and a sigma of 1, "
-        f"up to a row. {OURS} reads, checks and parses files, and shuffles {BUFFER:,} rows."
+        f"up to a row. {OURS} reads, checks and parses files; its shuffle is of {BUFFER:,} rows."
     )
     if GRAIN in found:
         caption += (
             f" Grain {found[GRAIN]['version']} starts from arrays in memory, with first fit over "
-            f"{GRAIN_BINS} bins or concat-then-split."
+            f"{GRAIN_BINS} bins or concat-then-split, and does not shuffle."
         )
     return caption, rows
 
@@ -71,13 +71,13 @@ def _take_turns(loaders: list[str], split: bool, options: Namespace) -> dict[str
 
 def run(loader: str, split: bool, seconds: float) -> None:
     """A runner: looks at one pass, and then times whole passes for each line of its input."""
-    batches, segments = _ours(split) if loader == OURS else _grain(split)
+    batches, segments = _grain(split) if loader == GRAIN else _ours(split, loader == SHUFFLED)
     tokens = slots = total = 0
     for batch in batches:
         is_real = np.asarray(batch[segments]) != 0
         tokens, slots = tokens + int(is_real.sum()), slots + is_real.size
         total += int(np.asarray(batch["input_ids"])[is_real].sum())
-    send({"fill": tokens / slots, "sum": total, "version": version(loader)})
+    send({"fill": tokens / slots, "sum": total, "version": version(loader.split(",")[0])})
     for _ in sys.stdin:
         start, passes = time.process_time(), 0
         while (spent := time.process_time() - start) < seconds:
@@ -87,13 +87,14 @@ def run(loader: str, split: bool, seconds: float) -> None:
         send(passes * tokens / spent)
 
 
-def _ours(split: bool) -> tuple[Iterable[Any], str]:
+def _ours(split: bool, is_shuffled: bool) -> tuple[Iterable[Any], str]:
     import wds_tfrec as wt
 
     features = {"input_ids": wt.Feature("int32", (-1,))}
     dataset = wt.TFRecordDataset(shards("documents"), features=features)
     rows = dataset.pack({"input_ids": LENGTH}, split=split)
-    return wt.Loader(rows.shuffle(BUFFER).batched(BATCH)), "input_ids/segments"
+    rows = rows.shuffle(BUFFER) if is_shuffled else rows
+    return wt.Loader(rows.batched(BATCH)), "input_ids/segments"
 
 
 def _grain(split: bool) -> tuple[Iterable[Any], str]:

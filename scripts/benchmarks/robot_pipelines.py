@@ -16,26 +16,22 @@ from robot_data import SOURCES, Pictures, Source
 
 BATCH, BUFFER, AREA = 64, 10_000, 0.9
 HISTORY, CHUNK = np.arange(-1, 1), np.arange(-1, 8)
+WINDOWS = {"image": HISTORY, "state": HISTORY, "action": CHUNK, "text": 0}
 IS_ABSOLUTE = np.arange(7) == 6  # the gripper, which is neither normalised nor zeroed at the end
 WEIGHTS = [source.weight for source in SOURCES.values()]
 
 
 def our_frames(wt: Any, folder: Path, source: Source) -> Any:
-    def standardise(episode: Any) -> dict[str, Any]:
-        steps, seen = episode["steps"], episode["steps"]["observation"]
-        found = {"image": seen[source.cameras[0]], "state": seen["state"]}
-        found |= {"action": steps["action"], "text": steps["language_instruction"]}
-        return {key: values[source.start :] for key, values in found.items()}
-
     def normalise(action: Any) -> Any:
         scaled = np.clip(2 * (action - low) / (high - low + 1e-8) - 1, -1, 1)
         return np.where(IS_ABSOLUTE, (action > 0.5) == source.is_open_high, scaled)
 
     episodes = wt.from_tfds(folder, "train", steps="columns", decode_images=False, only=source.used)
-    found = wt.statistics(episodes.map(standardise), "action")["action"]
+    episodes = episodes.rename(**dict(zip(WINDOWS, source.used, strict=True)))
+    episodes = episodes.map(lambda episode: {key: episode[key][source.start :] for key in WINDOWS})
+    found = wt.statistics(episodes, "action")["action"]
     low, high = np.array([found["q01"], found["q99"]], np.float32)
-    episodes = episodes.map(standardise).map_dict(action=normalise)
-    return episodes.frames({"image": HISTORY, "state": HISTORY, "action": CHUNK, "text": 0})
+    return episodes.map_dict(action=normalise).frames(WINDOWS)
 
 
 def still_after_the_end(batch: dict[str, Any]) -> dict[str, Any]:
@@ -50,7 +46,7 @@ def ours(folder: Path, pictures: Pictures) -> Any:
     sources = [our_frames(wt, folder / name, source) for name, source in SOURCES.items()]
     image = wt.Image(pictures.size, crop="random", scale=(AREA, AREA), ratio=(1, 1))
     batches = _mixed(sources).shuffle(BUFFER).batched(BATCH).decode({"image": image})
-    return wt.Loader(batches.map(still_after_the_end))
+    return map(still_after_the_end, wt.Loader(batches))
 
 
 def _mixed(sources: list[Any]) -> Any:

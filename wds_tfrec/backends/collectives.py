@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import pickle
 import threading
 from collections.abc import Callable, Iterable
@@ -17,6 +18,7 @@ from .ranks import Rank, RankFinder, process_group, xla_replica
 _NARROW_ROUND, _WIDE_ROUND, _ROUND_TOTAL = 1 << 10, 1 << 20, 1 << 22
 _GLOO_TAG = 0x77647374  # keeps these messages apart from the program's own
 _barriers: dict[int, threading.Barrier] = {}  # for the replicas that are threads of this process
+_posted: dict[int, torch.Tensor] = {}  # their rows, by ordinal
 
 
 def gather(rows: Iterable[Any]) -> list[Any]:
@@ -91,10 +93,21 @@ def _over_xla(row: torch.Tensor) -> torch.Tensor:
         # There the plain call aborts, and so does any that waits long for a slower replica.
         options = {"pin_layout": False, "channel_id": 1, "use_global_device_ids": False}
         replicas = torch_xla.runtime.addressable_device_count()
-        _barriers.setdefault(replicas, threading.Barrier(replicas)).wait()
+        barrier = _barriers.setdefault(replicas, threading.Barrier(replicas))
+        barrier.wait()
+        if "channel_id" not in inspect.signature(xm.all_gather).parameters:
+            return _between_threads(row, torch_xla.runtime.global_ordinal(), barrier)
     rows = xm.all_gather(row.to(torch_xla.device()), **options)
     torch_xla.sync()
     return rows.cpu()
+
+
+def _between_threads(row: torch.Tensor, rank: int, barrier: threading.Barrier) -> torch.Tensor:
+    """For CPU devices under a torch_xla as old as 2.6, where all_gather waits for ever."""
+    _posted[rank] = row
+    barrier.wait()
+    # No row is replaced meanwhile, since the next round starts with a wait too.
+    return torch.cat([_posted[each] for each in range(barrier.parties)])
 
 
 def _over_process_group(row: torch.Tensor) -> torch.Tensor:

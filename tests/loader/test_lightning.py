@@ -87,3 +87,15 @@ def test_an_epoch_shorter_than_its_length_warns(fit, records, tmp_path):
     halved = records.select(lambda sample: sample["id"] % 2).batched(2)
     with pytest.warns(UserWarning, match="fewer batches than len.*with_epoch"):
         fit(lambda _: wt.Loader(halved), tmp_path / "out", max_epochs=1)
+
+
+def test_a_lightning_that_resumes_inexactly_warns_when_it_resumes(
+    fit, records, tmp_path, monkeypatch
+):
+    def run(out, checkpoint=None):
+        fit(lambda _: wt.Loader(records.batched(4)), tmp_path / out, checkpoint, max_epochs=1)
+
+    monkeypatch.setattr("lightning.__version__", "2.4.0")
+    run("whole")
+    with pytest.warns(UserWarning, match="Lightning 2.5 or later"):
+        run("resumed", tmp_path / "whole" / "batch-1.ckpt")

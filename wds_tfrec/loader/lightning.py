@@ -5,6 +5,8 @@ These are private parts of Lightning 2. tests/loader/test_lightning.py shows if 
 
 from __future__ import annotations
 
+import re
+import sys
 from typing import Any
 
 from ..backends.callers import callers_in, frames_in, mp_device_loader
@@ -22,6 +24,18 @@ SHORT_EPOCH = (
     "Lightning trusts it: it skips validation, and may repeat batches after a resume. End the "
     "chain in with_epoch(steps)."
 )
+TOO_OLD = (
+    "Before version 2.5, Lightning loses its place in the epoch when it resumes, so batches may be "
+    "repeated or left out. Install Lightning 2.5 or later."
+)
+
+
+def is_too_old_to_resume() -> bool:
+    """Whether the caller has resumed, and is a Lightning that does so inexactly."""
+    if not (loop := _training_loop()) or not _resumes(loop):
+        return False
+    package = sys.modules[type(loop).__module__.partition(".")[0]]
+    return tuple(map(int, re.findall(r"\d+", package.__version__)[:2])) < (2, 5)
 
 
 def epoch_if_fetching_ahead() -> int | None:

@@ -66,6 +66,8 @@ class Wrappers:
     def _following_lightning(
         self, parcels: Iterator[Parcel], move_on: MoveOn, warn: Callable[[str], None]
     ) -> Iterator[Any]:
+        if lightning.is_too_old_to_resume():
+            warn(lightning.TOO_OLD)
         if lightning.batches_expected() == 0:
             return  # the epoch that it counts too many, in which it would train on one batch
         if lightning.resumes_between_epochs() and self._is_within_epoch():

@@ -157,6 +157,7 @@ def check_rows(job, layouts, passes, stats):
         assert not extra, f"once: {dict(extra)} came again for no reason"
     assert extra.total() <= stats["repeats"], f"once: {dict(extra)} came again, with {stats}"
     is_padded = stream.has_mask and not (stream.drops_tail or stream.drops_unknown)
+    is_padded &= not {"repeat", "with_epoch"} <= set(stream.verbs)  # which cuts, padded or not
     is_cut = not stream.is_whole or (evens_out and not job.by_records)
     if not is_cut or (is_padded and "with_epoch" not in stream.verbs[: last_batched(stream)]):
         assert not missing, f"once: {dict(missing)} never came"

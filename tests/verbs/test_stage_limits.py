@@ -125,3 +125,8 @@ def test_select_and_map_draw_apart_and_anew_in_each_round(dataset):
     for twice in (halved.repeat(2), dataset.repeat(2).rsample(0.5)):
         assert 1 in np.bincount(flat(steps(twice)))
     assert_resumes_everywhere(lambda: wt.Loader(halved.batched(8)))
+
+
+def test_a_cut_within_the_first_rounds_last_batch_warns(dataset):
+    with pytest.warns(UserWarning, match="same records"):
+        list(dataset.repeat(2).batched(4).with_epoch(15))

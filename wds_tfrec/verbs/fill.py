@@ -74,7 +74,7 @@ class Fill(Verb):
         tally = node.consumer.tally
         tally.counts["cut"] = 1
         origins = rows.origins if node.gives_columns else as_rows(rows[0][0])
-        if not origins[:, PASS].any():  # or else `repeat` has been through all the data
+        if not origins[:, PASS].all():  # or else `repeat` has been through all the data
             tally.counts["cut_short"] = 1
             if self.surplus:
                 tally.warn(self.surplus)

@@ -21,6 +21,7 @@ _HOMES = {
     "decode": "stages.decoding",
     "from_tfds": "tfds",
     "gather": "backends",
+    "mix": "dataset",
     "split_by_core": "for_webdataset",
     "statistics": "stats",
     "tfds_features": "tfds",
@@ -41,6 +42,7 @@ __all__ = [
     "decode",
     "from_tfds",
     "gather",
+    "mix",
     "split_by_core",
     "statistics",
     "tfds_features",
@@ -51,7 +53,7 @@ if TYPE_CHECKING:
     from . import compat
     from .backends import gather
     from .check import check_uniqueness
-    from .dataset import TFRecordDataset
+    from .dataset import TFRecordDataset, mix
     from .errors import DataError
     from .features import Feature
     from .for_webdataset import split_by_core, tfrecord_to_samples

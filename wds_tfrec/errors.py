@@ -26,6 +26,10 @@ class StaleError(DataError):
     """Stored counts or offsets that no longer fit. Going on would repeat or lose data."""
 
 
+class CountError(DataError):
+    """A shard has another number of records than its count says."""
+
+
 class ParseError(ValueError):
     """A payload that can't be parsed or decoded; the caller knows where it came from.
 

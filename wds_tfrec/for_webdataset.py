@@ -16,7 +16,7 @@ import webdataset as wds
 from .features import Parser, make_parser
 from .format import MAX_RECORD_SIZE, Records
 from .manifest import Catalog
-from .plan.order import UNCOUNTED, Visit
+from .plan.runs import UNCOUNTED, Visit
 from .reading.samples import key_of, sample_of
 from .reading.shards import ShardReader
 from .stages.splitting import SplitByCore

@@ -6,10 +6,10 @@ from itertools import zip_longest
 
 import numpy as np
 import pytest
-
 from wds_tfrec.plan.order import Order, Visit, size
-from wds_tfrec.plan.seeds import derive, permutation, record_seeds
 from wds_tfrec.plan.shares import Remainder, ShardLine, share_of_shards
+
+from wds_tfrec.plan.seeds import derive, permutation, record_seeds
 from wds_tfrec.plan.steps import Layout, Partition, dealt
 
 

@@ -9,14 +9,16 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ..backends.collectives import gather, gather_words, peers
+from ..dataset.schedule import Schedule
 from ..manifest import count_shards
 from ..stages.origins import UNKNOWN
-from .observe import ID, POSITION, WORKER, IdFunction, Observation, words_of
+from .observe import ID, KIND, POSITION, TURN, WIDTH, WORKER, IdFunction, Observation, words_of
 from .report import Report
 
 T = TypeVar("T")
 
 _EXAMPLES, _PLACES = 10, 16
+_ID_IN_PASS = [0, 1, TURN]  # a sample may come once in each pass that was planned
 
 
 def check_uniqueness(
@@ -24,20 +26,26 @@ def check_uniqueness(
 ) -> Report:
     """Runs an epoch, or `num_iters` steps. Every rank must call it, and each gets the report.
 
-    A sample is known by its record's position, or else by `id_fn`, which maps a batch to its ids.
+    A sample is known by its record and item, or else by `id_fn`, which maps a batch to its ids.
     """
     # No collective runs until the loader is done, so ranks may differ in their steps.
     seen = on_every_rank(lambda: Observation(loader, id_fn, num_iters))
     parts = gather_words(np.ascontiguousarray(seen.sightings).reshape(-1).view(np.int32))
-    parts = [part.copy().view(np.int64).reshape(-1, 5) for part in parts]
+    parts = [part.copy().view(np.int64).reshape(-1, WIDTH) for part in parts]
     sightings = np.concatenate(parts)
     can_be_complete = seen.is_whole_epoch and seen.dataset is not None
     summaries = gather([(seen.steps, seen.counts, can_be_complete)])
     counts: Counter[str] = sum((counts for _, counts, _ in summaries), Counter())
 
-    ids, times = np.unique(sightings[:, ID], axis=0, return_counts=True)
+    ids, times = np.unique(sightings[:, _ID_IN_PASS], axis=0, return_counts=True)
     missing, missing_examples, dropped = None, list[str](), counts["dropped"]
-    if all(summary[2] for summary in summaries) and (sightings[:, POSITION][:, 1] != UNKNOWN).all():
+    is_complete = all(summary[2] for summary in summaries)
+    is_complete &= bool((sightings[:, POSITION][:, 1] != UNKNOWN).all())
+    if is_complete and seen.schedule and not _is_one_pass_of_records(seen.schedule):
+        if (planned := _planned_items(seen.schedule)) is not None:
+            arrived = len(np.unique(sightings[:, POSITION.start : TURN + 1], axis=0))
+            missing = max(planned - arrived - counts["filtered"] - dropped, 0)
+    elif is_complete:
         absent, missing_examples = _absent(seen, sightings[:, POSITION])
         unexplained = max(absent - counts["filtered"], 0)
         if counts["cut_short"]:
@@ -52,6 +60,7 @@ def check_uniqueness(
         missing=missing,
         steps_per_rank=[steps for steps, _, _ in summaries],
         dropped=dropped,
+        later_passes=len(ids) - len(np.unique(ids[:, ID], axis=0)),
         filtered=counts["filtered"],
         padded=counts["padded"] + counts["evened"],
         repeats=counts["repeats"] - counts["evened"],
@@ -74,10 +83,27 @@ def on_every_rank(work: Callable[[], T]) -> T:
     return result
 
 
+def _is_one_pass_of_records(schedule: Schedule) -> bool:
+    """If so, the records that are missing can be named."""
+    program = schedule.program
+    makes_items = program.head or program.makes_uncounted_items
+    return not (makes_items or program.members or schedule.continues)
+
+
+def _planned_items(schedule: Schedule) -> int | None:
+    """All that the counters of an epoch must add up to, if that is known."""
+    program, times = schedule.program, schedule.written_times
+    if program.makes_uncounted_items or not (times or schedule.continues):
+        return None
+    if not schedule.continues:
+        return schedule.total * (times or 1)
+    return max(schedule.stretch, schedule.total * (times or 0) * (schedule.recipe.weights is None))
+
+
 def _duplicates(seen: Observation, ids: np.ndarray) -> list[dict[str, Any]]:
-    own = []
+    own, own_ids = [], seen.sightings[:, _ID_IN_PASS]
     for number, words in enumerate(ids):
-        for row in np.flatnonzero((seen.sightings[:, ID] == words).all(axis=1))[:_PLACES].tolist():
+        for row in np.flatnonzero((own_ids == words).all(axis=1))[:_PLACES].tolist():
             worker = int(seen.sightings[row, WORKER])
             place = {
                 "rank": peers().rank,
@@ -114,8 +140,6 @@ def _expected(seen: Observation) -> dict[int, tuple[str, np.ndarray]]:
     places = range(rank, len(words), ranks) if have_one_list else range(len(words))
 
     def count() -> list[range]:
-        if catalog.parts:
-            return [catalog.parts[place] for place in places]
         if catalog.extents:
             return [range(catalog.extents[place].records) for place in places]
         urls = [catalog.urls[place] for place in places]
@@ -123,8 +147,10 @@ def _expected(seen: Observation) -> dict[int, tuple[str, np.ndarray]]:
 
     own = zip(places, on_every_rank(count), strict=True)
     expected: dict[int, tuple[str, np.ndarray]] = {}
-    for word, name, part in gather((words[p], catalog.names[p], part) for p, part in own):
+    for place, word, name, part in gather((p, words[p], catalog.names[p], part) for p, part in own):
         numbers = np.arange(part.start, part.stop)
+        if catalog.subset and word in words:
+            numbers = numbers[catalog.subset.holds(place, numbers)]
         expected[word] = (
             name,
             np.union1d(expected[word][1], numbers) if word in expected else numbers,

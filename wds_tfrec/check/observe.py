@@ -8,6 +8,7 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -16,15 +17,18 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from ..dataset import TFRecordDataset
+from ..dataset.schedule import Schedule
 from ..loader import Loader
 from ..plan.steps import ceil_div
-from ..stages.origins import UNKNOWN, as_rows
+from ..stages.origins import ITEM, NUMBER, PASS, SHARD, UNKNOWN, as_rows
 from ..stages.tally import COUNTERS
 
 IdFunction = Callable[[Any], Any]
 
-# The columns of a sighting: a 128-bit id, the record's position if it is known, and the worker.
-ID, POSITION, WORKER = slice(0, 2), slice(2, 4), 4
+# The columns of a sighting: a 128-bit id; the record's position if it is known; a word for which
+# item of which source it is; the pass that the plan gave it; and the worker.
+ID, POSITION, KIND, TURN, WORKER, WIDTH = slice(0, 2), slice(2, 4), 4, 5, 6, 7
+_SOURCE_STEP = 1 << 40
 
 
 def words_of(text: str) -> list[int]:
@@ -40,6 +44,7 @@ class Observation:
         self.counts: Counter[str] = Counter()
         self.steps = 0
         self.dataset: TFRecordDataset | None = None
+        self.schedule: Schedule | None = None
         self._url_words: list[int] = []
 
         # MpDeviceLoader only moves batches, and would hide an error of the loader inside it.
@@ -64,7 +69,7 @@ class Observation:
                 self._note(batch, origin, worker)
                 self.steps += 1
             self.is_whole_epoch = next(arrivals, None) is None
-        self.sightings = np.frombuffer(self._rows, np.int64).reshape(-1, 5)
+        self.sightings = np.frombuffer(self._rows, np.int64).reshape(-1, WIDTH)
         if regroup:
             self._regroup(*regroup)
 
@@ -72,10 +77,13 @@ class Observation:
         return self._labels[row] or self.record_name(row) or ""
 
     def record_name(self, row: int) -> str | None:
-        word, number = self.sightings[row, POSITION].tolist()
+        word, number, kind = self.sightings[row, POSITION.start : KIND + 1].tolist()
         if self.dataset is None or number == UNKNOWN:
             return None
-        return f"{self.dataset._recipe.catalog.names[self._url_words.index(word)]} record {number}"
+        recipe, (source, item) = self.dataset._recipe, divmod(kind, _SOURCE_STEP)
+        name = f"{recipe.catalog.names[self._url_words.index(word)]} record {number}"
+        name += f" item {item - 1}" if item else ""
+        return f"{name} of the source {recipe.members[source][0]!r}" if recipe.members else name
 
     def _arrivals(self, loader: Any) -> Any:
         if isinstance(loader, Loader):
@@ -93,6 +101,8 @@ class Observation:
         progress = loader._progress
         start = progress.start
         progress.move_to(start.at_epoch(start.epoch))
+        if recipe := loader._recipe():
+            self.schedule = Schedule(recipe, loader._layout(), progress.start)
         try:
             for batch, note in loader._parcels():
                 yield batch, note.origin, note.worker
@@ -103,33 +113,43 @@ class Observation:
             progress.move_to(start)  # training starts where it would have without the check
 
     def _note(self, batch: Any, origin: Any, worker: int) -> None:
-        origins = None if origin is None else as_rows(origin)[:, :2].tolist()
-        if origins is not None and any(
-            not 0 <= shard < len(self._url_words) for shard, _ in origins
-        ):
-            origins = None
-        if origins == []:
+        rows = None if origin is None else as_rows(origin)
+        if rows is not None and not len(rows):
             return  # only padding, or the repeat that evens out ranks
-        if origins is None:
+        if rows is None or not 0 <= rows[:, SHARD].min() <= rows[:, SHARD].max() < len(self._url_words):
             labels = _labels_of(batch, self._id_fn or _keys, None)
             for label in labels:
-                self._rows.extend([*words_of(label), 0, UNKNOWN, worker])
+                self._rows.extend([*words_of(label), 0, UNKNOWN, 0, 0, worker])
             self._labels += [label[:200] for label in labels]
             return
-        positions = [[self._url_words[shard], number] for shard, number in origins]
+        places = self._places(rows)
         if self._id_fn is None:
-            for position in positions:
-                self._rows.extend([*position, *position, worker])
-            self._labels += [None] * len(positions)
+            for word, number, kind, turn in places:
+                self._rows.extend([word ^ kind, number, word, number, kind, turn, worker])
+            self._labels += [None] * len(places)
             return
         labels = _labels_of(batch, self._id_fn, not isinstance(origin, np.ndarray))
-        if len(labels) < len(positions):
-            raise ValueError(
-                f"id_fn gave {len(labels)} ids for a batch of {len(positions)} samples."
-            )
-        for label, position in zip(labels, positions, strict=False):  # padding comes last
-            self._rows.extend([*words_of(label), *position, worker])
+        if len(labels) < len(places):
+            raise ValueError(f"id_fn gave {len(labels)} ids for a batch of {len(places)} samples.")
+        for label, place in zip(labels, places, strict=False):  # padding comes last
+            self._rows.extend([*words_of(label), *place, worker])
             self._labels.append(label[:200])
+
+    def _places(self, rows: np.ndarray) -> list[list[int]]:
+        assert self.schedule
+        sources = np.searchsorted(self.schedule.first_shards, rows[:, SHARD], side="right") - 1
+        words = [self._url_words[shard] for shard in rows[:, SHARD].tolist()]
+        kinds = sources * _SOURCE_STEP + rows[:, ITEM] + 1
+        turns = rows[:, PASS] * self._plans_passes
+        return np.stack([words, rows[:, NUMBER], kinds, turns], axis=1).tolist()
+
+    @cached_property
+    def _plans_passes(self) -> bool:
+        """Not so where `with_epoch` alone asks for more than there is."""
+        schedule = self.schedule
+        assert schedule
+        goes_round = bool(schedule.program.repeat or schedule.recipe.members)
+        return goes_round or (schedule.continues and schedule.stretch <= schedule.total)
 
     def _regroup(self, size: int, drop_last: bool) -> None:
         """Counts steps as a DataLoader does that batches each worker's samples itself."""

@@ -21,6 +21,7 @@ class Report:
     repeats: int  # of the duplicates, those that filled an epoch up
     duplicate_examples: list[dict[str, Any]]  # the first few: an "id", and where it was "seen"
     missing_examples: list[str]
+    later_passes: int = 0  # of the unique samples, those that `repeat` or a mix gave once more
 
     @property
     def ok(self) -> bool:
@@ -39,6 +40,7 @@ class Report:
             ),
         ]
         planned = {"dropped": self.dropped, "filtered out": self.filtered, "padding": self.padded}
+        planned["in a later pass"] = self.later_passes
         if any(planned.values()):
             lines.append(
                 "By plan: " + ", ".join(f"{n} {what}" for what, n in planned.items() if n) + "."

@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
             if arguments.skip_damaged or arguments.every_record:
                 extents, damage = _scan(storage, urls, arguments)
             else:
-                extents, damage = count_shards(storage, urls, strict=True), []
+                extents, damage = count_shards(storage, urls, strict=True, same_offsets=True), []
         except DataError as error:
             raise ValueError(f"{error}. --skip-damaged counts past damage.") from None
         queries = list(in_parallel(lambda url: Query.of(storage, url), urls))
@@ -92,7 +92,7 @@ def _scan(
             # An OSError may pass, and would leave a wrong count for good.
             if isinstance(error, OSError) or not arguments.skip_damaged:
                 raise error
-        extent = Extent.of(scan.offsets, scan.end, scan.compression)
+        extent = Extent.of(scan.offsets, scan.end, scan.compression, len(urls))
         if arguments.every_record and scan.compression == "none":
             extent = extent._replace(stride=1, offsets=scan.offsets.tolist())
         return extent, list(map(str, scan.damage))

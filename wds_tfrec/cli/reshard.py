@@ -163,7 +163,8 @@ class _Output:
                 offsets.append(end)
                 end += len(payload) + OVERHEAD
                 bar.update()
-        return Extent.of(np.frombuffer(offsets, np.int64), end, self._compression or "none")
+        compression = self._compression or "none"
+        return Extent.of(np.frombuffer(offsets, np.int64), end, compression, len(self.paths))
 
 
 def _hidden_folder(parent: str) -> tempfile.TemporaryDirectory[str]:

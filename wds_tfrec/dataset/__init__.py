@@ -1,5 +1,6 @@
 """`TFRecordDataset`: the description of a pipeline, and the iterator that runs it."""
 
 from .chain import TFRecordDataset
+from .mix import mix
 
-__all__ = ["TFRecordDataset"]
+__all__ = ["TFRecordDataset", "mix"]

@@ -19,15 +19,19 @@ from ..features import Padding, make_parser
 from ..format import MAX_RECORD_SIZE
 from ..images import Image
 from ..manifest import Catalog
+from ..manifest.catalog import CURES
 from ..plan.position import Position
+from ..plan.runs import UNCOUNTED
 from ..plan.steps import Layout
+from ..plan.subsets import Fold, Narrowing, Slice
 from ..stages.collation import collate
 from ..stages.decoding import Decoder, SampleDecoder
-from ..stages.tally import Handler
+from ..stages.tally import Handler, is_strict
 from ..storage import Storage
 from ..verbs.base import Verb
 from ..verbs.batched import Batched
 from ..verbs.compose import Compose
+from ..verbs.counted import Counted
 from ..verbs.decode import Decode
 from ..verbs.decode_images import DecodeImages
 from ..verbs.flat_map import FlatMap
@@ -44,7 +48,8 @@ from ..verbs.shuffle import Shuffle
 from ..verbs.to_tuple import ToTuple
 from ..verbs.unbatched import Unbatched
 from ..verbs.with_epoch import WithEpoch
-from .compiler import compile_recipe
+from .compiler import compile_recipe, counts_itself
+from .counting import item_counts
 from .epochs import EpochKeeper
 from .hooks import Hook, places_chosen
 from .recipe import Recipe
@@ -134,17 +139,22 @@ class TFRecordDataset(WebDatasetNames):
         initial: int | None = None,
         seed: int | None = None,
         max_bytes: float | None = None,
+        block_bytes: float | None = None,
         rng: None = None,
         handler: Handler | None = None,  # webdataset takes one and never calls it
     ) -> TFRecordDataset:
-        """Shuffles through a buffer of `size` samples and, if given, of at most `max_bytes`."""
+        """Shuffles through a buffer of `size` samples and, if given, of at most `max_bytes`.
+
+        Larger `block_bytes` mean fewer reads or requests, and fewer places in the buffer.
+        """
         if rng is not None:
             raise ValueError("A shuffle with rng= could not be resumed. Use seed= in its place.")
         if size < 1:
             return copy.copy(self)
         limit = None if max_bytes is None else at_least(1, int(max_bytes), "max_bytes")
         seed = None if seed is None else operator.index(seed)
-        return self._then(Shuffle(operator.index(size), initial, seed, limit))
+        block = None if block_bytes is None else at_least(1, int(block_bytes), "block_bytes")
+        return self._then(Shuffle(operator.index(size), initial, seed, limit, block))
 
     def decode(
         self,
@@ -230,11 +240,36 @@ class TFRecordDataset(WebDatasetNames):
         overflow: str = "error",
     ) -> TFRecordDataset:
         """Rows of fixed length that each hold several samples, with their segments."""
-        return self._then(Pack(self._recipe.handler, lengths, split, value, overflow))
+        return self._then(
+            Pack(self._recipe.handler, lengths, split, value, overflow)
+        )._self_counted()
 
     def frames(self, offsets: Mapping[str, Any], *, keep: str | None = None) -> TFRecordDataset:
         """One item for each step of an episode, with each key's values at these offsets."""
-        return self._then(Frames(self._recipe.handler, offsets, keep))
+        return self._then(Frames(self._recipe.handler, offsets, keep))._self_counted()
+
+    def counted(self, path: str | os.PathLike[str]) -> TFRecordDataset:
+        """Counts the items so far, now, and keeps the counts in `path`. Later runs read them."""
+        dataset = self._then(Counted(os.fspath(path)))
+        head = compile_recipe(dataset._recipe).head
+        assert head
+        item_counts(dataset._recipe, head)
+        return dataset
+
+    def slice(self, start: int | None, stop: Any = ...) -> TFRecordDataset:
+        """`slice(stop)` or `slice(start, stop)`: those records of the stored order, for the job."""
+        start, stop = (0, start) if stop is ... else (start, stop)
+        start = at_least(0, 0 if start is None else start, "slice's start")
+        stop = UNCOUNTED if stop is None else at_least(start, stop, "slice's stop")
+        return self._narrowed("slice", Slice(min(start, UNCOUNTED), min(stop, UNCOUNTED)))
+
+    def fold(self, k: int, *, of: int, seed: int = 0) -> tuple[TFRecordDataset, TFRecordDataset]:
+        """All records but the k-th of `of` even folds, and that fold."""
+        k, of = at_least(0, k, "the fold's number"), at_least(2, of, "of")
+        if k >= of:
+            raise ValueError(f"The folds of {of} are numbered from 0 to {of - 1}, not {k}.")
+        rest = Fold(k, of, operator.index(seed), is_rest=True)
+        return self._narrowed("fold", rest), self._narrowed("fold", rest._replace(is_rest=False))
 
     def batched(
         self,
@@ -306,7 +341,7 @@ class TFRecordDataset(WebDatasetNames):
         # A generator, since an error in `iter()` itself makes MpDeviceLoader hang.
         layout = current_layout(self._ranks.find())
         program = compile_recipe(self._recipe)
-        is_watched = bool(program.window or program.shuffles_shards)
+        is_watched = bool(program.window or program.shuffles_shards or self._recipe.weights)
         with self._epochs.passing(is_watched and not (layout.rank or layout.worker)) as one_pass:
             for _, item in self._run(layout, Position(one_pass.epoch)):
                 one_pass.count_item()
@@ -332,6 +367,22 @@ class TFRecordDataset(WebDatasetNames):
         recipe = replace(self._recipe, verbs=(*self._recipe.verbs, *verbs))
         compile_recipe(recipe)  # a chain that can't run fails where it is written
         return self._with(recipe)
+
+    def _self_counted(self) -> TFRecordDataset:
+        return self._then(Counted(None)) if counts_itself(self._recipe) else self
+
+    def _narrowed(self, name: str, narrowing: Narrowing) -> TFRecordDataset:
+        recipe = self._recipe
+        if recipe.verbs or recipe.members:
+            raise ValueError(
+                f"{name} chooses among the stored records, so it comes first in a chain, and "
+                "before a mix. To end an epoch after so many items, use with_epoch."
+            )
+        if not (recipe.catalog.has_counts or recipe.catalog.is_local):
+            raise ValueError(f"{name} needs the shards' counts. {CURES}.")
+        limit = recipe.max_record_size
+        recipe.catalog.count(strict=is_strict(recipe.handler), max_record_size=limit)
+        return self._with(replace(recipe, catalog=recipe.catalog.narrowed(narrowing)))
 
     def _with(self, recipe: Recipe) -> TFRecordDataset:
         dataset = copy.copy(self)

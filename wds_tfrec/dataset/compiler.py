@@ -11,44 +11,74 @@ from ..stages.collation import collate
 from ..verbs.base import Verb
 from ..verbs.batched import Batched
 from ..verbs.compose import Compose
+from ..verbs.counted import Counted
 from ..verbs.decode_images import DecodeImages
 from ..verbs.each_item import EachItem
 from ..verbs.flat_map import FlatMap
 from ..verbs.makes_items import MakesItems
+from ..verbs.pack import Pack
 from ..verbs.pad_to import PadTo
 from ..verbs.rename import Rename
+from ..verbs.renamed_columns import RenamedColumns
 from ..verbs.repeat import Repeat
 from ..verbs.rows import Rows
+from ..verbs.select import Select
 from ..verbs.shuffle import Shuffle
 from ..verbs.to_tuple import ToTuple
 from ..verbs.unbatched import Unbatched
 from ..verbs.with_epoch import WithEpoch
-from .program import FastPath, Program, Step
+from .program import FastPath, Head, Member, Program, Step
 from .recipe import Recipe
 
 V = TypeVar("V")
 
 _PATIENCE = 50_000  # records, besides those that later buffers and batches hold
+_HEAVY_ROWS = 16  # pictures that are decoded in one task, where no batch says how many
+_KEEP_KEYS = Shuffle, Repeat, WithEpoch, DecodeImages, Rows
 
 
 def compile_recipe(recipe: Recipe, is_released_order: bool = False) -> Program:
     """Raises ValueError for a chain that can't run."""
-    window, verbs = _move_shuffle_up(recipe.verbs)
+    return _compile(recipe, is_released_order, ends_in_columns=False)
+
+
+def counts_itself(recipe: Recipe) -> bool:
+    """Whether the items so far depend on nothing but local files and our own verbs."""
+    is_plain = recipe.catalog.is_local and not (recipe.members or recipe.parser_is_user_code)
+    return is_plain and all(_suits_head(v) and not v.traits.runs_user_code for v in recipe.verbs)
+
+
+def _compile(recipe: Recipe, is_released_order: bool, ends_in_columns: bool) -> Program:
+    head, later = _take_head(recipe)
+    window, verbs = _move_shuffle_up(later)
     for kind in (WithEpoch, Repeat):
         if sum(isinstance(verb, kind) for verb in verbs) > 1:
             raise ValueError("A chain can have one with_epoch and one repeat.")
     written = _limit_idle_repeat(_move_repeat_down(_follow_masks(_pair_batches(_labelled(verbs)))))
-    fast, steps = _take_fast_path(recipe.parser, _decode_after_batching(written))
+    members, steps = list[Member](), _decode_after_batching(written)
+    fast: FastPath | str
+    if recipe.members:
+        members, fast = _compile_members(recipe, steps)
+        steps = _from_items(steps, not isinstance(fast, str), ends_in_columns)
+    elif head:
+        fast = FastPath(Parser(), 1) if head.gives_columns else "counted items are samples"
+        steps = _from_items(steps, head.gives_columns, ends_in_columns)
+    else:
+        fast, steps = _take_fast_path(recipe.parser, steps, ends_in_columns)
+    shuffles_shards = _shuffles_shards(recipe, window, verbs, is_released_order)
     batcher_place, batcher = _first(steps, Batched, is_undone=False)
     epoch_place, epoch = _first(steps, WithEpoch)
     repeat_place, repeat = _first(steps, Repeat)
     between = [step.verb for step in steps[batcher_place + 1 : max(epoch_place, 0)]]
     return Program(
         recipe=recipe,
+        head=head,
+        members=tuple(members),
         window=window,
+        buffer=window or (_first(steps, Shuffle)[1] if shuffles_shards else None),
         steps=tuple(steps),
         described=tuple(step.verb.describe() for step in written),
-        shuffles_shards=_shuffles_shards(recipe, window, verbs, is_released_order),
+        shuffles_shards=shuffles_shards,
         fast=fast,
         batcher=batcher,
         batcher_place=batcher_place,
@@ -64,7 +94,122 @@ def compile_recipe(recipe: Recipe, is_released_order: bool = False) -> Program:
         obstacle_to_resuming="wds.shuffle in compose has no seed"
         if any(isinstance(verb, Compose) and verb.is_unseeded_shuffle for verb in verbs)
         else "",
+        obstacle_to_fast_path=_obstacle_to_fast_path(head.fast if head else fast, fast, steps),
+        can_continue=_can_continue(recipe, verbs),
+        makes_uncounted_items=any(isinstance(verb, MakesItems) for verb in verbs),
+        batches_as_they_come=batcher is not None
+        and batcher.collation is collate
+        and not batcher.renamings
+        and all(isinstance(s.verb, _KEEP_KEYS) for s in steps[:batcher_place]),
+        row_tokens=_row_tokens(recipe),
     )
+
+
+def _take_head(recipe: Recipe) -> tuple[Head | None, tuple[Verb, ...]]:
+    """The verbs up to the last `counted`, less `shuffle` and `repeat`, which apply to its items."""
+    marks = [
+        (place, verb)
+        for place, verb in enumerate(recipe.verbs)
+        if isinstance(verb, Counted) and (verb.count_file or not recipe.has_hook)
+    ]
+    if not marks:
+        return None, tuple(verb for verb in recipe.verbs if not isinstance(verb, Counted))
+    end, mark = marks[-1]
+    before, after = recipe.verbs[:end], recipe.verbs[end + 1 :]
+    if recipe.members:
+        raise ValueError("A mix can't be counted. Make and count the items within each source.")
+    if unfit := [verb.name for verb in before if not _suits_head(verb)]:
+        raise ValueError(
+            f"counted runs the verbs before it on one block of records at a time, which {unfit[0]} "
+            "can't be. Put it after counted; for a stage of your own, use flat_map."
+        )
+    # Only one shuffle can be done by the plan, and one that was written for the items is better.
+    has_own = _move_shuffle_up(after)[0] is not None
+    shuffles = [] if has_own else [verb for verb in before if isinstance(verb, Shuffle)][-1:]
+    verbs = [verb for verb in before if not isinstance(verb, (Shuffle, Repeat, Counted))]
+    fast, steps = _take_fast_path(recipe.parser, _labelled(verbs), ends_in_columns=True)
+    makers = [verb for verb in verbs if isinstance(verb, MakesItems)]
+    head = Head(
+        steps=tuple(steps),
+        fast=fast,
+        mark=mark,
+        made_by=" ".join(verb.describe() or verb.name for verb in verbs),
+        gives_columns=steps[-1].gives_columns if steps else not isinstance(fast, str),
+        least_items=max((verb.least_block_items for verb in makers), default=0),
+        runs_user_code=recipe.parser_is_user_code or any(v.traits.runs_user_code for v in verbs),
+        drops=any(verb.traits.drops for verb in verbs),
+        follows_shuffle=bool(shuffles) and not any(isinstance(verb, Pack) for verb in verbs),
+    )
+    repeats = [verb for verb in before if isinstance(verb, Repeat)]
+    return head, (*shuffles, *repeats, *(v for v in after if not isinstance(v, Counted)))
+
+
+def _suits_head(verb: Verb) -> bool:
+    return isinstance(verb, (EachItem, MakesItems, DecodeImages, Shuffle, Repeat, Counted))
+
+
+def _compile_members(recipe: Recipe, steps: list[Step]) -> tuple[list[Member], FastPath | str]:
+    """The mix gives columns if all its sources do, and its own steps take them."""
+    fast = _columns_to_batcher(Parser(), steps, False)[0]
+    members = []
+    for name, source in recipe.members:
+        # A shuffle commutes with all that a source may hold, so the plan does it.
+        end = max(
+            (at + 1 for at, v in enumerate(source.verbs) if isinstance(v, Counted)), default=0
+        )
+        shuffles = [verb for verb in source.verbs[end:] if isinstance(verb, Shuffle)]
+        others = [verb for verb in source.verbs[end:] if not isinstance(verb, Shuffle)]
+        source = replace(source, verbs=(*source.verbs[:end], *shuffles[-1:], *others))
+        program = _compile(source, False, ends_in_columns=not isinstance(fast, str))
+        for step in program.steps:
+            _check_in_source(name, step.verb)
+        members.append(Member(name, program))
+    for name, program in members:
+        last = (
+            program.steps[-1].gives_columns if program.steps else not isinstance(program.fast, str)
+        )
+        if not (last or isinstance(fast, str)):
+            fast = f"the source {name!r} makes one sample at a time"
+    return members, fast
+
+
+def _check_in_source(name: str | int, verb: Verb) -> None:
+    if isinstance(verb, (MakesItems, Select)):
+        raise ValueError(
+            f"The source {name!r} has no counts after {verb.name}. Add .counted(path) to it."
+        )
+    if not isinstance(verb, (EachItem, DecodeImages, Rows, RenamedColumns)):
+        raise ValueError(
+            f"The source {name!r} has {verb.name}, which belongs after the mix. A mix takes single "
+            "items, and goes round each source by itself."
+        )
+
+
+def _can_continue(recipe: Recipe, verbs: list[Verb]) -> bool:
+    repeats = [place for place, verb in enumerate(verbs) if isinstance(verb, Repeat)]
+    end = next((place for place, verb in enumerate(verbs) if isinstance(verb, WithEpoch)), None)
+    if end is None:
+        return recipe.weights is not None and not repeats
+    if any(isinstance(verb, (Select, Compose, MakesItems, Unbatched)) for verb in verbs[:end]):
+        return False
+    # Unless the chain goes round, `pad=True` masks whatever lies beyond one pass.
+    goes_round = bool(repeats) or recipe.weights is not None
+    masks = any(isinstance(verb, Batched) and verb.pad for verb in verbs) and not goes_round
+    is_plain = sum(isinstance(verb, Batched) for verb in verbs) <= 1
+    return is_plain and not masks and all(place < end for place in repeats)
+
+
+def _obstacle_to_fast_path(parsing: FastPath | str, fast: FastPath | str, steps: list[Step]) -> str:
+    reasons = [parsing, fast, *(step.verb.reason for step in steps if isinstance(step.verb, Rows))]
+    return next((reason for reason in reasons if isinstance(reason, str)), "")
+
+
+def _row_tokens(recipe: Recipe) -> int:
+    for verb in reversed(recipe.verbs):
+        if isinstance(verb, (MakesItems, Compose)):
+            return verb.row_tokens if isinstance(verb, Pack) else 0
+    lengths = {_row_tokens(source) for _, source in recipe.members}
+    return lengths.pop() if len(lengths) == 1 else 0
 
 
 def _move_shuffle_up(verbs: tuple[Verb, ...]) -> tuple[Shuffle | None, list[Verb]]:
@@ -151,7 +296,9 @@ def _limit_idle_repeat(steps: list[Step]) -> list[Step]:
     return [*steps[:place], steps[place]._replace(verb=repeat), *steps[place + 1 :]]
 
 
-def _take_fast_path(parser: Parser, steps: list[Step]) -> tuple[FastPath | str, list[Step]]:
+def _take_fast_path(
+    parser: Parser, steps: list[Step], ends_in_columns: bool
+) -> tuple[FastPath | str, list[Step]]:
     """Goes from encoded records to batches as columns, with no work for each sample."""
     first = steps[0].verb if steps else None
     fast: FastPath | str
@@ -160,16 +307,32 @@ def _take_fast_path(parser: Parser, steps: list[Step]) -> tuple[FastPath | str, 
     elif not parser.batchable:
         fast = "this parser makes one sample at a time"
     else:
-        fast, steps = _columns_to_batcher(parser, steps)
+        fast, steps = _columns_to_batcher(parser, steps, ends_in_columns)
+    return fast, _columns_after_makers(steps, ends_in_columns)
+
+
+def _from_items(steps: list[Step], are_columns: bool, ends_in_columns: bool) -> list[Step]:
+    """The steps after a counted head or a mix."""
+    steps = _columns_after_makers(steps, ends_in_columns)
+    return _from_columns(steps, ends_in_columns) if are_columns else steps
+
+
+def _columns_after_makers(steps: list[Step], ends_in_columns: bool) -> list[Step]:
     for place in reversed(range(len(steps))):
         if isinstance(verb := steps[place].verb, MakesItems) and verb.gives_columns:
-            reached, rest = _columns_to_batcher(Parser(), steps[place + 1 :])
-            rows = [Step(Rows(), "rows")] if isinstance(reached, str) else []
-            steps = [*steps[:place], steps[place]._replace(gives_columns=True), *rows, *rest]
-    return fast, steps
+            rest = _from_columns(steps[place + 1 :], ends_in_columns)
+            steps = [*steps[:place], steps[place]._replace(gives_columns=True), *rest]
+    return steps
 
 
-def _columns_to_batcher(parser: Parser, steps: list[Step]) -> tuple[FastPath | str, list[Step]]:
+def _from_columns(steps: list[Step], ends_in_columns: bool) -> list[Step]:
+    reached, steps = _columns_to_batcher(Parser(), steps, ends_in_columns)
+    return [Step(Rows(reached), "rows"), *steps] if isinstance(reached, str) else steps
+
+
+def _columns_to_batcher(
+    parser: Parser, steps: list[Step], ends_in_columns: bool
+) -> tuple[FastPath | str, list[Step]]:
     """The steps, made to take columns up to `batched`; or why they can't, and them as they were."""
     kept, renamings = list[Step](), list[EachItem]()
     for place, step in enumerate(steps):
@@ -185,7 +348,12 @@ def _columns_to_batcher(parser: Parser, steps: list[Step]) -> tuple[FastPath | s
             parser = padded
         else:
             return f"{verb.name} takes one sample at a time", steps
-    return "there is no batched", steps
+    # Columns have no key or URL to rename.
+    renames = [v for v in renamings if isinstance(v, Rename) and "__" not in repr(v.names)]
+    if not ends_in_columns or len(renames) < len(renamings):
+        return "there is no batched", steps
+    kept += [Step(RenamedColumns(verb), "rename", gives_columns=True) for verb in renames]
+    return FastPath(parser, _HEAVY_ROWS if parser.heavy else 1), kept
 
 
 def _decode_after_batching(steps: list[Step]) -> list[Step]:

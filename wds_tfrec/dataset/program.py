@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..features import Parser
 from ..stages.tally import is_strict
-from ..verbs.base import Verb
+from ..verbs.base import Consumer, Node, Stream, Verb
 from ..verbs.batched import Batched
+from ..verbs.counted import Counted
 from ..verbs.repeat import Repeat
 from ..verbs.shuffle import Shuffle
 from ..verbs.with_epoch import WithEpoch
@@ -27,12 +29,40 @@ class FastPath(NamedTuple):
     batch: int
 
 
+def with_nodes(stream: Stream, steps: Iterable[Step], consumer: Consumer) -> Stream:
+    for verb, label, gives_columns, carries_mask in steps:
+        stream = Node(verb, label, stream, consumer, gives_columns, carries_mask)
+    return stream
+
+
+class Head(NamedTuple):
+    """The steps up to `counted`. They run on one block of records at a time."""
+
+    steps: tuple[Step, ...]
+    fast: FastPath | str
+    mark: Counted
+    made_by: str  # its verbs, for the file of counts
+    gives_columns: bool
+    least_items: int  # that a block must give
+    runs_user_code: bool
+    drops: bool
+    follows_shuffle: bool  # whether the window's size was written for records
+
+
+class Member(NamedTuple):
+    name: str | int
+    program: Program
+
+
 @dataclass(frozen=True)
 class Program:
     """The steps that will run, and all that others need to know of them, for any layout."""
 
     recipe: Recipe
+    head: Head | None
+    members: tuple[Member, ...]  # the sources of a mix
     window: Shuffle | None  # the shuffle that the source does
+    buffer: Shuffle | None  # that one, or else a later one that the source should feed well
     steps: tuple[Step, ...]
     described: tuple[str, ...]  # each verb after the window, for saved states
     shuffles_shards: bool
@@ -48,6 +78,38 @@ class Program:
     keeps_order: bool  # whether the rows of the steps are the source's, in its order
     collates_last: bool  # whether our collation makes each item, and no user's code follows
     obstacle_to_resuming: str
+    obstacle_to_fast_path: str
+    can_continue: bool  # whether an epoch takes a known number of the source's items
+    makes_uncounted_items: bool
+    batches_as_they_come: bool  # whether no step ahead of the batcher changes an item's keys
+    row_tokens: int  # the slots of each row, if the items are those of `pack`
+
+    def for_the_rest(self, steps_taken: int, was_begun: bool, continues: bool) -> Program:
+        """For what earlier layouts have left of an epoch, which the plan gives as one lap."""
+        steps, repeat, epoch = list(self.steps), self.repeat, self.epoch
+        if repeat and (continues or (was_begun and repeat.times)):
+            repeat = replace(repeat, times=1)
+            steps[self.repeat_place] = steps[self.repeat_place]._replace(verb=repeat)
+        if epoch:
+            each = self.batch if self.epoch_place < self.batcher_place else 1
+            epoch = replace(epoch, quota=epoch.quota - steps_taken * each)
+            steps[self.epoch_place] = steps[self.epoch_place]._replace(verb=epoch)
+        return replace(self, steps=tuple(steps), repeat=repeat, epoch=epoch)
+
+    @property
+    def epoch_rows(self) -> int:
+        """The rows that `with_epoch` asks of a rank."""
+        assert self.epoch
+        return self.epoch.quota * (self.batch if self.batcher_place < self.epoch_place else 1)
+
+    @property
+    def times(self) -> int | None:
+        """How often it goes over the data, or None for ever."""
+        return self.repeat.times if self.repeat else 1
+
+    @property
+    def repeat_label(self) -> str:
+        return self.steps[self.repeat_place].label if self.repeat else ""
 
     @property
     def batch(self) -> int:
@@ -80,12 +142,16 @@ class Program:
     def may_drop(self) -> bool:
         """Whether losing samples is part of the design; a `map` that returns None is not."""
         drops = any(step.verb.traits.drops for step in self.steps)
+        if self.members:
+            return drops or any(member.program.may_drop for member in self.members)
         return drops or not is_strict(self.recipe.handler)
 
     @property
     def runs_user_code(self) -> bool:
+        """Outside a counted head, which has seeds of its own."""
         in_verbs = any(step.verb.traits.runs_user_code for step in self.steps)
-        return in_verbs or self.recipe.parser_is_user_code
+        in_members = any(member.program.runs_user_code for member in self.members)
+        return in_verbs or in_members or (self.recipe.parser_is_user_code and not self.head)
 
     @property
     def reorders(self) -> bool:
@@ -101,6 +167,8 @@ class Program:
             "" if recipe.equal_steps else "unequal",
             "" if recipe.selected is None else "shard_selection",
             "shard_shuffle" if recipe.shard_shuffle else "",
+            "mix" if self.members else "",
+            f"counted({self.head.made_by})" if self.head else "",
             self.window.describe() if self.window else "",
             "parse" if version > 1 else "",
             *self.described,

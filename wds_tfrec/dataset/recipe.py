@@ -31,6 +31,8 @@ class Recipe:
     selected: tuple[int, ...] | None = None  # what shard_selection chose
     shard_shuffle: Hook | None = None
     verbs: tuple[Verb, ...] = ()
+    members: tuple[tuple[str | int, Recipe], ...] = ()  # of a mix, whose catalog has all shards
+    weights: tuple[float, ...] | None = None
 
     @property
     def has_hook(self) -> bool:
@@ -38,7 +40,10 @@ class Recipe:
 
     @property
     def can_count(self) -> bool:
-        return self.catalog.has_counts or (self.catalog.is_local and not self.has_hook)
+        is_counted = any(verb.count_file for verb in self.verbs)
+        return (
+            is_counted or self.catalog.has_counts or (self.catalog.is_local and not self.has_hook)
+        )
 
     @property
     def by_records(self) -> bool:

@@ -1,67 +1,102 @@
-"""A consumer's encoded records, in the planned order."""
+"""Encoded records, as a plan names them."""
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import count
 
-import numpy as np
-
+from ..errors import CountError
 from ..format import Records
-from ..plan.order import UNCOUNTED, Order, Visit, size
+from ..plan.blocks import Window
 from ..plan.position import Lap
+from ..plan.runs import UNCOUNTED, Visit
 from ..reading.shards import Piece, ShardReader
-from ..stages.feeds import BlockFeed, discard
+from ..reading.windows import Task, WindowReader
+from ..stages.tally import Handler
 from ..verbs.base import Consumer
-from .schedule import Schedule
+from .reading_ahead import done_in_order
+from .recipe import Recipe
 
-_PIECE_BYTES = 1 << 20
+
+def goes_on_after(error: Exception, consumer: Consumer, handler: Handler) -> bool:
+    goes_on = consumer.tally.handle(handler, error)
+    if not goes_on:
+        consumer.stopped.add("source")
+    return goes_on
 
 
-class RecordStream:
-    """Reads, interleaves and shuffles. With counts, it starts anywhere at the cost of a window."""
+class RecordSupply:
+    """The `Supply` of a source whose items are its records."""
 
-    def __init__(self, schedule: Schedule, consumer: Consumer) -> None:
-        self._schedule, self._consumer, self._tally = schedule, consumer, consumer.tally
-        recipe = schedule.recipe
-        limit = recipe.max_record_size
-        self._reader = ShardReader(recipe.catalog, verify=recipe.verify, max_record_size=limit)
+    def __init__(
+        self, recipe: Recipe, consumer: Consumer, first_shard: int, most_bytes_ahead: int
+    ) -> None:
+        self._recipe, self._consumer, self._tally = recipe, consumer, consumer.tally
+        self._reader = ShardReader(
+            recipe.catalog,
+            verify=recipe.verify,
+            max_record_size=recipe.max_record_size,
+            first_shard=first_shard,
+        )
+        self._most_bytes_ahead = most_bytes_ahead
+        self.begun = set[int]()
+
+    def concat(self, parts: list[Records]) -> Records:
+        return Records.concat(parts)
 
     def close(self) -> None:
         self._reader.close()
 
-    def open(self, lap: Lap, skip: int) -> tuple[int, BlockFeed]:
-        """How many records were skipped, and the others."""
-        order, shuffle = self._schedule.sharing.order(lap), self._schedule.program.window
-        total, start, max_bytes = size(order.visits), 0, shuffle.max_bytes if shuffle else None
-        self._tally.skips_in_lap = 0
-        if self._schedule.counts is not None:
-            if skip and skip >= total:
-                return total, BlockFeed(iter(()), Records.concat)
-            if not max_bytes:
-                start = skip - skip % order.window
-        blocks = self._tally.timed("read", self._interleaved(order, lap, start, total))
-        if order.window > 1 or shuffle:
-            blocks = self._tally.timed("shuffle", _shuffled(blocks, order, start, max_bytes))
-        feed = BlockFeed(blocks, Records.concat)
-        return start + discard(feed, skip - start), feed
+    def lanes(
+        self, lanes: list[list[Visit]], share: int, lap: Lap, stop: Callable[[int], None]
+    ) -> list[Iterator[Records]]:
+        def noted(blocks: Iterator[Records]) -> Iterator[Records]:
+            for records in blocks:
+                self.begun.update(records[:1].places()[:, 0].tolist())
+                yield records
+
+        self._reader.lanes, streams = len(lanes), []
+        for number, visits in enumerate(lanes):
+            pieces = self._reader.lane(visits, min(share, UNCOUNTED))
+            pieces = self._consumer.pool.ahead(pieces, lambda: self._reader.inflates)
+            streams.append(noted(self._checked(pieces, lap, partial(stop, number))))
+        return streams
+
+    def windows(self, windows: Iterator[Window], lap: Lap) -> Iterator[Records | Window]:
+        recipe, stops, reported = self._recipe, list[None](), set[tuple[type, object]]()
+        reader = WindowReader(
+            recipe.catalog, self._reader, verify=recipe.verify, max_size=recipe.max_record_size
+        )
+
+        def is_news(piece: Piece) -> bool:
+            """A missing or cut shard fails in each of its blocks, and is one fault."""
+            if not isinstance(piece, (OSError, CountError)):
+                return True
+            fault = type(piece), getattr(piece, "url", None) or str(piece)
+            was_reported = fault in reported
+            reported.add(fault)
+            return not was_reported
+
+        def tasks(window: Window) -> Iterator[Task]:
+            return reader.tasks(window.runs)
+
+        pool, is_remote = self._consumer.pool, not recipe.catalog.is_local
+        for window, done in done_in_order(windows, tasks, pool, self._most_bytes_ahead, is_remote):
+            if done is not None and not stops:
+                yield from self._checked(filter(is_news, done), lap, lambda: stops.append(None))
+            if done is None or stops:
+                yield window
+            if stops:
+                return
 
     def check_ends(self, visits: list[Visit]) -> None:
         """Holds shards that no one reads to their end against their counts."""
-        ends = [Visit(shard, numbers[len(numbers) :]) for shard, numbers in visits]
+        ends = [visit._replace(numbers=visit.numbers[len(visit.numbers) :]) for visit in visits]
         for _ in self._checked(self._reader.lane(ends, UNCOUNTED), Lap(), lambda: None):
             pass
 
-    def goes_on_after(self, error: Exception) -> bool:
-        goes_on = self._tally.handle(self._schedule.recipe.handler, error)
-        if not goes_on:
-            self._consumer.stopped.add("source")
-        return goes_on
-
     def _checked(
-        self, pieces: Iterator[Piece], lap: Lap, stop: Callable[[], None]
+        self, pieces: Iterable[Piece], lap: Lap, stop: Callable[[], None]
     ) -> Iterator[Records]:
         counts = self._tally.counts
         for piece in pieces:
@@ -73,64 +108,5 @@ class RecordStream:
                 counts["records"] += len(piece)
                 counts["bytes"] += piece.nbytes
                 yield piece
-            elif not self.goes_on_after(piece):
+            elif not goes_on_after(piece, self._consumer, self._recipe.handler):
                 return stop()
-
-    def _interleaved(self, order: Order, lap: Lap, start: int, total: int) -> Iterator[Records]:
-        lanes: dict[int, BlockFeed] = {}
-        stopped: set[int] = set()  # lanes in which the handler asked to end the stream
-        planned = order.lanes_from(start)
-        self._reader.lanes = len(planned)
-        for number, visits in enumerate(planned):
-            pieces = self._reader.lane(visits, min(total, UNCOUNTED))
-            pieces = self._consumer.pool.ahead(pieces, lambda: self._reader.inflates)
-            lanes[number] = BlockFeed(
-                self._checked(pieces, lap, partial(stopped.add, number)), Records.concat
-            )
-        while lanes := {n: lane for n, lane in lanes.items() if lane.ready() or n in stopped}:
-            # As many rounds as the shortest block is long, so that each lane reads at most once.
-            rounds = min(lane.block_size for lane in lanes.values()) or 1
-            parts = [lane.take(rounds) for lane in lanes.values()]
-            if len(parts) == 1:
-                yield parts[0]
-            else:
-                sizes, turns = np.array([len(part) for part in parts]), np.arange(rounds)[:, None]
-                is_there = (turns < sizes).ravel()
-                if stopped:
-                    is_stop = (turns >= sizes) & [n in stopped for n in lanes]
-                    is_there &= np.cumsum(is_stop) == 0
-                places = (turns + (np.cumsum(sizes) - sizes)).ravel()
-                yield Records.concat(parts).take(places[is_there])
-            if stopped:
-                return
-
-
-def _shuffled(
-    blocks: Iterator[Records], order: Order, start: int, max_bytes: int | None
-) -> Iterator[Records]:
-    """Gives out one window in pieces while it fills the next, so memory stays at one window."""
-    feed = BlockFeed(blocks, Records.concat)
-    leaving: deque[Records] = deque()
-    for number in count(start // order.window):
-        parts, rows, nbytes = [], 0, 0
-        waiting_rows, waiting_bytes = sum(map(len, leaving)), sum(p.nbytes for p in leaving)
-        while rows < order.window and nbytes < (max_bytes or UNCOUNTED):
-            room = min(order.window - rows - waiting_rows, 1 if max_bytes else UNCOUNTED)
-            if leaving and (not room or nbytes + waiting_bytes >= (max_bytes or UNCOUNTED)):
-                waiting_rows -= len(leaving[0])
-                waiting_bytes -= leaving[0].nbytes
-                yield leaving.popleft()
-                continue
-            parts.append(feed.take(room))
-            if not len(parts[-1]):
-                break
-            rows += len(parts[-1])
-            nbytes += parts[-1].nbytes if max_bytes else 0
-        while leaving:
-            yield leaving.popleft()
-        if not rows:
-            return
-        window, places = Records.concat(parts), order.shuffled(number, rows)
-        piece = max(_PIECE_BYTES * rows // max(window.nbytes, 1), 1)
-        leaving.extend(window.take(places[at : at + piece]) for at in range(0, rows, piece))
-        del window

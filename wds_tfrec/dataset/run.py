@@ -6,15 +6,31 @@ import warnings
 from collections.abc import Callable, Iterator
 from itertools import count
 
+import numpy as np
+
 from ..errors import printable
 from ..plan.position import Lap
-from ..stages.origins import NO_ROWS, Item, digest, repeats_in, rows_in
+from ..plan.runs import visits_of
+from ..plan.seeds import derive
+from ..stages.origins import (
+    NO_ROWS,
+    SHARD,
+    SIZE,
+    Item,
+    Origin,
+    as_rows,
+    digest,
+    repeats_in,
+    rows_in,
+)
 from ..stages.randomness import seed_globals, snapshot
 from ..stages.tally import Tally
 from ..stages.threads import Pool
-from ..verbs.base import Consumer, Node, Stream
+from ..verbs.base import Consumer
+from .ordering import OrderedStream
+from .records import RecordSupply
 from .schedule import Schedule
-from .source import Source
+from .streams import build
 
 
 class Run:
@@ -31,7 +47,8 @@ class Run:
         self._schedule, self._layout = schedule, schedule.layout
         self.tally = Tally(warn, schedule.recipe.max_skips)
         self._pool = Pool(threads, depth)
-        self._sources: list[Source] = []
+        self._first_shards = np.array(schedule.first_shards if schedule.recipe.members else [])
+        self._sources: list[OrderedStream] = []
 
     def __iter__(self) -> Iterator[Item]:
         schedule, counts = self._schedule, self.tally.counts
@@ -47,6 +64,8 @@ class Run:
             counts.clear()
             counts["lost_in_replay"] = has_lost
             settled -= self._count_dropped_tail()
+            self._count_stretch()
+            has_contents = bool(schedule.program.row_tokens or schedule.recipe.members)
             needs_seeds = schedule.program.runs_user_code
             for step in count(skip):
                 if needs_seeds:
@@ -56,8 +75,13 @@ class Run:
                 repeats = repeats_in(item[0])
                 counts["repeats"] += repeats
                 settled += rows_in(item[0]) - repeats
+                if has_contents:
+                    self._count_contents(item[0])
                 self._consumer.progress += 1
                 yield item
+            if counts["cut_short"]:
+                for source in self._sources:
+                    source.warn_of_a_cut()
             self._count_unread(settled + self._removed())
             if not (skip or counts["records"] or counts["skips"]):
                 self._warn_if_empty()
@@ -69,17 +93,16 @@ class Run:
         self._close_sources()
         self.tally.counts.clear()
         schedule = self._schedule
-        names, seed_for = schedule.recipe.catalog.names, schedule.sharing.seed_for
-        consumer = Consumer(
-            self._layout, schedule.position, names, seed_for, self.tally, self._pool
+        names, position = schedule.recipe.catalog.names, schedule.position
+        self._consumer = Consumer(
+            self._layout, position, names, self._seed_for, self.tally, self._pool
         )
-        source = Source(schedule, consumer)
-        self._sources.append(source)
-        self._consumer = consumer
-        stream: Stream = source
-        for verb, label, gives_columns, carries_mask in schedule.steps(self._layout.worker):
-            stream = Node(verb, label, stream, consumer, gives_columns, carries_mask)
+        stream, self._sources = build(schedule, self._consumer)
         return stream.open(Lap(), skip)[1]
+
+    def _seed_for(self, lap: Lap, *purpose: object) -> int:
+        schedule = self._schedule
+        return derive(schedule.recipe.seed, schedule.position.epoch, lap.path, *purpose)
 
     def _verified(self, skip: int) -> Iterator[Item]:
         """Makes the last item once more, to see that the replay has led to the same one."""
@@ -117,8 +140,7 @@ class Run:
 
     def _seed_step(self, step: int) -> None:
         earlier, layout = len(self._schedule.position.earlier), self._layout
-        seed_for = self._schedule.sharing.seed_for
-        seed_globals(seed_for(Lap(), "step", earlier, layout.rank, layout.worker, step))
+        seed_globals(self._seed_for(Lap(), "step", earlier, layout.rank, layout.worker, step))
 
     def _removed(self) -> int:
         return sum(self.tally.counts[reason] for reason in ("filtered", "lost", "dropped"))
@@ -128,7 +150,7 @@ class Run:
         schedule, program, layout = self._schedule, self._schedule.program, self._layout
         if not schedule.is_equal_by_counts(layout.ranks):
             return 0
-        partition = schedule.sharing.partition
+        partition = schedule.partition
         if partition.dropped and not partition.steps(0):
             self.tally.warn(
                 f"{partition.records} records don't fill one batch on each of {layout.ranks} "
@@ -136,13 +158,33 @@ class Run:
             )
         if layout.rank or layout.worker or not (partition.dropped and schedule.recipe.by_records):
             return 0
-        if not program.shuffles_shards:  # or the same tail would hide a wrong count for ever
-            line = schedule.sharing.line(Lap())
-            tail = line.between(max(line.records - partition.dropped, 0), line.records)
-            self._sources[0].records.check_ends(tail)
+        supply, size = self._sources[0].supply, schedule.stretch
+        if isinstance(supply, RecordSupply) and not (program.shuffles_shards or program.members):
+            # Or the same tail would hide a wrong count for ever.
+            tail = schedule.sharings[0].line(Lap())(max(size - partition.dropped, 0), size)
+            supply.check_ends(visits_of(tail))
         times = program.repeat.times if program.repeat and program.repeat.times else 1
         self.tally.counts["dropped"] += partition.dropped * times // program.rounds
         return partition.dropped * times // program.rounds
+
+    def _count_stretch(self) -> None:
+        """The first consumer reports how far a short epoch is from the passes that were written."""
+        schedule, layout, times = self._schedule, self._layout, self._schedule.written_times
+        is_first = not (layout.rank or layout.worker or schedule.position.earlier)
+        if is_first and schedule.continues and times and schedule.recipe.weights is None:
+            surplus = schedule.total * times - schedule.stretch
+            self.tally.counts.update(dropped=max(surplus, 0), repeats=max(-surplus, 0))
+
+    def _count_contents(self, origin: Origin) -> None:
+        """What a delivered item holds of each source, and of real tokens."""
+        rows, counts = as_rows(origin), self.tally.counts
+        if slots := self._schedule.program.row_tokens:
+            counts["tokens"] += int(rows[:, SIZE].sum())
+            counts["slots"] += slots * len(rows)
+        if len(self._first_shards):
+            sources = np.searchsorted(self._first_shards, rows[:, SHARD], side="right")
+            for source, items in enumerate(np.bincount(sources).tolist()[1:]):
+                counts[f"source {source}"] += items
 
     def _count_unread(self, settled: int) -> None:
         """The rest of the share, if a quota or a handler has ended the stream before it."""
@@ -154,11 +196,11 @@ class Run:
 
     def _warn_if_empty(self) -> None:
         """This consumer has read nothing, which is normal where others have."""
-        counts = self._schedule.counts
-        if self._layout.consumers == 1 if counts is None else not counts.any():
+        schedule = self._schedule
+        if not schedule.total if schedule.is_counted else self._layout.consumers == 1:
             first = printable(self._schedule.recipe.catalog.names[0])
             self.tally.warn(f"The dataset has no records: its shards, such as {first}, are empty.")
 
     def _close_sources(self) -> None:
         while self._sources:
-            self._sources.pop().records.close()
+            self._sources.pop().supply.close()

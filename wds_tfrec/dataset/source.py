@@ -1,9 +1,9 @@
-"""The head of every chain, which parses."""
+"""The start of every chain, which parses."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any
 
@@ -16,34 +16,44 @@ from ..plan.seeds import record_seeds
 from ..reading.samples import parse_failure, sample_of
 from ..stages.columns import Columns
 from ..stages.feeds import BlockFeed
-from ..stages.origins import NUMBER, SHARD, Item, origins_of
+from ..stages.origins import NUMBER, PASS, SHARD, Item, origins_of, seeds_of
 from ..stages.tally import is_strict
+from ..stages.threads import MOST_BYTES_AHEAD
 from ..verbs.base import Consumer, Opened, replayed
 from .program import FastPath
-from .records import RecordStream
-from .schedule import Schedule
+from .recipe import Recipe
+from .records import goes_on_after
 
-_TASK_BYTES = 2 << 20
+_TASK_BYTES, _LEAST_TASK = 2 << 20, 32 << 10
 _MAX_TASK_BATCHES, _MAX_TASK_RECORDS = 16, 4096
 
 
 class Source:
     """The stream of a consumer's samples or, on the fast path, of their columns."""
 
-    def __init__(self, schedule: Schedule, consumer: Consumer) -> None:
-        self._recipe, self._fast, self._consumer = schedule.recipe, schedule.program.fast, consumer
-        self.records = RecordStream(schedule, consumer)
-        self.gives_columns = isinstance(self._fast, FastPath)
-        self.must_replay = consumer.position.may_have_dropped and not is_strict(
-            self._recipe.handler
-        )
+    def __init__(
+        self,
+        recipe: Recipe,
+        fast: FastPath | str,
+        open_records: Callable[[Lap, int], tuple[int, BlockFeed]],
+        consumer: Consumer,
+        *,
+        first_rows: int = 0,  # to parse at once, if not a batch
+        share: float = 1,  # of a mix
+        bytes_ahead: int = MOST_BYTES_AHEAD,
+    ) -> None:
+        self._recipe, self._fast, self._consumer = recipe, fast, consumer
+        self._open_records, self._first_rows = open_records, first_rows
+        self._task_bytes, self._bytes_ahead = max(_TASK_BYTES * share, _LEAST_TASK), bytes_ahead
+        self.gives_columns = isinstance(fast, FastPath)
+        self.must_replay = consumer.position.may_have_dropped and not is_strict(recipe.handler)
         self._rows = 0  # given out as columns, over all laps
         self._parsed_row_bytes = math.inf  # padding and defaults may make it far more than stored
 
     def open(self, lap: Lap, skip: int) -> Opened:
         if skip and self.must_replay:
             return replayed(self, self._consumer, lap, skip)
-        skipped, feed = self.records.open(lap, skip)
+        skipped, feed = self._open_records(lap, skip)
         parsed: Iterator[Any] = (
             self._columns(feed, lap, self._fast)
             if isinstance(self._fast, FastPath)
@@ -63,7 +73,7 @@ class Source:
         groups: Iterator[Iterable[Item]] = map(parse, feed.rest())
         if parser.heavy and pool:
             few = (r[at : at + 4] for r in feed.rest() for at in range(0, len(r), 4))
-            groups = pool.map(lambda records: list(parse(records)), few)
+            groups = pool.map(lambda records: list(parse(records)), few, self._bytes_ahead)
         for origin, sample in chain.from_iterable(groups):
             if not isinstance(sample, DataError):
                 yield origin, sample
@@ -75,13 +85,13 @@ class Source:
         parser, batch = fast
 
         def inputs() -> Iterator[Records]:
-            wanted = batch - self._rows % batch
+            wanted = self._first_rows or batch - self._rows % batch
             most = _MAX_TASK_BATCHES if batch > 1 else _MAX_TASK_RECORDS
             while len(records := feed.take(wanted)):
                 yield records
                 # Small batches are parsed several at once, and `batched` slices them apart.
                 cost = max(records.nbytes / len(records), self._parsed_row_bytes / 2, 1)
-                together = 1 if parser.heavy else int(_TASK_BYTES / (batch * cost))
+                together = 1 if parser.heavy else int(self._task_bytes / (batch * cost))
                 wanted = batch * min(max(together, 1), most)
 
         def parse(records: Records) -> Iterator[Columns | DataError]:
@@ -99,7 +109,8 @@ class Source:
                     if len(half):
                         yield from parse(half)
 
-        for blocks in self._consumer.pool.map(lambda records: list(parse(records)), inputs()):
+        pool = self._consumer.pool
+        for blocks in pool.map(lambda records: list(parse(records)), inputs(), self._bytes_ahead):
             for block in blocks:
                 if not isinstance(block, DataError):
                     self._rows += len(block)
@@ -110,8 +121,10 @@ class Source:
 
     def _seeds(self, lap: Lap, origins: np.ndarray) -> np.ndarray:
         seed = self._consumer.seed_for(lap, "record")
-        return record_seeds(seed, origins[:, SHARD], origins[:, NUMBER])
+        seeds = record_seeds(seed, origins[:, SHARD], origins[:, NUMBER])
+        is_own_pass = origins[:, PASS] == lap.number  # one lap may hold a record in many
+        return seeds if is_own_pass.all() else np.where(is_own_pass, seeds, seeds_of(seed, origins))
 
     def _goes_on_after(self, error: DataError, lap: Lap) -> bool:
         self._consumer.tally.counts["lost"] += not lap.is_spare
-        return self.records.goes_on_after(error)
+        return goes_on_after(error, self._consumer, self._recipe.handler)

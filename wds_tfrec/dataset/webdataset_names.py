@@ -98,7 +98,6 @@ class WebDatasetNames(IterableDataset[Any]):
         'Use .map(f) with a function that logs sample["__key__"] and returns the sample, or '
         "wds_tfrec.check_uniqueness to compare what the ranks get."
     )
-    slice = _Absent("Use .with_epoch(n), or itertools.islice on the loader.")
     xdecode = _Absent("Use .decode(...), or .map_dict(key=function) for a decoder of your own.")
 
     @abstractmethod

@@ -47,6 +47,16 @@ def split_frames(
 ) -> Records:
     """The whole, sound frames that `data` starts with."""
 
+def read_runs(
+    paths: tuple[bytes, ...], requests: np.ndarray, max_size: int, verify: bool, /
+) -> tuple[Records, np.ndarray]:
+    """The records of the first requests that go as expected, and the offset at which each ended.
+
+    A request is a row of int64: the place of its path; the shard, number and offset of a record;
+    how many to skip from there, and then to read; a guess of the bytes of both; and the offset at
+    which they must end, or -1 for any, or -2 for the end of the file.
+    """
+
 def walk_frames(data: memoryview, limit: int, max_size: int) -> np.ndarray:
     """The starts of the whole frames with sound lengths that `data` starts with, and their end."""
 

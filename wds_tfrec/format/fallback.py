@@ -87,6 +87,13 @@ def split_frames(
     return Records(payloads, shard, number, offset)
 
 
+def read_runs(
+    paths: tuple[bytes, ...], requests: np.ndarray, max_size: int, verify: bool
+) -> tuple[Records, np.ndarray]:
+    """It may always leave a run to the reader, and without C nothing is gained by trying."""
+    return Records([]), np.empty(0, np.int64)
+
+
 def find_frame(data: memoryview) -> int:
     # Twelve zeros are no header, and passing over them here keeps zero-filled holes quick.
     for match in re.finditer(rb"(?s)(?=.{5}\0{3}.{4})(?!\0{12})", data):

@@ -126,7 +126,7 @@ class Loader:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Makes the next pass continue exactly, or raises ValueError with the reason."""
-        position = state.load(self._recipe(), self._layout(), state_dict)
+        position = state.load(self._recipe(), self._layout(), state_dict, self._warn)
         self._end_pass()
         self._seen_set_epoch_calls = self._set_epoch_calls()  # the state overrules them
         self._progress.move_to(position)
@@ -134,7 +134,14 @@ class Loader:
 
     def stats(self) -> dict[str, Any]:
         """This rank's counters and times, for the pass in progress or the last one."""
-        return self._progress.stats()
+        stats = self._progress.stats()
+        if (recipe := self._recipe()) and recipe.members:
+            passes = state.passes_reached(recipe, self._layout(), self._progress.last_pass)
+            stats["sources"] = {
+                name: {"items": self._progress.total(f"source {source}"), "passes": passes[source]}
+                for source, (name, _) in enumerate(recipe.members)
+            }
+        return stats
 
     def __len__(self) -> int:
         """The batches of a whole epoch."""
@@ -201,8 +208,9 @@ class Loader:
         if recipe := self._recipe():
             schedule = Schedule(recipe, layout, position)
             schedule.check()
-            _ = schedule.counts  # once here, and not in every worker
-            recipe.catalog.storage.preload(recipe.catalog.urls[0])
+            for stock in schedule.stocks:  # once here, and not in every worker
+                _ = schedule.is_counted and stock.counts, stock.blocks
+                stock.recipe.catalog.storage.preload(stock.recipe.catalog.urls[0])
         with closing(with_last_marked(self._from_workers(layout))) as parcels:
             if self.device and self._is_xla:
                 options = self._xla_options

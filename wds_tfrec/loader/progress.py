@@ -43,6 +43,11 @@ class Progress:
             last=tuple(last.get(w, 0) for w in range(self._workers)) if is_whole else (),
         )
 
+    @property
+    def last_pass(self) -> Position:
+        """As far as the pass in progress or the last one has got."""
+        return replace(self._pass_start, received=tuple(self._pass_received))
+
     def begin_pass(self) -> int:
         """Returns how many batches an abandoned pass had delivered."""
         abandoned = sum(self._received) - sum(self.start.received)
@@ -75,10 +80,12 @@ class Progress:
         seconds: Counter[str] = Counter()
         for note in self._latest.values():
             seconds.update(note.seconds)
-        elapsed = self._last_arrival - self._began
+        elapsed, slots = self._last_arrival - self._began, self.total("slots")
         return {
             "batches": self._batches,
             **{counter: self.total(counter) for counter in COUNTERS},
+            "skips": self.total("skips") + self.total("counted_skips"),
+            **({"token_share": self.total("tokens") / slots} if slots else {}),
             "stage_seconds": dict(seconds),
             "wait_seconds": self._waited,
             "wait_share": min(self._waited / elapsed, 1.0) if elapsed else 0.0,
@@ -86,5 +93,6 @@ class Progress:
 
     def _reset_stats(self) -> None:
         self._latest: dict[int, Note] = {}
+        self._pass_start, self._pass_received = self.start, self._received
         self._batches, self._waited = 0, 0.0
         self._began = self._last_arrival = perf_counter()

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from ..dataset.compiler import compile_recipe
-from ..dataset.program import Program
 from ..dataset.recipe import Recipe
 from ..dataset.schedule import Schedule
-from ..plan.position import EarlierLayout, Lap, Position
+from ..dataset.stock import Stock
+from ..plan.legs import Leg, Place, Trail
+from ..plan.position import EarlierLayout, Position
 from ..plan.seeds import derive
-from ..plan.steps import Layout, dealt
+from ..plan.steps import Layout, ceil_div, dealt
+from .trails import leg_from_json, leg_to_json, trail_from_json, trail_to_json
 
 VERSION = 2
 _FIELDS = {"data", "seed", "order", "selection", "epoch", "rank", "ranks", "received", "earlier"}
 _FIELDS |= {"dropped", "map_dropped", "last"}
 MAX_EARLIER_LAYOUTS = 200  # each one is planned again on a resume, recursively
+_NEW_PASS = "Since this state was saved, {}. So it starts a new pass, without the rest of the last."
 
 
 def obstacle_to_resuming(recipe: Recipe | None, position: Position) -> str:
@@ -43,7 +46,7 @@ def save(recipe: Recipe | None, layout: Layout, position: Position) -> dict[str,
     return {
         "version": VERSION,
         "data": recipe and _describe_data(recipe),
-        "seed": recipe and recipe.seed,
+        "seed": recipe and _describe_seed(recipe),
         "order": program and program.describe_order(VERSION),
         "released_order": position.is_released_order,
         "epoch": position.epoch,
@@ -56,28 +59,54 @@ def save(recipe: Recipe | None, layout: Layout, position: Position) -> dict[str,
         "last": list(position.last) if replay_may_differ else [],
         "last_rank": layout.rank if replay_may_differ else None,
         "selection": recipe and _describe_selection(recipe),
+        "plan": schedule and _describe_plan(schedule),
     }
 
 
-def load(recipe: Recipe | None, layout: Layout, state: Mapping[str, Any]) -> Position:
+def passes_reached(recipe: Recipe, layout: Layout, position: Position) -> list[float]:
+    """How far all ranks together have got through each source of a mix."""
+    schedule = Schedule(recipe, layout, position)
+    trail, names = schedule.trail, [stock.key for stock in schedule.stocks]
+    if schedule.leg and any(position.received):
+        trail = trail.after(schedule.leg._replace(received=position.received), names)
+    return [trail.places[name].done / (trail.places[name].size or 1) for name in names]
+
+
+def load(
+    recipe: Recipe | None, layout: Layout, state: Mapping[str, Any], warn: Callable[[str], None]
+) -> Position:
     _check_form(state)
     _must_match("data", state["data"], recipe and _describe_data(recipe))
-    _must_match("seed", state["seed"], recipe and recipe.seed)
+    _must_match("seed", state["seed"], recipe and _describe_seed(recipe))
     start = Position(state["epoch"], bool(state.get("released_order", True)))
     received = tuple(state["received"])
     earlier = tuple(EarlierLayout(*part) for part in state["earlier"])
+    plan = _read_plan(state["plan"]) if state.get("plan") else None
     if not (earlier or any(received)):
-        return start
+        if recipe is None or plan is None:
+            return start
+        return _at_start_of_epoch(Schedule(recipe, layout, start), plan.trail, warn)
     if obstacle := obstacle_to_resuming(recipe, replace(start, received=(1,))):
         _refuse(obstacle)
     assert recipe is not None
     saved = Layout(state["rank"] or 0, state["ranks"], 0, len(received))
-    old = Schedule(recipe, saved, start)
-    program = old.program
+    program = compile_recipe(recipe, start.is_released_order)
     _must_match("chain", state["order"], program.describe_order(state["version"]))
+    if plan:
+        start = replace(start, earlier=earlier, trail=plan.trail)
+    else:
+        for ranks, workers, steps in earlier:  # version 1 says no more of them than this
+            each = tuple(dealt(steps, worker, workers) for worker in range(workers))
+            start = _after(
+                _plan_of(Schedule(recipe, Layout(0, ranks, 0, workers), start)), start, each
+            )
+    old = Schedule(recipe, saved, start)
+    if plan:
+        _check_sources(old, plan.trail, _refuse)
+    is_same_mix = not (plan and recipe.members) or _plan_of(old)[1:] == plan[1:]
 
     is_fixed = saved.ranks == 1 or old.has_fixed_quotas
-    if (saved.ranks, saved.workers) == (layout.ranks, layout.workers):
+    if is_same_mix and (saved.ranks, saved.workers) == (layout.ranks, layout.workers):
         is_own = state["rank"] == layout.rank
         if not (is_own or is_fixed):
             _refuse(
@@ -90,7 +119,6 @@ def load(recipe: Recipe | None, layout: Layout, state: Mapping[str, Any]) -> Pos
             _refuse("a handler had skipped records, and this chain has no such handler")
         return replace(
             start,
-            earlier=earlier,
             received=received,
             dropped=state["dropped"],
             map_dropped=state["map_dropped"],
@@ -100,20 +128,22 @@ def load(recipe: Recipe | None, layout: Layout, state: Mapping[str, Any]) -> Pos
             else (),
         )
 
-    if obstacle := _obstacle_to_another_layout(program, state, is_fixed):
+    if obstacle := _obstacle_to_another_layout(old, state, is_fixed):
+        change = "other weights or sources"
+        if is_same_mix:
+            change = (
+                f"{saved.ranks} ranks x {saved.workers} workers, there are now {layout.ranks} x "
+                f"{layout.workers}"
+            )
         _refuse(
-            f"it was saved with {saved.ranks} ranks x {saved.workers} workers, there are now "
-            f"{layout.ranks} x {layout.workers}, and {obstacle}. Use the saved layout, or a state "
-            "from the end of an epoch"
+            f"it was saved with {change}, and {obstacle}. Use the saved "
+            f"{'layout' if is_same_mix else 'mix'}, or a state from the end of an epoch"
         )
-    steps = sum(received)
-    if received != tuple(dealt(steps, w, saved.workers) for w in range(saved.workers)):
-        _refuse(f"its workers did not deliver in turn ({received}), so it needs the saved layout")
-    position = replace(start, earlier=(*earlier, EarlierLayout(saved.ranks, saved.workers, steps)))
+    position = _after(plan or _plan_of(old), start, received)
     new = Schedule(recipe, layout, position)
-    left = new.sharing.line(Lap()).records
+    left = new.stretch
     try:
-        new.partition_of(left, layout.ranks, layout.workers)
+        _ = new.partition
     except ValueError:
         _refuse(
             f"the {left} records left in its epoch can't give {layout.ranks} ranks equal steps. "
@@ -122,15 +152,93 @@ def load(recipe: Recipe | None, layout: Layout, state: Mapping[str, Any]) -> Pos
     return position
 
 
-def _obstacle_to_another_layout(program: Program, state: Mapping[str, Any], is_fixed: bool) -> str:
+class _Plan(NamedTuple):
+    """The leg that was under way, in full, since the next run may have other weights or sources."""
+
+    trail: Trail
+    leg: Leg
+    names: list[str]
+
+
+def _plan_of(schedule: Schedule) -> _Plan:
+    schedule = Schedule(schedule.recipe, schedule.layout, schedule.position, must_count=True)
+    assert schedule.leg
+    return _Plan(schedule.trail, schedule.leg, [stock.key for stock in schedule.stocks])
+
+
+def _describe_plan(schedule: Schedule) -> dict[str, Any] | None:
+    """None where the other fields say all, so that saving a state starts no count."""
+    position, (first, *_) = schedule.position, schedule.stocks
+    is_under_way = any(position.received) and (first.program.head or first.blocks)
+    if not (schedule.continues or schedule.recipe.members or position.earlier or is_under_way):
+        return None
+    if not schedule.recipe.by_records:
+        return None
+    trail, leg, names = _plan_of(schedule)
+    return {"leg": leg_to_json(leg), "sources": names, **trail_to_json(trail)}
+
+
+def _read_plan(plan: Any) -> _Plan:
+    try:
+        found = _Plan(trail_from_json(plan), leg_from_json(plan["leg"]), list(plan["sources"]))
+        if len(found.names) != len(found.leg.weights) or set(found.names) - set(found.trail.places):
+            raise ValueError("its sources don't fit its weights")
+    except (TypeError, ValueError, LookupError, AttributeError) as error:
+        _refuse(f"its plan is damaged ({type(error).__name__}: {error})")
+    return found
+
+
+def _after(plan: _Plan, start: Position, received: tuple[int, ...]) -> Position:
+    """Where a job stands once this leg has ended early."""
+    cut = plan.leg.partition
+    earlier = (*start.earlier, EarlierLayout(cut.ranks, cut.workers, sum(received)))
+    trail = plan.trail.after(plan.leg._replace(received=received), plan.names)
+    return replace(start, earlier=earlier, trail=trail)
+
+
+def _at_start_of_epoch(fresh: Schedule, trail: Trail, warn: Callable[[str], None]) -> Position:
+    """Any chain may follow here. It goes on along each line that is still the same."""
+    position = replace(fresh.position, trail=trail if trail.continues else None)
+    schedule = Schedule(fresh.recipe, fresh.layout, position)
+    if not (trail.continues and schedule.continues):
+        if fresh.recipe.members:
+            _check_sources(fresh, trail, lambda change: None)
+        return fresh.position
+    places = dict(trail.places)
+    for stock in _check_sources(schedule, trail, lambda change: warn(_NEW_PASS.format(change))):
+        old = places[stock.key]
+        start = ceil_div(old.done, old.size or 1) * stock.size
+        places[stock.key] = Place(stock.data, stock.line, stock.size, done=start, start=start)
+    return replace(position, trail=trail._replace(places=places))
+
+
+def _check_sources(schedule: Schedule, trail: Trail, report: Callable[[str], None]) -> list[Stock]:
+    """Refuses other data under a known name. Reports and returns the sources in another order."""
+    changed = []
+    for stock in schedule.stocks:
+        name = f"the source {stock.name!r}" if schedule.recipe.members else "the dataset"
+        if (place := trail.places.get(stock.key)) is None:
+            continue
+        if place.data != stock.data:
+            _refuse(f"{name} has other data or another seed now. A new source needs a new name")
+        if place.line != stock.line:
+            report(f"the counts, the offsets or the shuffle of {name} have changed")
+            changed.append(stock)
+    return changed
+
+
+def _obstacle_to_another_layout(old: Schedule, state: Mapping[str, Any], is_fixed: bool) -> str:
+    program = old.program
     if not program.recipe.by_records:
         return "the data is split by shards, not by records"
     if not is_fixed:
         return "the ranks' steps were not equal"
-    if not program.keeps_order or program.epoch or program.repeat:
-        return f"the chain ({state['order']}) reorders, repeats or regroups samples"
-    if program.window and program.window.max_bytes:
-        return "the shuffle buffer is limited in bytes"
+    if not program.keeps_order or 0 <= program.epoch_place < program.repeat_place:
+        return f"the chain ({state['order']}) reorders or regroups samples"
+    for stock in old.stocks:
+        buffers = stock.buffers(old.is_released)
+        if not stock.blocks and any(buffer and buffer.max_bytes for buffer in buffers):
+            return "the shuffle buffer is limited in bytes"
     if state["dropped"]:
         return "samples were dropped in this epoch"
     if program.may_drop and state["ranks"] > 1:
@@ -140,7 +248,13 @@ def _obstacle_to_another_layout(program: Program, state: Mapping[str, Any], is_f
     return ""
 
 
+def _describe_seed(recipe: Recipe) -> int | None:
+    return None if recipe.members else recipe.seed
+
+
 def _describe_data(recipe: Recipe) -> str:
+    if recipe.members:
+        return "a mix"  # its plan tells of each source
     return f"{len(recipe.catalog.urls)} shards, fingerprint {recipe.catalog.fingerprint}"
 
 
@@ -159,7 +273,7 @@ def _check_form(state: Any) -> None:
         _refuse("it is not what Loader.state_dict() returns")
     if state["version"] not in (1, VERSION):
         _refuse(f"its version is {state['version']!r}, and this release reads 1 and {VERSION}")
-    fields = _FIELDS if state["version"] == 1 else _FIELDS | {"released_order", "last_rank"}
+    fields = _FIELDS if state["version"] == 1 else _FIELDS | {"released_order", "last_rank", "plan"}
     if lacking := fields - set(state):
         _refuse(f"it lacks {sorted(lacking)}")
     if not (

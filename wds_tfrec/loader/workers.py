@@ -16,7 +16,7 @@ from ..plan.position import Position
 from ..stages.surroundings import Surroundings
 from .parcels import Note, Packer, Parcel, shared_bytes
 
-_MAILBOX_BYTES = 1 << 15
+_MAILBOX_BYTES = 1 << 20  # for a position, whose pages are only touched as needed
 
 
 class WorkerDataset(IterableDataset[Any]):

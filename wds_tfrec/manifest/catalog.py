@@ -3,25 +3,34 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import hashlib
 import operator
 import os
+import stat
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from ..format import MAX_RECORD_SIZE
+from ..format import MAX_RECORD_SIZE, RecordReader
+from ..plan.subsets import Narrowing, Subset
 from ..storage import Storage, local_path, redact
 from ..storage.mounts import warn_of_counting_a_mounted_bucket
 from .counting import Extent, count_shards, in_parallel
 from .files import Manifest, file_name, read_idx
+from .marks import Marks
 
 CURES = 'Write a manifest with `wds-tfrec index`, or pass counts= (a list, a function or "scan")'
 
+_QUICK_BYTES = 8 << 30  # a scan of so many takes seconds
+_INFLATING_COST = 8
+
 
 class Catalog:
+    """Shared by all datasets made from one, so that its shards are counted once."""
+
     def __init__(
         self,
         storage: Storage,
@@ -29,12 +38,12 @@ class Catalog:
         extents: list[Extent] | None = None,
         *,
         scan: bool = False,
-        parts: list[range] | None = None,
+        subset: Subset | None = None,
     ) -> None:
-        """`parts` narrows each shard to some of its records; it needs `extents`."""
-        self.storage, self.urls, self.extents, self.parts = storage, urls, extents, parts
-        self._is_given = extents is not None
-        self.has_counts = self._is_given or scan
+        self.storage, self.urls, self.extents, self.subset = storage, urls, extents, subset
+        self.is_given = extents is not None
+        self._has_same_offsets = False  # as every other host has
+        self.has_counts = self.is_given or scan
         self.is_local = all(local_path(url) for url in urls)
 
     @classmethod
@@ -54,38 +63,113 @@ class Catalog:
     def of_parts(cls, storage: Storage, parts: Sequence[tuple[str, int, range]]) -> Catalog:
         """From (URL, the shard's record count, the records to use) for each shard."""
         extents = [Extent(records) for _, records, _ in parts]
-        return cls(storage, [url for url, _, _ in parts], extents, parts=[p for _, _, p in parts])
+        subset = Subset([part for _, _, part in parts])
+        return cls(storage, [url for url, _, _ in parts], extents, subset=subset)
+
+    def uncounted(self) -> Catalog:
+        """The whole shards, for a reader that holds them against no count."""
+        return Catalog(self.storage, self.urls)
+
+    def narrowed(self, narrowing: Narrowing) -> Catalog:
+        """It needs to be counted already."""
+        assert self.extents is not None
+        catalog = copy.copy(self)
+        subset = self.subset or Subset([range(extent.records) for extent in self.extents])
+        catalog.subset = subset.narrowed(narrowing)
+        catalog.has_counts = True
+        vars(catalog).pop("fingerprint", None)
+        return catalog
 
     @cached_property
     def names(self) -> list[str]:
         """The URLs as samples and messages show them."""
         return [redact(url) for url in self.urls]
 
-    def count(self, *, strict: bool, max_record_size: int = MAX_RECORD_SIZE) -> np.ndarray:
-        """The number of records to use in each shard."""
-        if self.extents is None:
+    @cached_property
+    def sizes(self) -> list[int] | None:
+        """Of local shards in bytes, with 0 for a missing one. None if any is not a plain file."""
+        sizes = [_file_size(url) for url in self.urls] if self.is_local else [None]
+        return None if None in sizes else [size or 0 for size in sizes]
+
+    @cached_property
+    def is_compressed(self) -> bool:
+        """As far as the first shard with data tells."""
+        places = list(range(len(self.urls)))
+        if self.is_given and self.extents:
+            places = [place for place in places if self.extents[place].records]
+            if places and self.extents[places[0]].compression:
+                return self.extents[places[0]].compression != "none"
+        first = next((p for p in places if not self.sizes or self.sizes[p]), None)
+        if first is None:
+            return False
+        with RecordReader(
+            self.storage.open(self.urls[first], stop=16), self.names[first]
+        ) as reader:
+            return reader.compression != "none"
+
+    @property
+    def is_quick_to_scan(self) -> bool:
+        if self.sizes is None:
+            return False
+        return sum(self.sizes) * (_INFLATING_COST if self.is_compressed else 1) <= _QUICK_BYTES
+
+    def count(
+        self, *, strict: bool, max_record_size: int = MAX_RECORD_SIZE, to_seek: bool = False
+    ) -> np.ndarray:
+        """The number of records to use in each shard. `to_seek` also prepares `marks`."""
+        scan = partial(count_shards, self.storage, self.urls, max_record_size=max_record_size)
+        if not self.is_given and (self.extents is None or to_seek > self._has_same_offsets):
             warn_of_counting_a_mounted_bucket(self.urls)
-            self.extents = count_shards(
-                self.storage, self.urls, strict=strict, max_record_size=max_record_size
-            )
-        if self.parts:
-            return np.array([len(part) for part in self.parts], np.int64)
-        return np.array([extent.records for extent in self.extents], np.int64)
+            self.extents = scan(strict=strict, same_offsets=to_seek)
+        elif to_seek > self._has_same_offsets and self._lacks_offsets_at_hand:
+            assert self.extents is not None
+            pairs = zip(self.extents, scan(strict=False, same_offsets=True), strict=True)
+            # A wrong count is kept, and so is reported when that shard is read.
+            self.extents = [new if new.records == old.records else old for old, new in pairs]
+        self._has_same_offsets |= to_seek
+        if self.subset:
+            return self.subset.counts
+        return np.array([extent.records for extent in self.extents or ()], np.int64)
+
+    @cached_property
+    def marks(self) -> Marks | None:
+        """None unless a reader can seek in every shard."""
+        assert self.extents is not None and self._has_same_offsets
+        is_piped = any(url.startswith("pipe:") for url in self.urls)
+        if is_piped or (self.is_local and self.sizes is None):
+            return None
+        marks = Marks.of(self.extents, self.sizes)
+        is_unsure = any(extent.offsets and not extent.compression for extent in self.extents)
+        return None if marks and is_unsure and self.is_compressed else marks  # as with .idx files
+
+    @property
+    def _lacks_offsets_at_hand(self) -> bool:
+        has_offsets = any(extent.offsets for extent in self.extents or ())
+        return not has_offsets and self.is_quick_to_scan and not self.is_compressed
 
     @cached_property
     def fingerprint(self) -> str:
         """Tells datasets apart without counting them, and stays the same when a folder moves."""
-        facts: list[Any] = [[[part.start, part.stop] for part in self.parts or ()]]
+        parts, narrowings = (self.subset.parts, self.subset.narrowings) if self.subset else ((), ())
+        facts: list[Any] = [[[part.start, part.stop] for part in parts], *map(list, narrowings)]
         if self.is_local:
             probed = -(-len(self.urls) // 16)
             facts += [_local_facts(url, place % probed == 0) for place, url in enumerate(self.urls)]
-        elif self._is_given and self.extents:
+        elif self.is_given and self.extents:
             facts += [
                 [file_name(u), e.records] for u, e in zip(self.urls, self.extents, strict=True)
             ]
         else:
             facts += self.names
         return hashlib.sha256(ascii(facts).encode()).hexdigest()[:24]
+
+
+def _file_size(url: str) -> int | None:
+    try:
+        found = os.stat(local_path(url) or "")
+    except FileNotFoundError:
+        return 0
+    return found.st_size if stat.S_ISREG(found.st_mode) else None
 
 
 def _local_facts(url: str, with_content: bool) -> list[Any]:
@@ -140,4 +224,6 @@ def _from_index(storage: Storage, urls: list[str], index: Any) -> list[Extent]:
         return Manifest.read(storage, files[0]).extents_for(urls)
     if len(files) != len(urls):
         raise ValueError(f"index= names {len(files)} files for {len(urls)} shards.")
-    return list(in_parallel(lambda file: Extent.of(*read_idx(storage, file), None), files))
+    return list(
+        in_parallel(lambda file: Extent.of(*read_idx(storage, file), None, len(urls)), files)
+    )

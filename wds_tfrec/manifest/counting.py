@@ -8,7 +8,7 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -20,8 +20,9 @@ from ..storage import Storage, local_path, redact
 
 T = TypeVar("T")
 
-# Offsets are kept about 64 to a shard, within these distances in bytes.
-_CLOSEST_MARKS, _FARTHEST_MARKS = 32 << 10, 4 << 20
+# A dataset's offsets are kept as closely as this number allows, within these distances in bytes.
+_MOST_MARKS = 1 << 18
+_CLOSEST_MARKS, _FARTHEST_MARKS = 4 << 10, 4 << 20
 
 
 class Extent(NamedTuple):
@@ -33,17 +34,39 @@ class Extent(NamedTuple):
     offsets: Sequence[int] = ()  # of records 0, stride, 2 * stride, ...
 
     @classmethod
-    def of(cls, offsets: np.ndarray, end: int, compression: str | None) -> Extent:
+    def of(cls, offsets: np.ndarray, size: int, compression: str | None, shards: int = 1) -> Extent:
+        """From the offsets of all records, for one of so many shards."""
         if compression not in (None, "none") or not len(offsets):
             return cls(len(offsets), compression)
-        distance = min(max(end // 64, _CLOSEST_MARKS), _FARTHEST_MARKS)
-        stride = max(distance * len(offsets) // max(end, 1), 1)
+        stride = _stride_for(len(offsets), size, shards)
         return cls(len(offsets), compression, stride, offsets[::stride].tolist())
+
+    def thinned(self, size: int, shards: int) -> Extent | None:
+        """What `of` would give today, if this has the offsets for it."""
+        if not self.offsets:
+            return self
+        stride = _stride_for(self.records, size, shards)
+        if stride % self.stride:
+            return None
+        return self._replace(stride=stride, offsets=self.offsets[:: stride // self.stride])
+
+    def offset_from(self, number: int) -> int | None:
+        """The first known offset of a record from `number` on."""
+        mark = -(-number // self.stride)
+        return self.offsets[mark] if mark < len(self.offsets) else None
 
     def mark_before(self, number: int) -> tuple[int, int]:
         """The last record up to `number` whose offset is known, and that offset."""
         mark = min(number // self.stride, len(self.offsets) - 1)
         return (mark * self.stride, self.offsets[mark]) if mark > 0 else (0, 0)
+
+
+def _stride_for(records: int, size: int, shards: int) -> int:
+    """A power of two, so that closer offsets can stand in. It decides the order of a shuffle."""
+    closest = max(_CLOSEST_MARKS * records // max(size, 1) // 2, 1)
+    farthest = max(_FARTHEST_MARKS * records // max(size, 1), 1)
+    stride = min(max(closest, -(-records * shards // _MOST_MARKS)), farthest)
+    return 1 << (stride - 1).bit_length()
 
 
 class _UncountableError(ValueError, TypeError):
@@ -74,41 +97,51 @@ def scan_shard(storage: Storage, url: str, max_record_size: int = MAX_RECORD_SIZ
         return ShardScan(np.zeros(1, np.int64), 0, None, [error])
 
 
-def in_parallel(work: Callable[[str], T], urls: Sequence[str]) -> Iterator[T]:
-    """Results in order, with a progress bar on a terminal."""
+def with_progress(results: Iterable[T], title: str, shards: int) -> Iterable[T]:
+    """Shows a bar on a terminal."""
     from tqdm import tqdm
 
+    return tqdm(results, title, shards, leave=False, unit="shard", disable=None)
+
+
+def in_parallel(work: Callable[[str], T], urls: Sequence[str]) -> Iterator[T]:
+    """Results in order."""
     pool = ThreadPoolExecutor(min(32, (os.cpu_count() or 1) + 4))
     try:
-        results = pool.map(work, urls)
-        yield from tqdm(
-            results, "Counting records", len(urls), leave=False, unit="shard", disable=None
-        )
+        yield from with_progress(pool.map(work, urls), "Counting records", len(urls))
     finally:
         pool.shutdown(cancel_futures=True)
 
 
 def count_shards(
-    storage: Storage, urls: Sequence[str], *, strict: bool, max_record_size: int = MAX_RECORD_SIZE
+    storage: Storage,
+    urls: Sequence[str],
+    *,
+    strict: bool,
+    max_record_size: int = MAX_RECORD_SIZE,
+    same_offsets: bool = False,
 ) -> list[Extent]:
-    """Raises at damage if `strict`. Otherwise it takes record numbers, as it does in reading."""
+    """Raises at damage if `strict`. Otherwise it takes record numbers, as it does in reading.
+
+    With `same_offsets`, every host gets the same ones, whatever its cache held.
+    """
     for path in filter(None, map(local_path, urls)):
         if Path(path).is_fifo():
             raise _UncountableError(f"Counting would use up the pipe {path!r}. Pass counts=.")
-    cache = _Cache(storage, urls)
+    cache = _Cache(storage, urls, same_offsets)
 
     def count(url: str) -> Extent:
         scan = scan_shard(storage, url, max_record_size)
         if scan.damage and strict:
             raise scan.damage[0]
-        extent = Extent.of(scan.offsets, scan.end, scan.compression)
+        extent = Extent.of(scan.offsets, cache.size(url) or scan.end, scan.compression, len(urls))
         if not scan.damage:
             cache.add(url, extent)
         return extent
 
     known = cache.load()
     if missing := [url for url in urls if url not in known]:
-        with cache.locked(missing[0]):
+        with host_lock(cache.lock_for(missing[0])):
             known = cache.load()  # another rank may have counted while this one waited
             if missing := [url for url in dict.fromkeys(missing) if url not in known]:
                 try:
@@ -121,9 +154,9 @@ def count_shards(
 class _Cache:
     """One JSON file for each folder of shards. It is only a saving, so it never fails."""
 
-    def __init__(self, storage: Storage, urls: Sequence[str]) -> None:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-        self._root = Path(os.environ.get("WDS_TFREC_CACHE") or home / "wds_tfrec") / "counts-1"
+    def __init__(self, storage: Storage, urls: Sequence[str], same_offsets: bool) -> None:
+        self._root, self._same_offsets = cache_folder() / "counts-1", same_offsets
+        self._shard_count = len(urls)
         self._shards: dict[str, tuple[str, str, list[Any]]] = {}
 
         def identify(url: str) -> None:
@@ -145,8 +178,15 @@ class _Cache:
         for url, (folder, name, stamp) in self._shards.items():
             match self._folders[folder].get(name):
                 case [found, *fields] if found == stamp:
-                    known[url] = Extent(*fields)
+                    extent: Extent | None = Extent(*fields)
+                    if extent and self._same_offsets:
+                        extent = extent.thinned(stamp[0], self._shard_count)
+                    if extent:
+                        known[url] = extent
         return known
+
+    def size(self, url: str) -> int | None:
+        return self._shards[url][2][0] if url in self._shards else None
 
     def add(self, url: str, extent: Extent) -> None:
         if url in self._shards:
@@ -159,20 +199,32 @@ class _Cache:
             with contextlib.suppress(OSError):
                 replace_file(self._file(folder), json.dumps(self._folders[folder]))
 
-    @contextlib.contextmanager
-    def locked(self, url: str) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            with contextlib.suppress(OSError, KeyError):
-                path = self._file(self._shards[url][0]).with_suffix(".lock")
-                self._root.mkdir(parents=True, exist_ok=True)
+    def lock_for(self, url: str) -> Path | None:
+        return (
+            self._file(self._shards[url][0]).with_suffix(".lock") if url in self._shards else None
+        )
+
+    def _file(self, folder: str) -> Path:
+        return self._root / f"{hashlib.sha256(os.fsencode(folder)).hexdigest()[:32]}.json"
+
+
+def cache_folder() -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    return Path(os.environ.get("WDS_TFREC_CACHE") or home / "wds_tfrec")
+
+
+@contextlib.contextmanager
+def host_lock(path: Path | None) -> Iterator[None]:
+    """Lets one process of a host at a time in. It only saves work, so it never fails."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            if path:
+                path.parent.mkdir(parents=True, exist_ok=True)
                 lock = stack.enter_context(open(path, "w"))
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 # Closing is not enough: a worker that was forked meanwhile would keep the lock.
                 stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)
-            yield
-
-    def _file(self, folder: str) -> Path:
-        return self._root / f"{hashlib.sha256(os.fsencode(folder)).hexdigest()[:32]}.json"
+        yield
 
 
 def replace_file(path: Path, text: str) -> None:

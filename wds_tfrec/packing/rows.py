@@ -36,11 +36,11 @@ class Arrangement(NamedTuple):
 
 def packed(
     packing: Packing, chunk: dict[str, Ragged]
-) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
-    """Blocks of rows, each after its rows' first documents. No document may be empty or unfit."""
+) -> Iterator[tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]]:
+    """Blocks of rows, after their first documents and real tokens. All documents must fit."""
     arrange = _end_to_end if packing.split else _best_fit
     pieces = arrange(lengths_of(chunk), packing.capacities)
-    sources = {}
+    sources, tokens = {}, np.cumsum(np.append(0, pieces.lengths.sum(axis=1)))
     for place, (key, column) in enumerate(chunk.items()):
         starts = column.starts[pieces.documents] + pieces.offsets
         shape = (packing.lengths[key], *column.values.shape[1:])
@@ -56,7 +56,7 @@ def packed(
             segments, positions = empty(slots, np.dtype("int32")), empty(slots, np.dtype("int64"))
             loops.fill_rows(values, starts, lengths, bounds, padding, rows, segments, positions)
             block |= {key: rows, key + SEGMENTS: segments, key + POSITIONS: positions}
-        yield pieces.documents[bounds[:-1]], block
+        yield pieces.documents[bounds[:-1]], np.diff(tokens[bounds]), block
 
 
 def lengths_of(documents: dict[str, Ragged]) -> np.ndarray:

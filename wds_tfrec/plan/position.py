@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from .legs import Trail
+
 
 class Lap(NamedTuple):
     """One pass over the data within an epoch. Each has a plan and seeds of its own."""
@@ -43,6 +45,7 @@ class Position:
     map_dropped: bool = False  # whether that was by a `map` that returned None
     is_own: bool = True  # if not, these two speak of another rank
     last: tuple[int, ...] = ()  # a digest of each worker's last item, where a replay may differ
+    trail: Trail | None = None  # None for a job that has always had this layout
 
     @property
     def may_have_dropped(self) -> bool:
@@ -50,7 +53,10 @@ class Position:
 
     def at_epoch(self, epoch: int) -> Position:
         """The start of another epoch of the same job."""
-        return Position(epoch, self.is_released_order)
+        trail = self.trail
+        if trail and not (trail.continues and (epoch, 0) >= (trail.epoch, trail.steps)):
+            trail = None
+        return Position(epoch, self.is_released_order, trail=trail)
 
     def is_ahead(self, worker: int) -> bool:
         """Whether this worker has delivered in the round of steps that is under way."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 # What becomes of records that don't fill a last step on every rank: they are dropped, the step
 # is filled up (with masked rows or repeats), it is short, or the ranks are free to differ.
@@ -24,7 +24,8 @@ class Layout:
         return self.ranks * self.workers
 
 
-def ceil_div(number: int, divisor: int) -> int:
+def ceil_div(number: Any, divisor: Any) -> Any:
+    """Of whole numbers, or of arrays of them."""
     return -(-number // divisor)
 
 

@@ -4,31 +4,47 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Generator, Iterator
-from contextlib import closing
-from typing import Any
+from contextlib import closing, suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import DataError, StaleError, name_file
+from ..errors import CountError, DataError, StaleError, name_file
 from ..format import MAX_RECORD_SIZE, RecordReader, Records
 from ..format.frames import OVERHEAD
 from ..format.reader import BUFFER_SIZE
 from ..manifest import Catalog, Extent, scan_shard
-from ..plan.order import UNCOUNTED, Visit
+from ..plan.runs import UNCOUNTED, Visit
 from ..storage import local_path
 
 Piece = Records | Exception | str | int  # a str is a warning, and an int so many records lost
 _Opened = tuple[Any, RecordReader]
 
 _MANY_SHARERS = 4
+TURN_SHIFT = 24  # a record's shard is tagged with its pass, from this bit on
+
+
+class Mark(NamedTuple):
+    """Where a visit may start reading, and the offset at which it is expected to end."""
+
+    number: int
+    offset: int
+    stop: int | None
 
 
 class ShardReader:
     """The open streams of one consumer. Each shard is held against its count and its offsets."""
 
     def __init__(
-        self, catalog: Catalog, *, verify: bool = True, max_record_size: int = MAX_RECORD_SIZE
+        self,
+        catalog: Catalog,
+        *,
+        verify: bool = True,
+        max_record_size: int = MAX_RECORD_SIZE,
+        first_shard: int = 0,  # the number that its first shard has in a mix
     ) -> None:
+        self._first_shard = first_shard
+        self._are_plain: dict[int, bool] = {}
         self._catalog, self._verify, self._max_record_size = catalog, verify, max_record_size
         self._streams: set[Any] = set()
         self._not_stale: set[int] = set()
@@ -43,14 +59,27 @@ class ShardReader:
 
     def lane(self, visits: list[Visit], share: int) -> Iterator[Piece]:
         """`share` is the size of the consumer's whole share."""
-        visits = [self._narrowed(visit) for visit in visits]
+        started = (self.start(visit, share=share) for visit in self._narrowed(visits))
 
-        def pieces(upcoming: _Opened | None) -> Iterator[Piece]:
-            for place, visit in enumerate(visits):
-                opened, upcoming = upcoming, self._open_early(visits[place + 1 : place + 2])
-                yield from self._accounted(visit, self._visit(visit, opened, share))
+        def pieces(upcoming: Iterator[Piece] | None) -> Iterator[Piece]:
+            while upcoming:
+                present, upcoming = upcoming, next(started, None)
+                yield from present
 
-        return pieces(self._open_early(visits[:1]))
+        return pieces(next(started, None))
+
+    def start(
+        self, visit: Visit, mark: Mark | None = None, share: int = UNCOUNTED
+    ) -> Iterator[Piece]:
+        """A visit by record numbers. A remote one starts to fetch now, which hides the wait."""
+        url, opened = self._catalog.urls[visit.shard], None
+        if not (local_path(url) or url.startswith("pipe:")):
+            with suppress(OSError, DataError):  # it fails again when its turn comes
+                opened = self._open(visit, mark)
+        return self._accounted(visit, self._visit(visit, opened, share, mark))
+
+    def tag(self, shard: Any, turn: Any) -> Any:
+        return self._first_shard + shard + (turn << TURN_SHIFT)
 
     def close(self) -> None:
         self._is_closed = True
@@ -74,64 +103,68 @@ class ShardReader:
         if lost := due if is_counted else damaged:
             yield lost
 
-    def _narrowed(self, visit: Visit) -> Visit:
-        if not self._catalog.parts or not (first := self._catalog.parts[visit.shard].start):
-            return visit
-        if isinstance(numbers := visit.numbers, range):
-            return Visit(
-                visit.shard, range(numbers.start + first, numbers.stop + first, numbers.step)
-            )
-        return Visit(visit.shard, numbers + first)
+    def _narrowed(self, visits: list[Visit]) -> Iterator[Visit]:
+        """From the numbers in a subset to those in the shard."""
+        subset = self._catalog.subset
+        for visit in visits:
+            shard, numbers, _ = visit
+            if subset is None:
+                yield visit
+            elif not subset.counts[shard] and self._extent(shard).records:
+                continue
+            elif isinstance(numbers, range) and not subset.has_gaps:
+                first = int(subset.record_numbers(shard, np.array(0))) if numbers.stop else 0
+                moved = range(numbers.start + first, numbers.stop + first, numbers.step)
+                yield visit._replace(numbers=moved)
+            else:
+                yield visit._replace(numbers=subset.record_numbers(shard, np.asarray(numbers, int)))
 
     def _extent(self, shard: int) -> Extent:
         return self._catalog.extents[shard] if self._catalog.extents else Extent(UNCOUNTED)
 
-    def _open_early(self, visits: list[Visit]) -> _Opened | None:
-        """A remote stream starts to fetch when it is opened, which hides the wait for it."""
-        if not visits:
-            return None
-        if local_path(url := self._catalog.urls[visits[0].shard]) or url.startswith("pipe:"):
-            return None
-        try:
-            return self._open(visits[0])
-        except (OSError, DataError):
-            return None  # it fails again when its turn comes
+    def _open(self, visit: Visit, mark: Mark | None = None) -> _Opened:
+        if mark is None:
+            extent, (first, stop) = self._extent(visit.shard), _ends(visit)
+            mark = Mark(*extent.mark_before(first), extent.offset_from(stop) or None)
+            # An .idx file does not say whether its offsets are those of an inflated stream.
+            if mark.offset and extent.compression is None and not self._is_plain(visit):
+                mark = Mark(0, 0, None)
+        return self._open_at(visit, mark)
 
-    def _open(self, visit: Visit) -> _Opened:
-        extent = self._extent(visit.shard)
-        number, offset = extent.mark_before(_ends(visit)[0])
-        if offset and extent.compression is None:  # an .idx file does not say
-            stream, reader = self._open_at(visit.shard, 0, 0)
+    def _is_plain(self, visit: Visit) -> bool:
+        if visit.shard not in self._are_plain:
+            stream, reader = self._open_at(visit, Mark(0, 0, OVERHEAD))
             with reader:
-                if reader.compression != "none":
-                    number = offset = 0
+                self._are_plain[visit.shard] = reader.compression == "none"
             self._streams.discard(stream)
-        return self._open_at(visit.shard, number, offset)
+        return self._are_plain[visit.shard]
 
-    def _open_at(self, shard: int, number: int, offset: int) -> _Opened:
-        stream = self._catalog.storage.open(self._catalog.urls[shard], offset)
+    def _open_at(self, visit: Visit, mark: Mark) -> _Opened:
+        url = self._catalog.urls[visit.shard]
+        stream = self._catalog.storage.open(url, mark.offset, stop=mark.stop)
         self._streams.add(stream)
         if self._is_closed:
             stream.close()
+        # Lanes refill together, and a long burst of reading leaves the pool with no work.
+        size = BUFFER_SIZE if self.lanes <= 16 else BUFFER_SIZE // 4
         return stream, RecordReader(
             stream,
-            self._catalog.names[shard],
-            shard=shard,
-            number=number,
-            offset=offset,
+            self._catalog.names[visit.shard],
+            shard=self.tag(visit.shard, visit.turn),
+            number=mark.number,
+            offset=mark.offset,
             verify=self._verify,
             max_record_size=self._max_record_size,
-            # Lanes refill together, and a long burst of reading leaves the pool with no work.
-            buffer_size=BUFFER_SIZE if self.lanes <= 16 else BUFFER_SIZE // 4,
+            buffer_size=min(size, max(mark.stop - mark.offset, 4096)) if mark.stop else size,
         )
 
     def _visit(
-        self, visit: Visit, opened: _Opened | None, share: int
+        self, visit: Visit, opened: _Opened | None, share: int, mark: Mark | None = None
     ) -> Generator[Piece, None, None]:
         rest: Visit | None = visit
         try:
             while rest:
-                stream, reader = opened or self._open(rest)
+                stream, reader = opened or self._open(rest, mark if rest is visit else None)
                 try:
                     if rest is visit:
                         yield from self._notices(reader, visit, share)
@@ -185,7 +218,7 @@ class ShardReader:
                     if offsets[-1] >= offset:
                         yield _among(records[: np.searchsorted(offsets, offset)], visit)
                         rest = visit.numbers[bisect_left(visit.numbers, start + due) :]
-                        return Visit(visit.shard, rest) if len(rest) else None
+                        return visit._replace(numbers=rest) if len(rest) else None
             if reader.number == extent.records:
                 # It waits for the check of the count, so that no saved state lies beyond that.
                 records, last = records[:-1], records[-1:]
@@ -202,7 +235,7 @@ class ShardReader:
         if reader.number < stop or (stop == count and reader.skip(UNCOUNTED)):
             self._refuse_if_stale(visit.shard)
             if (cause := reader.first_damage) is None:
-                yield DataError(
+                yield CountError(
                     f"the shard has {reader.number} records, but its count is {count}. If it has "
                     "changed, the count or manifest is stale: count it again.",
                     self._catalog.names[visit.shard],
@@ -255,4 +288,5 @@ def _among(records: Records, visit: Visit) -> Records:
     found = records.places()[:, 1]
     if isinstance(numbers, range):
         return records.take(np.flatnonzero((found - numbers[0]) % numbers.step == 0))
-    return records.take(np.flatnonzero(np.isin(found, numbers)))
+    nearest = numbers[np.searchsorted(numbers, found).clip(max=len(numbers) - 1)]
+    return records.take(np.flatnonzero(nearest == found))

@@ -9,9 +9,12 @@ import numpy as np
 import torch
 
 from ..features.parsers import WHOLE_SAMPLES
+from ..features.recycling import empty
 from ..reading.samples import key_of, names_of
 from .collation import collate
 from .origins import ITEM, NO_ROWS, NUMBER, SHARD
+
+_WIDE_ROW_BYTES = 256
 
 
 class Columns:
@@ -51,6 +54,22 @@ class Columns:
         values = {key: _join([part.values[key] for part in parts]) for key in parts[0].values}
         return Columns(values, np.concatenate([part.origins for part in parts]))
 
+    def take(self, places: np.ndarray) -> Columns:
+        values = {key: _take(column, places) for key, column in self.values.items()}
+        return Columns(values, self.origins[places])
+
+    @staticmethod
+    def interleaved(parts: list[Columns], places: list[np.ndarray]) -> Columns:
+        """The rows of all parts by their rising places, with one copy if they can be."""
+        if len(parts) == 1:
+            return parts[0]
+        order, layout = np.argsort(np.concatenate(places)), parts[0]._layout()
+        if any(part._layout() != layout for part in parts[1:]):
+            return Columns.concat(parts).take(order)
+        targets = np.split(np.argsort(order), np.cumsum([len(part) for part in parts[:-1]]))
+        values = {key: _spread([p.values[key] for p in parts], targets, order) for key in layout}
+        return Columns(values, np.concatenate([part.origins for part in parts])[order])
+
     @property
     def is_uneven(self) -> bool:
         """Whether the rows differ in their keys or shapes, so that `batch` does not apply."""
@@ -89,7 +108,7 @@ def _collate(column: Any, key: str) -> Any:
 
 def _nbytes(column: Any) -> int:
     if isinstance(column, list):  # the first row stands for all
-        return getattr(column[0], "nbytes", 0) * len(column)
+        return getattr(column[0], "nbytes", 0) * len(column) if column else 0
     return column.nbytes
 
 
@@ -97,6 +116,24 @@ def _join(columns: list[Any]) -> Any:
     if isinstance(columns[0], list):
         return [value for column in columns for value in column]
     return torch.cat(columns) if isinstance(columns[0], torch.Tensor) else np.concatenate(columns)
+
+
+def _take(column: Any, places: np.ndarray) -> Any:
+    if isinstance(column, list):
+        return [column[place] for place in places.tolist()]
+    if isinstance(column, torch.Tensor):
+        return column[torch.from_numpy(places)]
+    rows = empty((len(places), *column.shape[1:]), column.dtype)
+    return np.take(column, places, axis=0, out=rows, mode="clip")  # "raise" would copy twice
+
+
+def _spread(columns: list[Any], targets: list[np.ndarray], order: np.ndarray) -> Any:
+    if type(first := columns[0]) is not np.ndarray or first[:1].nbytes < _WIDE_ROW_BYTES:
+        return _take(_join(columns), order)
+    rows = empty((len(order), *first.shape[1:]), first.dtype)
+    for column, places in zip(columns, targets, strict=True):
+        rows[places] = column
+    return rows
 
 
 class Names(Sequence[str]):

@@ -3,8 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
+
+import numpy as np
+
+
+class ItemList(list[Any]):
+    """Samples with their origins, which can stand where `Records` do."""
+
+    @property
+    def nbytes(self) -> int:
+        return 1024 * len(self)  # it only sizes the pieces that are passed on
+
+    def __getitem__(self, rows: Any) -> Any:
+        found = super().__getitem__(rows)
+        return ItemList(found) if isinstance(rows, slice) else found
+
+    def take(self, places: np.ndarray) -> ItemList:
+        return ItemList(map(super().__getitem__, places.tolist()))
+
+    @staticmethod
+    def concat(parts: list[ItemList]) -> ItemList:
+        return ItemList(chain.from_iterable(parts))
 
 
 class ItemFeed:
@@ -44,6 +65,10 @@ class BlockFeed:
                 return 0
             self._block = block
         return len(self._block) - self._used
+
+    def peek(self, count: int) -> Any:
+        """Up to so many of the rows at hand, which stay."""
+        return self._block[self._used : self._used + count]
 
     def take(self, count: int) -> Any:
         parts = [part for part, _ in self.pieces(count)]

@@ -9,8 +9,10 @@ import numpy as np
 
 from ..plan.position import Lap
 from ..plan.seeds import derive, record_seeds
+from ..reading.shards import TURN_SHIFT
 
 # For a sample, a list with these columns. For a batch, an array with a row for each real sample.
+# PASS is the pass over the data, and a packed row's SIZE is its number of real tokens.
 Origin = Any
 SHARD, NUMBER, OFFSET, SIZE, ITEM, PASS, IS_REPEAT = range(WIDTH := 7)
 Item = tuple[Origin, Any]
@@ -24,7 +26,8 @@ def origins_of(places: np.ndarray, lap: Lap) -> np.ndarray:
     """From `Records.places()`."""
     origins = np.empty((len(places), WIDTH), np.int64)
     origins[:, :ITEM] = places
-    origins[:, ITEM:] = NO_ITEM, lap.number, lap.is_spare
+    origins[:, ITEM:] = NO_ITEM, 0, lap.is_spare
+    origins[:, PASS], origins[:, SHARD] = np.divmod(places[:, SHARD], 1 << TURN_SHIFT)
     return origins
 
 

@@ -31,6 +31,7 @@ class Tally:
         self._warn, self._warned = warn, set[str]()
         self._max_skips = max_skips
         self._timed = 0.0
+        self._last_error: Exception | None = None
         self.skips_in_lap = 0
 
     def remove(self, reason: str, origin: Origin) -> None:
@@ -47,12 +48,26 @@ class Tally:
         goes_on = handler(error)
         self.counts["skips"] += 1
         self.skips_in_lap += 1
+        self._check_skips(error)
+        return goes_on
+
+    def add_block(self, block: Tally) -> None:
+        """What a counted block left out is in its count already, and shifts nothing."""
+        self.counts.update(records=block.counts["records"], bytes=block.counts["bytes"])
+        for message in sorted(block._warned):
+            self.warn(message)
+        if block._last_error:
+            self.counts["counted_skips"] += block.counts["skips"]
+            self.skips_in_lap += block.skips_in_lap
+            self._check_skips(block._last_error)
+
+    def _check_skips(self, error: Exception) -> None:
+        self._last_error = error
         if self.skips_in_lap > self._max_skips:
             raise DataError(
                 f"One worker skipped more than {self._max_skips} times in one pass; raise "
                 f"max_skips= if that is expected. The last error was: {error}"
             ) from error
-        return goes_on
 
     def timed(self, name: str, items: Iterator[T]) -> Iterator[T]:
         """Adds up the time that `items` takes, less that of the timed stages before it."""

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_MAX_BYTES_AHEAD = 256 << 20
+MOST_BYTES_AHEAD = 256 << 20
 
 
 class _Task:
@@ -79,7 +79,9 @@ class Pool:
             yield ready.pop()
             ready = self._result(task)
 
-    def map(self, work: Callable[[Any], T], blocks: Iterator[Any]) -> Iterator[T]:
+    def map(
+        self, work: Callable[[Any], T], blocks: Iterator[Any], most_bytes: int = MOST_BYTES_AHEAD
+    ) -> Iterator[T]:
         """`work` for each block, which has `nbytes`."""
         if not self:
             yield from map(work, blocks)
@@ -95,7 +97,7 @@ class Pool:
                 break
             pending.append((self._submit(partial(work, block)), block.nbytes))
             while len(pending) > self._most_ahead or (
-                len(pending) > 1 and sum(nbytes for _, nbytes in pending) > _MAX_BYTES_AHEAD
+                len(pending) > 1 and sum(nbytes for _, nbytes in pending) > most_bytes
             ):
                 yield self._result(pending.popleft()[0])
         while pending:

@@ -101,6 +101,18 @@ class Storage:
         except ValueError as error:
             raise ValueError(f"{shown(url)} can't be read as JSON: {error}") from None
 
+    def check_writable(self, url: str) -> None:
+        if is_http(url) or url.startswith("pipe:"):
+            raise FileNotFoundError(
+                f"There is no {shown(url)}, and none can be written there. Write it to a local "
+                "path, and copy that."
+            )
+
+    def write_bytes(self, url: str, content: bytes) -> None:
+        """To a bucket, where an object appears whole or not at all."""
+        files = self._remote(url).client().fs
+        type(files)(**self._options).pipe_file(url, content)  # ours serves the I/O thread alone
+
     def exists(self, url: str) -> bool:
         """Whether a file or folder is there. A command is neither."""
         if (path := local_path(url)) is not None:

@@ -35,6 +35,7 @@ class Verb(ABC):
     """One step of a chain. It is immutable, and shared by all epochs, ranks and workers."""
 
     name: ClassVar[str]  # seeds are derived from it, so it never changes
+    count_file: str | None = None  # where the items so far are counted
 
     @property
     @abstractmethod

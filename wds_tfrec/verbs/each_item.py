@@ -48,7 +48,7 @@ class EachItem(Verb):
                 seed = node.consumer.own_seed(lap, node.label)
             else:
                 seed = node.consumer.seed_for(lap, node.label)
-            # After `repeat` and a verb that regroups, one lap holds the same record in many rounds.
+            # One lap may hold the same record in many passes.
             if (rows[:, PASS] != lap.number).any() and not node.consumer.position.is_released_order:
                 seed = derive(seed, rows[:, PASS].tolist())
             return np.random.default_rng(derive(seed, identity(rows)))

@@ -21,7 +21,7 @@ class FlatMap(MakesItems):
 
     name = "flat_map"
     gives_columns = False
-    least_block_items = 1
+    least_block_items = 0
     handler: Handler
     function: Callable[[Any], Iterable[Any]]
     precedes_padding: bool = False  # set by compiling

@@ -37,7 +37,7 @@ class Frames(MakesItems):
 
     name = "frames"
     gives_columns = False
-    least_block_items = 1
+    least_block_items = 0
     handler: Handler
     offsets: Mapping[str, Any]  # each becomes an array, or None for a value of the whole episode
     keep: str | None

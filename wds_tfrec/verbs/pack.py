@@ -11,10 +11,10 @@ from ..errors import ParseError
 from ..features import Parser
 from ..features.ragged import Ragged
 from ..format import Records
-from ..packing import LEAST_ROWS, POSITIONS, SEGMENTS, DocumentReader, Packing, lengths_of, packed
+from ..packing import LEAST_ROWS, DocumentReader, Packing, lengths_of, packed
 from ..plan.position import Lap
 from ..stages.columns import Columns
-from ..stages.origins import IS_REPEAT, ITEM, Item, joined
+from ..stages.origins import IS_REPEAT, ITEM, SIZE, Item, joined
 from ..stages.tally import Handler, is_strict
 from .base import Node, Traits
 from .each_item import goes_on_after
@@ -44,6 +44,10 @@ class Pack(MakesItems):
     def traits(self) -> Traits:
         return Traits(drops=not is_strict(self._handler), reorders=True, runs_user_code=False)
 
+    @property
+    def row_tokens(self) -> int:
+        return int(self._packing.capacities.sum())
+
     def describe(self) -> str:
         return repr(self._packing)
 
@@ -61,9 +65,10 @@ class Pack(MakesItems):
             # Repeats that fill an epoch get rows of their own, so that a mask can tell them apart.
             is_repeat = chunk.origins[:, IS_REPEAT] != 0
             for documents in filter(len, (_where(chunk, ~is_repeat), _where(chunk, is_repeat))):
-                for firsts, rows in packed(self._packing, documents.values):
+                for firsts, tokens, rows in packed(self._packing, documents.values):
                     origins = documents.origins[firsts]
                     origins[:, ITEM] = np.arange(made, made + len(origins))
+                    origins[:, SIZE] = tokens
                     made += len(origins)
                     yield Columns(rows, origins)
 
@@ -131,17 +136,6 @@ class Pack(MakesItems):
                 yield chunk
         if parts:
             yield _concat(parts)
-
-
-def token_counts(columns: Columns) -> tuple[int, int]:
-    """The real tokens in a block of packed rows, and its slots, over all packed keys."""
-    real = slots = 0
-    for key in columns.values:
-        if key + SEGMENTS in columns.values and key + POSITIONS in columns.values:
-            segments = columns.values[key + SEGMENTS]
-            real += int(np.count_nonzero(segments))
-            slots += segments.size
-    return real, slots
 
 
 def _where(documents: Columns, mask: np.ndarray) -> Columns:

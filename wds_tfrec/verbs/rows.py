@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from ..plan.position import Lap
 from .base import Count, Node, Opened, Traits, Verb
 
 
+@dataclass(frozen=True)
 class Rows(Verb):
     """Gives each row of `Columns` as a sample."""
 
     name = "rows"
+    reason: str  # why the columns go no further
 
     @property
     def traits(self) -> Traits:

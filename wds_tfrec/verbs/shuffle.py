@@ -18,6 +18,7 @@ class Shuffle(Verb):
     initial: int | None
     seed: int | None
     max_bytes: int | None
+    block_bytes: int | None = None
 
     @property
     def traits(self) -> Traits:
@@ -28,6 +29,7 @@ class Shuffle(Verb):
 
     def describe(self) -> str:
         options = {"initial": self.initial, "seed": self.seed, "max_bytes": self.max_bytes}
+        options["block_bytes"] = self.block_bytes
         given = "".join(f", {key}={n}" for key, n in options.items() if n is not None)
         return f"shuffle({self.size}{given})"
 

@@ -38,14 +38,30 @@ static inline void prefetch(Span span) {
     for (size_t i = 0; i < size; i += CACHE_LINE) __builtin_prefetch(span.at + i);
 }
 
+/* A frame is an 8-byte length and its checksum, then the payload and its checksum. */
+enum { HEADER = 12, OVERHEAD = 16 };
+
+static inline bool checksum_follows(const uint8_t *data, size_t size) {
+    uint32_t crc = extend_crc(0, data, size);
+    return (crc >> 15 | crc << 17) + 0xa282ead8u == load32(data + size);
+}
+
 /* records.c */
 extern PyTypeObject RecordsType;
+void lock_pool(void);
+void unlock_pool(void);
 Record *reuse_record(size_t size);
 Record *allocate_record(size_t size);
 Records *new_records(Py_ssize_t capacity);
 void append_record(Records *records, Record *record);
+void take_back_records(Records *records, Py_ssize_t kept);
+
+/* runs.c */
+PyObject *read_runs(PyObject *module, PyObject *args);
 
 /* frames.c */
+Py_ssize_t count_frames(Span data, Py_ssize_t limit, Py_ssize_t max_size);
+bool copy_frames(const uint8_t *at, Py_ssize_t count, bool verify, Record *place, Records *records);
 PyObject *split_frames(PyObject *module, PyObject *args);
 PyObject *walk_frames(PyObject *module, PyObject *args);
 PyObject *find_frame(PyObject *module, PyObject *args);

@@ -1,14 +1,6 @@
 /* Runs of whole, sound frames. Whatever else comes next is left to the reader in Python. */
 #include "core.h"
 
-/* A frame is an 8-byte length and its checksum, then the payload and its checksum. */
-enum { HEADER = 12, OVERHEAD = 16 };
-
-static inline bool checksum_follows(const uint8_t *data, size_t size) {
-    uint32_t crc = extend_crc(0, data, size);
-    return (crc >> 15 | crc << 17) + 0xa282ead8u == load32(data + size);
-}
-
 /* The payload size of the frame that `data` starts with, or -1 if it is partial or unsound. */
 static inline Py_ssize_t whole_frame(Span data, Py_ssize_t max_size) {
     if (span_size(data) < OVERHEAD) return -1;
@@ -21,23 +13,30 @@ static Span buffer_span(const Py_buffer *buffer) {
     return (Span){buffer->buf, (const uint8_t *)buffer->buf + buffer->len};
 }
 
-static Py_ssize_t count_frames(Span data, Py_ssize_t limit, Py_ssize_t max_size) {
+Py_ssize_t count_frames(Span data, Py_ssize_t limit, Py_ssize_t max_size) {
     Py_ssize_t count = 0, size;
     for (; count < limit && (size = whole_frame(data, max_size)) >= 0; count++)
         data.at += size + OVERHEAD;
     return count;
 }
 
-/* Fills `records`, whose items hold memory from the pool or NULL, up to the first bad payload. */
-static void copy_frames(const uint8_t *at, Py_ssize_t count, bool verify, Record *place,
-                        Records *records) {
-    for (Py_ssize_t i = 0; i < count; i++) {
+/* Appends `count` whole frames to `records`, up to the first bad payload. Needs no GIL. */
+bool copy_frames(const uint8_t *at, Py_ssize_t count, bool verify, Record *place,
+                 Records *records) {
+    Record **reused = records->items + Py_SIZE(records);
+    const uint8_t *frame = at;
+    lock_pool();
+    for (Py_ssize_t i = 0; i < count; i++, frame += load64(frame) + OVERHEAD)
+        reused[i] = reuse_record(load64(frame));
+    unlock_pool();
+    Py_ssize_t done = 0;
+    for (; done < count; done++) {
         place->size = load64(at);
-        if (!records->items[i]) records->items[i] = allocate_record(place->size);
-        Record *record = records->items[i];
-        if (!record) return;
+        if (!reused[done]) reused[done] = allocate_record(place->size);
+        Record *record = reused[done];
+        if (!record) break;
         prefetch((Span){(uint8_t *)record, record->payload + place->size});
-        if (verify && !checksum_follows(at + HEADER, place->size)) return;
+        if (verify && !checksum_follows(at + HEADER, place->size)) break;
         *record = *place;
         memcpy(record->payload, at + HEADER, place->size);
         append_record(records, record);
@@ -45,6 +44,8 @@ static void copy_frames(const uint8_t *at, Py_ssize_t count, bool verify, Record
         place->offset += place->size + OVERHEAD;
         place->number++;
     }
+    for (Py_ssize_t i = done; i < count; i++) free(reused[i]);
+    return done == count;
 }
 
 PyObject *split_frames(PyObject *module, PyObject *args) {
@@ -58,13 +59,9 @@ PyObject *split_frames(PyObject *module, PyObject *args) {
     Py_ssize_t count = count_frames(buffer_span(&buffer), limit, max_size);
     Records *records = new_records(count);
     if (records && count) {
-        const uint8_t *at = buffer.buf;
-        for (Py_ssize_t i = 0; i < count; i++, at += load64(at) + OVERHEAD)
-            records->items[i] = reuse_record(load64(at));
         Py_BEGIN_ALLOW_THREADS
         copy_frames(buffer.buf, count, verify, &(Record){0, shard, number, offset}, records);
         Py_END_ALLOW_THREADS
-        for (Py_ssize_t i = Py_SIZE(records); i < count; i++) free(records->items[i]);
     }
     PyBuffer_Release(&buffer);
     return (PyObject *)records;

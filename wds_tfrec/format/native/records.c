@@ -1,11 +1,13 @@
 /* Records: an immutable sequence of encoded records, with no Python object for each. */
 #include "core.h"
 
+#include <pthread.h>
+
 /* Shuffled records are out of cache, so loops fetch this many items ahead. */
 enum { AHEAD = 16 };
 
 /* A shuffle frees records in random order, where malloc spends longer on merging and splitting
-   than parsing takes. So up to POOL_BYTES of small ones are kept by size, under the GIL. */
+   than parsing takes. So up to POOL_BYTES of small ones are kept by size, under a lock. */
 enum { GRAIN = 64, SIZE_CLASSES = 128 };
 #ifdef __SANITIZE_ADDRESS__
 enum { MAX_POOLED = 0, POOL_BYTES = 0 };
@@ -19,6 +21,11 @@ static struct Stack {
     size_t count, capacity;
 } pool[SIZE_CLASSES];
 static size_t pooled_bytes;
+static pthread_mutex_t pool_lock = PTHREAD_MUTEX_INITIALIZER;
+
+/* Whoever holds this lock never waits for the GIL. */
+void lock_pool(void) { pthread_mutex_lock(&pool_lock); }
+void unlock_pool(void) { pthread_mutex_unlock(&pool_lock); }
 
 static inline size_t block_size(size_t size) {
     return sizeof(Record) + (size < MAX_POOLED ? size / GRAIN * GRAIN + GRAIN : size);
@@ -26,7 +33,7 @@ static inline size_t block_size(size_t size) {
 
 Record *allocate_record(size_t size) { return malloc(block_size(size)); }
 
-/* Like allocate_record, but needs the GIL, and gives NULL where the pool has none. */
+/* Like allocate_record, but needs the lock, and gives NULL where the pool has none. */
 Record *reuse_record(size_t size) {
     if (size >= MAX_POOLED || !pool[size / GRAIN].count) return NULL;
     struct Stack *stack = &pool[size / GRAIN];
@@ -69,19 +76,32 @@ void append_record(Records *records, Record *record) {
     Py_SET_SIZE(records, Py_SIZE(records) + 1);
 }
 
+/* For records that no one else has seen yet. Needs no GIL. */
+void take_back_records(Records *records, Py_ssize_t kept) {
+    for (Py_ssize_t i = kept; i < Py_SIZE(records); i++) {
+        records->nbytes -= records->items[i]->size;
+        free(records->items[i]);
+    }
+    Py_SET_SIZE(records, kept);
+}
+
 static inline Record *walk_to(const Records *records, Py_ssize_t i) {
     if (i + AHEAD < Py_SIZE(records)) __builtin_prefetch(records->items[i + AHEAD]);
     return records->items[i];
 }
 
 static void records_dealloc(Records *self) {
+    bool is_locked = false;
     for (Py_ssize_t i = 0; !self->base && i < Py_SIZE(self); i++) {
         Record *record = walk_to(self, i);
         if (--record->holders) continue;
         PyObject *owner = record->owner;
+        if (!is_locked) lock_pool();
         free_record(record, owner ? 0 : record->size);
+        if (!(is_locked = !owner)) unlock_pool(); /* freeing the owner may run any code */
         Py_XDECREF(owner);
     }
+    if (is_locked) unlock_pool();
     Py_XDECREF(self->base);
     PyObject_Free(self);
 }
@@ -97,7 +117,9 @@ static PyObject *records_new(PyTypeObject *type, PyObject *args, PyObject *keywo
     for (Py_ssize_t i = 0; self && i < PyList_GET_SIZE(payloads); i++) {
         PyObject *payload = PyList_GET_ITEM(payloads, i);
         Py_ssize_t size = PyBytes_Size(payload);
+        lock_pool();
         Record *record = size < 0 ? NULL : reuse_record(0);
+        unlock_pool();
         if (size >= 0 && !record) record = allocate_record(0);
         if (!record) {
             Py_DECREF(self);

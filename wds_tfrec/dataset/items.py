@@ -1,0 +1,202 @@
+"""Counted items, as a plan names them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+
+from ..errors import StaleError
+from ..format import Records
+from ..manifest.items import ItemCounts
+from ..plan.blocks import Window
+from ..plan.position import Lap
+from ..plan.runs import COUNT, FIRST, SHARD, TURN, UNCOUNTED, Runs, Visit, visit_of
+from ..reading.shards import Mark, Piece, ShardReader
+from ..reading.windows import Task
+from ..stages.columns import Columns
+from ..stages.feeds import ItemList
+from ..stages.tally import is_strict
+from ..stages.threads import Pool
+from ..verbs.base import Consumer
+from .head import Made, make_block
+from .ordering import Rows
+from .program import Head
+from .reading_ahead import done_in_order
+from .recipe import Recipe
+
+_Block = list[Records | Exception]
+
+
+class ItemReader:
+    """Makes the blocks that hold a visit's items, and holds each against its count."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        head: Head,
+        counts: ItemCounts,
+        names: list[str],
+        seed_for: Callable[..., int],
+        first_shard: int = 0,
+    ) -> None:
+        self._recipe, self._counts, self._subset = recipe, counts, recipe.catalog.subset
+        self._make = partial(make_block, recipe, head, names=names, seed_for=seed_for)
+        self.shards = ShardReader(
+            recipe.catalog.uncounted(),  # the blocks say where to seek
+            verify=recipe.verify,
+            max_record_size=recipe.max_record_size,
+            first_shard=first_shard,
+        )
+        self._cut: dict[tuple[int, int, Lap], Rows] = {}  # blocks whose rest the next window needs
+
+    def visits(self, runs: Runs) -> Iterator[Visit]:
+        """One for each run, but one for all that lie in the same block."""
+        edges = self._counts.edges
+        ends = [
+            [(turn, shard, np.searchsorted(edges[shard], n, "right")) for n in (first, stop - 1)]
+            for shard, first, stop, turn in zip(
+                *(runs[:, SHARD], runs[:, FIRST], runs[:, FIRST] + runs[:, COUNT], runs[:, TURN]),
+                strict=True,
+            )
+        ]
+        starts = [n for n, (one, other) in enumerate(pairwise(ends), 1) if one[1] != other[0]]
+        for start, stop in pairwise([0, *starts, len(runs)]):
+            yield visit_of(runs[start:stop])
+
+    def start(self, visit: Visit, lap: Lap) -> Task:
+        """Its pieces are each a `Made`, or the number of items that damage has cost."""
+        nbytes, made = self.stream(visit, lap)
+        return Task(nbytes, partial(list, made))
+
+    def stream(self, visit: Visit, lap: Lap) -> tuple[int, Iterator[Made | int]]:
+        if not len(visit.numbers):
+            return 0, iter(())
+        shard, edges = self._counts.shards[visit.shard], self._counts.edges[visit.shard]
+        ends = np.searchsorted(edges, [visit.numbers[0], visit.numbers[-1]], side="right") - 1
+        first, stop = int(ends[0]), int(ends[1]) + 1
+        # Reading on to the end shows records that were added since.
+        is_last = stop == len(shard.items) and not self._subset
+        records = range(shard.records[first], UNCOUNTED if is_last else shard.records[stop])
+        mark = Mark(0, 0, None)
+        if shard.offsets:
+            mark = Mark(records.start, shard.offsets[first], shard.offsets[stop])
+        pieces = self.shards.start(visit._replace(numbers=records), mark)
+        blocks = self._blocks(visit.shard, pieces, shard.records[first + 1 : stop])
+        lap = lap._replace(path=(), number=visit.turn)
+        return shard.item_bytes * len(visit.numbers), self._made(visit, first, blocks, lap)
+
+    def _blocks(self, shard: int, pieces: Iterator[Piece], starts: list[int]) -> Iterator[_Block]:
+        """Cuts the pieces where the blocks after the first start."""
+        block: _Block = []
+        starts = starts[::-1]
+        for piece in pieces:
+            if isinstance(piece, Exception):
+                number = getattr(piece, "record", None) or 0
+                while starts and number >= starts[-1]:
+                    starts.pop()
+                    yield block
+                    block = []
+                block.append(piece)
+            elif not isinstance(piece, (str, int)):
+                numbers = piece.places()[:, 1]
+                if self._subset and self._subset.has_gaps:
+                    kept = np.flatnonzero(self._subset.holds(shard, numbers))
+                    piece, numbers = piece.take(kept), numbers[kept]
+                while starts and (cut := int(np.searchsorted(numbers, starts[-1]))) < len(piece):
+                    starts.pop()
+                    yield [*block, piece[:cut]]
+                    block, piece, numbers = [], piece[cut:], numbers[cut:]
+                block.append(piece)
+        yield block
+        # Whatever ended the shard early has also cost these.
+        causes: _Block = [piece for piece in block if isinstance(piece, Exception)]
+        yield from (causes[-1:] for _ in starts)
+
+    def _made(
+        self, visit: Visit, first: int, blocks: Iterator[_Block], lap: Lap
+    ) -> Iterator[Made | int]:
+        edges, numbers = self._counts.edges[visit.shard], visit.numbers
+        for number, block in enumerate(blocks, first):
+            start, stop = edges[number : number + 2].tolist()
+            if isinstance(numbers, range) and numbers.step == 1:
+                wanted = np.arange(max(numbers.start, start), min(numbers.stop, stop)) - start
+            else:
+                numbers = np.asarray(numbers)
+                wanted = numbers[slice(*np.searchsorted(numbers, [start, stop]))] - start
+            if not len(wanted) and start < stop:
+                continue
+            key = visit.shard, number, lap
+            kept = self._cut.pop(key, None)
+            items, tally = self._make(block if kept is None else [], lap)
+            items = items if kept is None else kept
+            if len(items) != stop - start:
+                if not any(isinstance(piece, Exception) for piece in block):
+                    raise self._stale(visit.shard, number, len(items))
+                yield from (Made(items[:0], tally), len(wanted))  # which are left is unknown
+                continue
+            if len(wanted) and wanted[-1] + 1 < len(items):
+                self._cut[key] = items
+                for old in list(self._cut)[:-2]:
+                    with suppress(KeyError):  # another thread may have taken it
+                        del self._cut[old]
+            yield Made(items if len(wanted) == len(items) else items.take(wanted), tally)
+
+    def _stale(self, shard: int, block: int, found: int) -> StaleError:
+        counted = self._counts.shards[shard]
+        return StaleError(
+            f"the block that starts here gives {found} items, and {counted.items[block]} were "
+            "counted. The data or a function has changed, or the number depends on chance. "
+            + self._counts.cure,
+            self._recipe.catalog.names[shard],
+            counted.records[block],
+        )
+
+
+class ItemSupply:
+    """The `Supply` of a counted chain. The user's functions stay on the consumer's thread."""
+
+    def __init__(
+        self, recipe: Recipe, head: Head, reader: ItemReader, consumer: Consumer, most_bytes: int
+    ) -> None:
+        self._reader, self._tally, self._most_bytes_ahead = reader, consumer.tally, most_bytes
+        is_ours = is_strict(recipe.handler) and not (head.runs_user_code or head.drops)
+        self._pool = consumer.pool if is_ours else Pool(1, 1)
+        self._is_remote, self._gives_columns = not recipe.catalog.is_local, head.gives_columns
+        self.begun = set[int]()
+
+    def concat(self, parts: list[Rows]) -> Rows:
+        return Columns.concat(parts) if self._gives_columns else ItemList.concat(parts)
+
+    def close(self) -> None:
+        self._reader.shards.close()
+
+    def lanes(
+        self, lanes: list[list[Visit]], share: int, lap: Lap, stop: Callable[[int], None]
+    ) -> list[Iterator[Rows]]:
+        def made(visits: list[Visit]) -> Iterator[Made | int]:
+            for visit in visits:
+                self.begun.add(visit.shard)
+                yield from self._reader.stream(visit, lap)[1]
+
+        self._reader.shards.lanes = len(lanes)
+        return [self._checked(self._pool.ahead(made(v), lambda: True), lap) for v in lanes]
+
+    def windows(self, windows: Iterator[Window], lap: Lap) -> Iterator[Rows | Window]:
+        def tasks(window: Window) -> Iterator[Task]:
+            return (self._reader.start(visit, lap) for visit in self._reader.visits(window.runs))
+
+        ahead = self._pool, self._most_bytes_ahead, self._is_remote
+        for window, done in done_in_order(windows, tasks, *ahead):
+            yield from [window] if done is None else self._checked(iter(done), lap)
+
+    def _checked(self, pieces: Iterator[Made | int], lap: Lap) -> Iterator[Rows]:
+        for piece in pieces:
+            if isinstance(piece, int):
+                self._tally.counts.update(lost=0 if lap.is_spare else piece, lost_in_replay=1)
+            else:
+                self._tally.add_block(piece.tally)
+                yield piece.items

@@ -1,0 +1,149 @@
+"""The stream of a mix."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..features.parsers import WHOLE_SAMPLES
+from ..plan.blend import places_by_source
+from ..plan.position import Lap
+from ..plan.sharing import Sharing
+from ..stages.columns import Columns
+from ..stages.feeds import BlockFeed
+from ..stages.origins import Item
+from ..verbs.base import Consumer, Opened, Stream, replayed
+from .program import FastPath, Program
+
+SOURCE = "__source__"
+
+_CHUNK_BYTES, _CHUNK_ROWS = 2 << 20, 4096
+
+
+class Input(NamedTuple):
+    name: str | int
+    stream: Stream
+    sharing: Sharing
+
+
+class MixedStream:
+    """Takes each position from the source that the plan gives it to.
+
+    If a source has lost items, the last of its positions stay empty.
+    """
+
+    def __init__(self, inputs: Sequence[Input], program: Program, consumer: Consumer) -> None:
+        self._inputs, self._program, self._consumer = inputs, program, consumer
+        self.gives_columns = isinstance(program.fast, FastPath)
+        assert inputs[0].sharing.leg
+        self._leg = inputs[0].sharing.leg
+        self._forms: dict[int, dict[str, str | None]] = {}  # of each source's first item
+
+    def open(self, lap: Lap, skip: int) -> Opened:
+        position = self._consumer.position
+        if skip and (position.may_have_dropped or position.map_dropped):
+            return replayed(self, self._consumer, lap, skip)
+        start, stop = self._inputs[0].sharing.span(lap)
+        skip, leg = min(skip, stop - start), self._leg
+
+        def open_source(source: int) -> Iterator[Any]:
+            taken = leg.items_before(source, start + skip) - leg.items_before(source, start)
+            return self._inputs[source].stream.open(lap, taken)[1]
+
+        sources = _Opened(open_source)
+        mixed = self._columns if self.gives_columns else self._samples
+        items = mixed(sources, leg.phase + start + skip, leg.phase + stop)
+        return skip, self._consumer.tally.timed("mix", items)
+
+    def _samples(self, sources: _Opened, start: int, stop: int) -> Iterator[Item]:
+        names = self._consumer.names
+        streams: dict[int, Iterator[Item]] = {}
+        for first in range(start, stop, _CHUNK_ROWS):
+            turns = np.empty(min(_CHUNK_ROWS, stop - first), int)
+            for source, places in places_by_source(self._leg.weights, first, len(turns)).items():
+                turns[places] = source
+            for source in turns.tolist():
+                name, stream, _ = self._inputs[source]
+                if source not in streams:
+                    streams[source] = sources[source]
+                    if stream.gives_columns:
+                        streams[source] = (s for b in sources[source] for s in b.samples(names))
+                if (item := next(streams[source], None)) is None:
+                    continue
+                origin, sample = item
+                if isinstance(sample, dict):
+                    self._check_form(source, sample)
+                    sample = {**sample, SOURCE: name}
+                yield origin, sample
+        sources.finish()
+
+    def _columns(self, sources: _Opened, start: int, stop: int) -> Iterator[Columns]:
+        feeds: dict[int, BlockFeed] = {}
+        batch = rows = min(self._program.batch, _CHUNK_ROWS)
+        while start < stop:
+            rows, parts, all_places = min(rows, stop - start), [], []
+            for source, places in places_by_source(self._leg.weights, start, rows).items():
+                if source not in feeds:
+                    feeds[source] = BlockFeed(sources[source], Columns.concat)
+                for part, count in feeds[source].pieces(len(places)):
+                    parts.append(self._named(source, part))
+                    all_places.append(places[:count])
+                    places = places[count:]
+            start += rows
+            if parts:
+                block = Columns.interleaved(parts, all_places)
+                # Whole batches, which `batched` slices apart without a copy.
+                fitting = min(_CHUNK_BYTES * len(block) // max(block.nbytes, 1), _CHUNK_ROWS)
+                rows = max(fitting // batch, 1) * batch
+                yield block
+        sources.finish()
+
+    def _named(self, source: int, part: Columns) -> Columns:
+        name = self._inputs[source].name
+        if part.is_uneven:
+            samples = [{**sample, SOURCE: name} for sample in part.values[WHOLE_SAMPLES]]
+            return Columns({WHOLE_SAMPLES: samples}, part.origins)
+        self._check_form(source, part.values)
+        column = np.full(len(part), name) if isinstance(name, int) else [name] * len(part)
+        return Columns({**part.values, SOURCE: column}, part.origins)
+
+    def _check_form(self, source: int, values: Mapping[str, Any]) -> None:
+        """A batch's keys and dtypes must not depend on which sources it happens to hold."""
+        if source in self._forms or not self._program.batches_as_they_come:
+            return
+        self._forms[source] = form = {
+            key: str(value.dtype).removeprefix("torch.") if hasattr(value, "dtype") else None
+            for key, value in values.items()
+            if key not in ("__key__", "__url__")
+        }
+        first, other = next(iter(self._forms.items()))
+        names = f"The sources {self._inputs[first].name!r} and {self._inputs[source].name!r}"
+        if lone := sorted(form.keys() ^ other.keys()):
+            raise ValueError(
+                f"{names} can't be batched together: only one has {lone}. Give them the same "
+                "keys, with features=, rename or map."
+            )
+        for key, dtype in form.items():
+            if None not in (dtype, other[key]) and dtype != other[key]:
+                raise ValueError(
+                    f"{names} can't be batched together: {key!r} is {other[key]} in one and "
+                    f"{dtype} in the other. Declare one dtype for both."
+                )
+
+
+class _Opened(dict[int, Iterator[Any]]):
+    """Opens a source when its first item is due."""
+
+    def __init__(self, open_source: Any) -> None:
+        self._open = open_source
+
+    def __missing__(self, source: int) -> Iterator[Any]:
+        self[source] = self._open(source)
+        return self[source]
+
+    def finish(self) -> None:
+        """Asking for more lets each reader report what it found at its share's end."""
+        for items in self.values():
+            next(items, None)

@@ -1,0 +1,61 @@
+"""The known offsets of all shards, to look many of them up at once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import chain
+
+import numpy as np
+
+from .counting import Extent
+
+
+class Marks:
+    """Each shard has a mark at every `stride`-th record, and at its end, which may be a guess."""
+
+    def __init__(self, extents: Sequence[Extent], sizes: Sequence[int]) -> None:
+        self.records = np.array([extent.records for extent in extents], np.int64)
+        self.strides = np.array([extent.stride for extent in extents], np.int64)
+        self.record_bytes = np.array(sizes) / self.records.clip(1)
+        counts = np.array([len(extent.offsets) + 1 for extent in extents])
+        self._firsts, self._lasts = np.cumsum(counts) - counts, counts - 1
+        offsets = (chain(e.offsets, [size]) for e, size in zip(extents, sizes, strict=True))
+        self._offsets = np.fromiter(chain.from_iterable(offsets), np.int64, counts.sum())
+
+    @classmethod
+    def of(cls, extents: Sequence[Extent], sizes: Sequence[int] | None) -> Marks | None:
+        """None if a shard lacks offsets, or if nothing tells how large records are."""
+        if any(len(e.offsets) != -(-e.records // e.stride) for e in extents):
+            return None
+        if sizes is not None:
+            # No block would lead a reader to a shard whose count of 0 is wrong.
+            pairs = zip(extents, sizes, strict=True)
+            is_doubtful = any(size > 64 and not extent.records for extent, size in pairs)
+            return None if is_doubtful else cls(extents, sizes)
+        spanned = [(e.offsets[-1], (len(e.offsets) - 1) * e.stride) for e in extents if e.offsets]
+        nbytes, records = map(sum, zip((0, 0), *spanned, strict=True))
+        if not records:
+            return None
+        return cls(extents, [_guessed_size(extent, nbytes / records) for extent in extents])
+
+    def before(self, shards: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The number and the offset of the last mark up to each of these records."""
+        strides = self.strides[shards]
+        marks = numbers // strides
+        return marks * strides, self._offsets[self._firsts[shards] + marks]
+
+    def offsets_near(self, shards: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+        """Exact at a mark, and in proportion between two."""
+        strides, first = self.strides[shards], self._firsts[shards]
+        marks = np.minimum(numbers // strides, self._lasts[shards] - 1)
+        start, stop = self._offsets[first + marks], self._offsets[first + marks + 1]
+        between = np.minimum(strides, self.records[shards] - marks * strides)
+        return start + ((stop - start) * ((numbers - marks * strides) / between)).astype(np.int64)
+
+
+def _guessed_size(extent: Extent, record_bytes: float) -> int:
+    if not extent.offsets:
+        return 0
+    marked = (len(extent.offsets) - 1) * extent.stride
+    each = extent.offsets[-1] / marked if marked else record_bytes
+    return extent.offsets[-1] + int((extent.records - marked) * each)

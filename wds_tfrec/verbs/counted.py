@@ -1,0 +1,33 @@
+"""`counted`."""
+
+from __future__ import annotations
+
+from ..manifest.items import ItemCounts
+from ..plan.position import Lap
+from .base import Count, Node, Opened, Traits, Verb
+
+
+class Counted(Verb):
+    """Marks the end of a chain's head, which compiling takes out to run block by block.
+
+    All datasets made from this one share it, so that the head is counted once.
+    """
+
+    name = "counted"
+
+    def __init__(self, count_file: str | None) -> None:
+        self.count_file = count_file  # None if `pack` or `frames` counts by itself
+        self.counts: ItemCounts | None = None
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(drops=False, reorders=False, runs_user_code=False)
+
+    def output_count(self, inputs: Count) -> Count:
+        return inputs
+
+    def describe(self) -> str:
+        return "counted"
+
+    def open(self, node: Node, lap: Lap, skip: int) -> Opened:
+        return node.inputs.open(lap, skip)

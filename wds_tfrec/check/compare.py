@@ -12,7 +12,7 @@ from ..backends.collectives import gather, gather_words, peers
 from ..dataset.schedule import Schedule
 from ..manifest import count_shards
 from ..stages.origins import UNKNOWN
-from .observe import ID, KIND, POSITION, TURN, WIDTH, WORKER, IdFunction, Observation, words_of
+from .observe import ID, POSITION, TURN, WIDTH, WORKER, IdFunction, Observation, words_of
 from .report import Report
 
 T = TypeVar("T")

@@ -116,7 +116,9 @@ class Observation:
         rows = None if origin is None else as_rows(origin)
         if rows is not None and not len(rows):
             return  # only padding, or the repeat that evens out ranks
-        if rows is None or not 0 <= rows[:, SHARD].min() <= rows[:, SHARD].max() < len(self._url_words):
+        if rows is None or not 0 <= rows[:, SHARD].min() <= rows[:, SHARD].max() < len(
+            self._url_words
+        ):
             labels = _labels_of(batch, self._id_fn or _keys, None)
             for label in labels:
                 self._rows.extend([*words_of(label), 0, UNKNOWN, 0, 0, worker])

@@ -13,11 +13,9 @@ from ..plan.position import Lap
 from ..plan.sharing import Sharing
 from ..stages.columns import Columns
 from ..stages.feeds import BlockFeed
-from ..stages.origins import Item
+from ..stages.origins import SOURCE, Item
 from ..verbs.base import Consumer, Opened, Stream, replayed
 from .program import FastPath, Program
-
-SOURCE = "__source__"
 
 _CHUNK_BYTES, _CHUNK_ROWS = 2 << 20, 4096
 

@@ -50,7 +50,7 @@ class Columns:
             return parts[0] if parts else Columns({}, NO_ROWS)
         layout = parts[0]._layout()
         if any(part._layout() != layout for part in parts[1:]):
-            parts = [Columns({WHOLE_SAMPLES: part._rows()}, part.origins) for part in parts]
+            parts = [Columns({WHOLE_SAMPLES: part.unstacked()}, part.origins) for part in parts]
         values = {key: _join([part.values[key] for part in parts]) for key in parts[0].values}
         return Columns(values, np.concatenate([part.origins for part in parts]))
 
@@ -76,7 +76,7 @@ class Columns:
         return WHOLE_SAMPLES in self.values
 
     def samples(self, urls: Sequence[str]) -> Iterator[tuple[list[int], dict[str, Any]]]:
-        for origin, row in zip(self.origins.tolist(), self._rows(), strict=True):
+        for origin, row in zip(self.origins.tolist(), self.unstacked(), strict=True):
             yield origin, row | names_of(origin, urls, origin[ITEM])
 
     def batch(self, urls: Sequence[str]) -> dict[str, Any]:
@@ -89,7 +89,7 @@ class Columns:
         batch["__key__"] = Names(self.origins, None)
         return batch
 
-    def _rows(self) -> list[dict[str, Any]]:
+    def unstacked(self) -> list[dict[str, Any]]:
         return self.values.get(WHOLE_SAMPLES) or [
             dict(zip(self.values, row, strict=True))
             for row in zip(*self.values.values(), strict=True)

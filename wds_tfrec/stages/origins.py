@@ -17,6 +17,7 @@ Origin = Any
 SHARD, NUMBER, OFFSET, SIZE, ITEM, PASS, IS_REPEAT = range(WIDTH := 7)
 Item = tuple[Origin, Any]
 
+SOURCE = "__source__"  # the key under which an item of a mix has its source's name
 UNKNOWN = -1  # as the shard or the offset, after a stage that we can't see into
 NO_ITEM = -1  # the sample is a whole record
 NO_ROWS = np.empty((0, WIDTH), np.int64)

@@ -15,7 +15,7 @@ from ..plan.steps import ceil_div
 from ..stages.collation import CollationError, collate
 from ..stages.columns import Columns
 from ..stages.masks import with_mask
-from ..stages.origins import IS_REPEAT, Item, joined, located, repeats_in, rows_in
+from ..stages.origins import IS_REPEAT, SOURCE, Item, joined, located, repeats_in, rows_in
 from ..stages.randomness import seeded_aside
 from .base import Count, Node, Opened, Traits, Verb, feed_of
 from .each_item import EachItem
@@ -106,7 +106,8 @@ class Batched(Verb):
                 batch = (self.collation or list)([value for _, value in rows])
         except CollationError as error:
             place = located(_origins(rows)[0].tolist(), node.consumer.names)
-            raise DataError(f"the batch that starts here is uneven. {error}", *place) from None
+            reason = f"the batch that starts here{_of_sources(rows)} is uneven. {error}"
+            raise DataError(reason, *place) from None
         if not self.pad:
             return origins, batch
         node.consumer.tally.counts["padded"] += 0 if self.is_undone else self.size - real
@@ -128,6 +129,13 @@ class Batched(Verb):
 
 def _origins(rows: Any) -> np.ndarray:
     return rows.origins if isinstance(rows, Columns) else joined([origin for origin, _ in rows])
+
+
+def _of_sources(rows: Any) -> str:
+    """In a mix, these may be what differs."""
+    samples = rows.unstacked() if isinstance(rows, Columns) else [value for _, value in rows]
+    names = {str(s[SOURCE]) for s in samples if isinstance(s, dict) and SOURCE in s}
+    return f", of the sources {sorted(names)}," if len(names) > 1 else ""
 
 
 def _due_first(rows: Any) -> tuple[Any, int]:

@@ -1,0 +1,140 @@
+"""`with_epoch` takes the next stretch of an endless line, and `repeat` resumes on any layout."""
+
+import random
+from collections import Counter
+from itertools import islice
+
+import pytest
+from legs import run_leg, run_legs
+from shards import ID, flat, steps, write_shards
+from torch.utils.data import DataLoader
+
+import wds_tfrec as wt
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+SIZES, TOTAL = [150, 0, 3, 97, 150], 400
+
+SHORT = {
+    "repeat first": lambda d: d.shuffle(30).repeat().batched(5).with_epoch(9),
+    "repeat last": lambda d: d.shuffle(30).batched(5).repeat().with_epoch(9),
+    "no repeat": lambda d: d.shuffle(30).map(dict).batched(5).with_epoch(9),
+    "in samples": lambda d: d.shuffle(30).with_epoch(43).batched(5),
+    "unbatched": lambda d: d.shuffle(30).with_epoch(9),
+    "shards only": lambda d: d.shuffle(1).repeat().batched(5, pad=True).with_epoch(9),
+}
+
+
+@pytest.fixture(params=[None, "gzip"])
+def paths(request, tmp_path):
+    return write_shards(tmp_path, SIZES, request.param)
+
+
+def maker(paths, chain):
+    return lambda **options: chain(wt.TFRecordDataset(paths, features=ID, **options))
+
+
+def spread(seen):
+    times = [seen[number] for number in range(TOTAL)]
+    return max(times) - min(times)
+
+
+@pytest.mark.filterwarnings("ignore:Several consumers share")
+@pytest.mark.parametrize("name", SHORT)
+def test_no_record_gets_ahead_of_another_whatever_the_layouts(paths, name):
+    rng, seen, state = random.Random(name), Counter(), None
+    for epoch in range(7):
+        left = 9
+        while left:
+            some = rng.choice([left, rng.randint(1, left)])
+            taken, state = run_leg(maker(paths, SHORT[name]), rng.randint(1, 5), state, some)
+            assert len(taken[0]) == some
+            seen.update(flat([steps(own) for own in taken]))
+            left -= some
+        assert state["epoch"] == epoch + 1
+    # Once an epoch has passed on one layout, nothing that was left behind is still waiting.
+    for _ in range(2):
+        batches, state = run_legs(maker(paths, SHORT[name]), [(5, None)], state)
+        seen.update(flat(steps(batches)))
+    assert spread(seen) <= 1 and state["plan"]["legs"] == []
+
+
+def test_forty_quarters_are_ten_passes(paths):
+    make, seen = maker(paths, lambda d: d.shuffle(30).batched(10).with_epoch(5)), Counter()
+    loaders = [wt.Loader(make(rank=rank, world_size=2)) for rank in range(2)]
+    for _ in range(40):
+        seen.update(flat([steps(loader) for loader in loaders]))
+        assert spread(seen) <= 1
+    assert set(seen.values()) == {10}
+
+
+def test_a_stock_loader_gets_the_stretch_of_its_epoch(tmp_path):
+    data = maker(write_shards(tmp_path, SIZES), SHORT["repeat first"])()
+    ours = wt.Loader(data, num_workers=2)
+    epochs = [steps(ours) for _ in range(3)]
+    for epoch in (2, 0):
+        data.set_epoch(epoch)
+        assert steps(DataLoader(data, batch_size=None, num_workers=2)) == epochs[epoch]
+
+
+def test_the_line_goes_on_with_another_batch_size_and_epoch_length(tmp_path):
+    paths = write_shards(tmp_path, SIZES)
+    first, state = run_legs(maker(paths, SHORT["no repeat"]), [(2, None)])
+    later = maker(paths, lambda d: d.shuffle(30).batched(31).with_epoch(10))
+    assert sorted(flat(steps(first + run_legs(later, [(1, None)], state)[0]))) == list(range(TOTAL))
+
+
+def test_another_shuffle_starts_a_new_pass_and_says_so(tmp_path):
+    paths = write_shards(tmp_path, SIZES)
+    _, state = run_legs(maker(paths, SHORT["no repeat"]), [(2, None)])
+    later = maker(paths, lambda d: d.shuffle(99).batched(40).with_epoch(10))
+    with pytest.warns(UserWarning, match="starts a new pass"):
+        assert sorted(flat(steps(run_legs(later, [(1, None)], state)[0]))) == list(range(TOTAL))
+
+
+@pytest.mark.filterwarnings("ignore:Several consumers share")
+@pytest.mark.parametrize(
+    "chain",
+    [
+        lambda d: d.shuffle(30).repeat(3).batched(7, pad=True),
+        lambda d: d.repeat(3).batched(7, pad=True),
+        lambda d: d.shuffle(30).batched(7, pad=True).repeat(3),
+        lambda d: d.batched(7).repeat(3),
+    ],
+)
+def test_some_passes_are_finished_on_other_layouts(paths, chain):
+    batches, state = run_legs(maker(paths, chain), [(4, 17), (3, 2), (1, 30), (5, None)])
+    assert Counter(flat(steps(batches))) == dict.fromkeys(range(TOTAL), 3) and state["epoch"] == 1
+
+
+@pytest.mark.parametrize("shuffle", [0, 30])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_endless_repeat_goes_on_with_what_its_pass_had_left(tmp_path, shuffle, workers):
+    make = maker(write_shards(tmp_path, SIZES), lambda d: d.shuffle(shuffle).repeat().batched(5))
+    before, state = run_legs(make, [(2, 54)], workers=workers)
+    seen = Counter(flat(steps(before)))
+    assert set(seen.values()) == {1, 2}
+    seen.update(flat(steps(run_legs(make, [(4, 20)], state)[0])))
+    assert min(seen.values()) == 2 and spread(seen) == 1
+
+
+@pytest.mark.filterwarnings("ignore:with_epoch cuts")
+def test_an_unshuffled_epoch_takes_its_remaining_steps_with_no_repeat(tmp_path):
+    make = maker(write_shards(tmp_path, SIZES), lambda d: d.batched(5).with_epoch(12))
+    seen = flat(steps(run_legs(make, [(2, 5), (3, None)])[0]))
+    assert len(seen) == len(set(seen)) == (2 * 5 + 3 * 7) * 5
+
+
+@pytest.mark.parametrize("options", [{"split_by": "shards"}, {}])
+def test_lanes_get_through_their_shards_where_an_epoch_can_not_continue(tmp_path, options):
+    data = wt.TFRecordDataset(write_shards(tmp_path, [50] * 32, "gzip"), features=ID, **options)
+    loader = wt.Loader(data.shuffle(40).select(bool).batched(50).with_epoch(8))
+    assert len({n for _ in range(30) for n in flat(steps(loader))}) == 1600
+
+
+@pytest.mark.parametrize(
+    "options, cure", [({"interleave": 4}, "interleave="), ({"split_by": "shards"}, "reshard")]
+)
+def test_an_epoch_that_sees_only_the_heads_of_shards_warns(tmp_path, options, cure):
+    data = wt.TFRecordDataset(write_shards(tmp_path, [300] * 4), features=ID, **options)
+    with pytest.warns(UserWarning, match=f"never seen.*{cure}"):
+        list(islice(wt.Loader(data.shuffle(20).batched(10).with_epoch(5)), 9))

@@ -1,0 +1,198 @@
+"""How well a shuffle mixes, what it reads for that, and what it says when it can't."""
+
+import json
+import os
+import warnings
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pytest
+import webdataset as wds
+from legs import run_leg, run_legs
+from servers import HttpServer
+from shards import ID, assert_resumes_everywhere, flat, steps, write_shards
+
+import wds_tfrec as wt
+from wds_tfrec.cli import main
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+def write(folder, shard_of, records, padding=0, compression=None):
+    """Records with rising ids, each in the shard that `shard_of` names."""
+    folder.mkdir(exist_ok=True)
+    writers = {}
+    for number in range(records):
+        if (shard := shard_of(number)) not in writers:
+            writers[shard] = wt.TFRecordWriter(folder / f"s-{shard:03d}", compression=compression)
+        writers[shard].write({"id": number, "padding": bytes(padding)})
+    for writer in writers.values():
+        writer.close()
+    return str(folder / "s-*")
+
+
+ARRANGEMENTS = {
+    "one file": lambda number: 0,
+    "8 files": lambda number: number // 5000,
+    "a file per class": lambda number: number // 400,
+    "dealt in turn": lambda number: number % 100,
+}
+
+
+@pytest.mark.parametrize("arrangement", ARRANGEMENTS)
+def test_sorted_classes_are_mixed_however_they_were_sharded(tmp_path, arrangement):
+    urls = write(tmp_path, ARRANGEMENTS[arrangement], 40_000, padding=1000)
+    for ranks in (1, 8):
+        data = wt.TFRecordDataset(urls, features=ID, rank=ranks - 1, world_size=ranks)
+        batches = steps(wt.Loader(data.shuffle(10_000).batched(256, partial=False)))
+        assert np.mean([len({n // 400 for n in batch}) for batch in batches]) >= 75
+
+
+def test_gzip_lanes_do_not_move_in_step(tmp_path):
+    urls = write(tmp_path, lambda number: number % 40, 40_000, compression="gzip")
+
+    def classes(**options):
+        data = wt.TFRecordDataset(urls, features=ID, **options).shuffle(500).batched(256)
+        return np.mean([len({n // 400 for n in batch}) for batch in steps(wt.Loader(data))])
+
+    assert classes() > 2 * classes(interleave=31)
+
+
+@pytest.mark.parametrize("options", [{}, {"verify": False}])
+@pytest.mark.parametrize("padding", [0, 3000, 20_000, 200_000])
+def test_blocks_bring_the_stored_bytes_whatever_their_size(tmp_path, padding, options):
+    count, rng = 40 if padding > 5000 else 3000, np.random.default_rng(padding)
+    payloads = [rng.bytes(rng.integers(padding + 9)) for _ in range(count)]
+    with wt.TFRecordWriter(tmp_path / "s") as writer:
+        for payload in payloads:
+            writer.write(payload)
+    for size in (5, 700):
+        samples = list(wt.TFRecordDataset(tmp_path / "s", parse="raw", **options).shuffle(size))
+        found = {int(sample["__key__"].split(":")[1]): sample["record"] for sample in samples}
+        assert len(samples) == count and found == dict(enumerate(payloads))
+
+
+def test_a_manifest_with_few_offsets_still_gives_many_places(tmp_path):
+    urls = write(tmp_path, lambda number: 0, 32_768, padding=300)
+    main(["index", urls, "-o", str(tmp_path / "m.json")])
+    manifest = json.loads((tmp_path / "m.json").read_text())
+    [shard] = manifest["shards"]
+    shard.update(offsets=shard["offsets"][:: 512 // shard["stride"]], stride=512)
+    (tmp_path / "m.json").write_text(json.dumps(manifest))
+
+    def make(**options):
+        return wt.TFRecordDataset(tmp_path / "m.json", features=ID, **options).shuffle(1024)
+
+    batches = steps(wt.Loader(make().batched(256)))
+    assert min(len({n // 512 for n in batch}) for batch in batches) >= 55
+    batches, _ = run_legs(lambda **o: make(**o).batched(256, pad=True), [(2, 9), (3, 7), (1, None)])
+    assert sorted(flat(steps(batches))) == list(range(32_768))
+
+
+def test_the_order_is_the_same_from_a_cache_with_other_offsets(tmp_path):
+    urls = write(tmp_path / "d", lambda number: number // 2000, 4000, padding=500)
+
+    def order():
+        return steps(wt.TFRecordDataset(urls, features=ID).shuffle(2000).batched(500))
+
+    fresh = order()
+    [cache] = Path(os.environ["WDS_TFREC_CACHE"]).glob("counts-1/*.json")
+    entries = json.loads(cache.read_text())
+    for entry in entries.values():
+        entry[3:] = entry[3] * 3, entry[4][::3]
+    cache.write_text(json.dumps(entries))
+    assert order() == fresh
+
+
+@pytest.mark.parametrize("limits", [{}, {"max_bytes": 30_000}])
+def test_a_resume_fetches_about_one_buffer(tmp_path, limits):
+    urls = write(tmp_path, lambda number: number // 5000, 20_000, padding=1000)
+    main(["index", urls, "-o", str(tmp_path / "m.json")])
+    with HttpServer(tmp_path) as server:
+
+        def make(**options):
+            data = wt.TFRecordDataset(f"{server.url}/m.json", features=ID, **options)
+            return data.shuffle(500, **limits).batched(50)
+
+        _, state = run_leg(make, 1, steps=390)
+        before = server.bytes_served
+        assert len(run_leg(make, 1, state)[0][0]) == 10
+        assert server.bytes_served - before < 2_500_000  # of 21 MB
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_a_limit_in_bytes_holds_and_resumes(tmp_path, compression):
+    with wt.TFRecordWriter(tmp_path / "s", compression=compression) as writer:
+        for number in range(120):
+            writer.write({"id": number, "padding": bytes(20_000 if number > 60 else 500)})
+    data = wt.TFRecordDataset(tmp_path / "s", features=ID).shuffle(1000, max_bytes=100_000)
+    loader, delivered = wt.Loader(data, num_threads=1), 0
+    for sample in loader:
+        delivered += 20_000 if sample["id"] > 60 else 500
+        assert loader.stats()["bytes"] - delivered < 2 * 100_000
+    assert_resumes_everywhere(lambda: wt.Loader(data.batched(11)))
+
+
+def test_a_missing_shard_is_one_skip_and_not_one_for_each_block(tmp_path):
+    paths = write_shards(tmp_path / "d", [3000, 3000])
+    main(["index", *paths, "-o", str(tmp_path / "m.json")])
+    errors = []
+    data = wt.TFRecordDataset(
+        paths, index=tmp_path / "m.json", features=ID, handler=lambda e: errors.append(e) or True
+    )
+    os.remove(paths[1])
+    loader = wt.Loader(data.shuffle(600).batched(100))
+    assert sorted(flat(steps(loader))) == list(range(3000))
+    assert [type(error) for error in errors] == [FileNotFoundError]
+    assert loader.stats()["lost"] == 3000
+
+
+def test_damage_in_a_block_is_named_or_costs_only_its_record(tmp_path):
+    [path] = write_shards(tmp_path, [3000])
+    content = bytearray(Path(path).read_bytes())
+    content[content.index(b"n1234")] ^= 1
+    Path(path).write_bytes(content)
+    with pytest.raises(wt.DataError, match="record 1234.*checksum"):
+        list(wt.TFRecordDataset(path).shuffle(2000))
+    data = wt.TFRecordDataset(path, features=ID, handler=wds.ignore_and_continue).shuffle(2000)
+    assert sorted(flat(steps(data))) == [n for n in range(3000) if n != 1234]
+
+
+def test_an_epoch_over_http_fetches_the_data_about_once_in_few_requests(tmp_path):
+    urls = write(tmp_path, lambda number: number // 4000, 32_000, padding=1000)
+    main(["index", urls, "-o", str(tmp_path / "m.json")])
+    total = sum(path.stat().st_size for path in tmp_path.glob("s-*"))
+    with HttpServer(tmp_path) as server:
+        shards = [f"{server.url}/s-{shard:03d}" for shard in range(8)]
+
+        def fetched(ranks, **shuffle):
+            def make(**options):
+                data = wt.TFRecordDataset(shards, index=tmp_path / "m.json", features=ID, **options)
+                return data.shuffle(500, **shuffle).batched(100)
+
+            before = server.bytes_served, len(server.log)
+            assert sorted(flat(steps(run_legs(make, [(ranks, None)])[0]))) == list(range(32_000))
+            return server.bytes_served - before[0], len(server.log) - before[1]
+
+        nbytes, requests = fetched(32)
+        assert nbytes < 1.1 * total and nbytes / requests > 100_000
+        assert fetched(1, block_bytes=2 << 20)[1] < 40 < 300 < fetched(1, block_bytes=50_000)[1]
+
+
+def test_a_lone_consumer_does_not_count_much_data(tmp_path, monkeypatch):
+    monkeypatch.setattr("wds_tfrec.manifest.catalog._QUICK_BYTES", 1000)
+    data = wt.TFRecordDataset(write_shards(tmp_path, [100] * 9), features=ID).shuffle(50).batched(9)
+    first = steps(islice(wt.Loader(data), 20))
+    assert not list(Path(os.environ["WDS_TFREC_CACHE"]).iterdir())
+    assert len(data) == 100 and steps(islice(wt.Loader(data), 20)) == first
+
+
+def test_a_long_stream_that_can_not_be_mixed_warns_once(tmp_path):
+    data = wt.TFRecordDataset(write_shards(tmp_path, [6000], "gzip"), features=ID)
+    loader = wt.Loader(data.shuffle(100).batched(100))
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        steps(loader), steps(loader)
+    assert ["reshard" in str(warning.message) for warning in warned] == [True]
+    assert len(steps(data.shuffle(1000).batched(100))) == 60

@@ -1,5 +1,6 @@
 import os
 import subprocess
+import warnings
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,15 @@ ROOT = Path(__file__).parent.parent
 @pytest.fixture(autouse=True)
 def private_count_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("WDS_TFREC_CACHE", str(tmp_path_factory.mktemp("counts")))
+
+
+@pytest.fixture
+def no_other_warnings():
+    """Makes each an error, but for one that small compressed shards always bring."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        warnings.filterwarnings("ignore", "Several consumers share")
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -15,7 +15,7 @@ from shards import ID, assert_resumes_everywhere, flat, steps, write_shards
 
 import wds_tfrec as wt
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:Several consumers share")
+pytestmark = pytest.mark.usefixtures("no_other_warnings")
 SIZES = [300, 0, 3, 197]
 ITEMS = [number * 10 + part for number in range(500) for part in range(number % 4)]
 TOKENS = {"ids": wt.Feature("int32", (-1,))}
@@ -146,7 +146,7 @@ def test_a_changed_function_is_an_error_that_names_the_file(counted, tmp_path):
     with pytest.raises(wt.DataError, match=f"were counted.*Delete.*{tmp_path}/counts"):
         counted(lambda sample: [sample])
     # One that the blocks at the start don't show fails at its block, past any handler.
-    sly = counted(lambda s: parts(s)[s["id"] == 123 :], handler=wds.ignore_and_continue)
+    sly = counted(lambda s: parts(s)[int(s["id"] == 123) :], handler=wds.ignore_and_continue)
     with pytest.raises(wt.DataError, match="were counted"):
         list(sly)
 
@@ -178,9 +178,9 @@ def test_a_stored_file_of_counts_keeps_its_meaning(data, tmp_path, monkeypatch):
     monkeypatch.chdir(data / "formats")
     stored = json.loads(Path("items-1.json").read_text())
     items = wt.TFRecordDataset("plain/part-*", features=ID).flat_map(parts)
-    assert flat(steps(items.counted("counts-1.json").shuffle(20))) == stored
+    assert flat(steps(items.counted("item-counts-1.json").shuffle(20))) == stored
     items.counted(tmp_path / "fresh")
-    assert (tmp_path / "fresh").read_text() == Path("counts-1.json").read_text()
+    assert (tmp_path / "fresh").read_text() == Path("item-counts-1.json").read_text()
 
 
 def test_counts_taken_on_a_disk_serve_shards_on_a_server(counted, tmp_path):
@@ -203,7 +203,8 @@ def test_counts_are_written_to_a_bucket(tmp_path, start):
     write_shards(tmp_path / "d", SIZES)
     with start() as bucket:
         folder, calls = bucket.upload(tmp_path / "d", "d"), []
-        data = wt.TFRecordDataset(f"{folder}/part-*", storage_options=bucket.storage_options)
+        options = {"features": ID, "storage_options": bucket.storage_options}
+        data = wt.TFRecordDataset(f"{folder}/part-*", **options)
         items = data.flat_map(lambda sample: calls.append(1) or parts(sample))
         assert len(items.counted(f"{folder}/counts")) == len(ITEMS)
         calls.clear()

@@ -12,7 +12,7 @@ from test_counted import TOKENS, tokens_of, write_documents
 
 import wds_tfrec as wt
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:Several consumers share")
+pytestmark = pytest.mark.usefixtures("no_other_warnings")
 # The thousands of an id tell its source.
 SOURCES = {"web": ([400, 0, 200], None), "code": ([90, 60], "gzip"), "tiny": ([7], None)}
 SOURCES["late"] = ([100], None)
@@ -68,7 +68,7 @@ def test_the_fast_path_gives_what_samples_give(source):
     fast, slow = mixed(lambda d: d), mixed(lambda d: d.map(dict))
     assert "fast path: yes" in repr(fast) and "the source 0 makes one sample" in repr(slow)
     assert list(map(plain, fast)) == list(map(plain, slow))
-    assert next(iter(fast))["__source__"].tolist().count(1) == 4
+    assert next(iter(wt.Loader(fast)))["__source__"].tolist().count(1) == 4
 
 
 @pytest.mark.parametrize("shuffle", [0, 60])

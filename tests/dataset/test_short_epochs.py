@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 import wds_tfrec as wt
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.usefixtures("no_other_warnings")
 SIZES, TOTAL = [150, 0, 3, 97, 150], 400
 
 SHORT = {
@@ -38,7 +38,6 @@ def spread(seen):
     return max(times) - min(times)
 
 
-@pytest.mark.filterwarnings("ignore:Several consumers share")
 @pytest.mark.parametrize("name", SHORT)
 def test_no_record_gets_ahead_of_another_whatever_the_layouts(paths, name):
     rng, seen, state = random.Random(name), Counter(), None
@@ -91,7 +90,6 @@ def test_another_shuffle_starts_a_new_pass_and_says_so(tmp_path):
         assert sorted(flat(steps(run_legs(later, [(1, None)], state)[0]))) == list(range(TOTAL))
 
 
-@pytest.mark.filterwarnings("ignore:Several consumers share")
 @pytest.mark.parametrize(
     "chain",
     [
@@ -117,10 +115,10 @@ def test_an_endless_repeat_goes_on_with_what_its_pass_had_left(tmp_path, shuffle
     assert min(seen.values()) == 2 and spread(seen) == 1
 
 
-@pytest.mark.filterwarnings("ignore:with_epoch cuts")
 def test_an_unshuffled_epoch_takes_its_remaining_steps_with_no_repeat(tmp_path):
     make = maker(write_shards(tmp_path, SIZES), lambda d: d.batched(5).with_epoch(12))
-    seen = flat(steps(run_legs(make, [(2, 5), (3, None)])[0]))
+    with pytest.warns(UserWarning, match="cuts the data short"):
+        seen = flat(steps(run_legs(make, [(2, 5), (3, None)])[0]))
     assert len(seen) == len(set(seen)) == (2 * 5 + 3 * 7) * 5
 
 

@@ -7,7 +7,7 @@ from shards import ID, assert_resumes_everywhere, flat, steps, write_shards
 
 import wds_tfrec as wt
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:Several consumers share")
+pytestmark = pytest.mark.usefixtures("no_other_warnings")
 SIZES, TOTAL = [150, 0, 3, 97, 153], 403
 
 
@@ -21,14 +21,18 @@ def ids_of(dataset):
     return flat(steps(dataset))
 
 
-@pytest.mark.parametrize("ends", [(0,), (7,), (149, 155), (153, 250), (400, 9999), (390, None)])
-@pytest.mark.filterwarnings("ignore:The dataset has no records")
+@pytest.mark.parametrize("ends", [(7,), (149, 155), (153, 250), (400, 9999), (390, None)])
 def test_a_slice_is_those_records_of_the_stored_order(whole, ends):
     part, expected = whole().slice(*ends), list(range(TOTAL))[slice(*ends)]
     assert ids_of(part) == expected and len(part) == len(expected)
     assert sorted(ids_of(part.shuffle(20))) == expected
     keys = {sample["id"].item(): sample["__key__"] for sample in whole()}
     assert all(keys[sample["id"].item()] == sample["__key__"] for sample in part)
+
+
+def test_an_empty_slice_warns(whole):
+    with pytest.warns(UserWarning, match="no records.*slice"):
+        assert not list(whole().slice(TOTAL, None))
 
 
 def test_folds_are_even_and_cover_all_whatever_the_seed_of_the_dataset(whole):

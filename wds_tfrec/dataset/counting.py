@@ -56,14 +56,14 @@ def _read_or_taken(recipe: Recipe, head: Head) -> ItemCounts:
     storage = Storage() if local_path(url) else catalog.storage
     name = hashlib.sha256(os.fsencode(os.path.abspath(local_path(url) or url))).hexdigest()[:32]
     with host_lock(cache_folder() / "items-1" / f"{name}.lock"):
-        try:
+        counts = None
+        # Our own file is only a saving, so nothing that is wrong with it is an error.
+        with contextlib.suppress(*(OSError, ValueError) if is_own else (FileNotFoundError,)):
             counts = ItemCounts.read(storage, url, catalog, head.made_by)
-        except (OSError, ValueError) as error:
-            if not (is_own or isinstance(error, FileNotFoundError)):
-                raise
+        if counts is None:
             storage.check_writable(url)
             counts = ItemCounts(url, head.made_by, list(_count_shards(recipe, head)))
-            with contextlib.suppress(*[OSError] * is_own):  # a cache is only a saving
+            with contextlib.suppress(*(OSError,) if is_own else ()):
                 counts.write(storage, catalog)
             return counts
     if not is_own:

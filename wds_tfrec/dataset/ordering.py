@@ -32,8 +32,7 @@ _POOR_MIXING = (
     "These shards are read from front to back, few at a time, and each is much longer than the "
     f"shuffle buffer, so sorted data stays sorted. {_CURE}"
 )
-_HEADS_ONLY = "with_epoch ends before most open shards do, so their last records are seldom or "
-_HEADS_ONLY += "never seen. "
+_HEADS_ONLY = "with_epoch ends before most open shards do, so their ends are seldom or never seen. "
 _NEW_ORDER = "That comes of interleave=, or of a state from the first release: start without both."
 
 
@@ -59,7 +58,8 @@ class OrderedStream:
 
     def __init__(self, supply: Supply, sharing: Sharing, consumer: Consumer) -> None:
         self.supply, self._sharing, self._tally = supply, sharing, consumer.tally
-        self._open_lanes = 0
+        # For the first lap in lanes: up to which position how many were open, and shards begun.
+        self._stages: list[tuple[int, int, int]] = []
 
     def open(self, lap: Lap, skip: int) -> tuple[int, BlockFeed]:
         """How many rows were skipped, and the others."""
@@ -74,12 +74,12 @@ class OrderedStream:
         feed = BlockFeed(blocks, concat)
         return start + discard(feed, skip - start), feed
 
-    def warn_of_a_cut(self) -> None:
-        """A quota has ended the first pass early."""
+    def warn_of_a_cut(self, rows: int) -> None:
+        """A quota has ended the first pass after so many."""
         sharing = self._sharing
-        starts_anywhere = sharing.leg and sharing.rotates and self._open_lanes == 1
-        mostly_heads = 2 * self._open_lanes > len(self.supply.begun)
-        if sharing.shuffles_shards and mostly_heads and not starts_anywhere:
+        _, lanes, begun = next((stage for stage in self._stages if rows < stage[0]), (0, 0, 0))
+        starts_anywhere = sharing.leg and sharing.rotates and lanes == 1
+        if sharing.shuffles_shards and 2 * lanes > begun and not starts_anywhere:
             self._tally.warn(_HEADS_ONLY + (_NEW_ORDER if sharing.is_released else _CURE))
 
     def _from_blocks(self, order: BlockOrder, lap: Lap, skip: int) -> tuple[int, Iterator[Rows]]:
@@ -92,7 +92,7 @@ class OrderedStream:
         can_seek = self._sharing.counts is not None and not (order.max_bytes and order.is_released)
         start = skip - skip % order.window if can_seek else 0
         round_start, lanes = order.lanes_from(start)
-        blocks = self._tally.timed("read", self._interleaved(order, lanes, lap))
+        blocks = self._tally.timed("read", self._interleaved(order, lanes, lap, round_start))
         feed = BlockFeed(blocks, self.supply.concat)
         discard(feed, start - round_start)
         if order.window == 1:
@@ -100,7 +100,7 @@ class OrderedStream:
         blocks = _shuffled(_in_windows(feed, order, start), self.supply.concat)
         return start, self._tally.timed("shuffle", blocks)
 
-    def _interleaved(self, order: LaneOrder, planned: list[Lane], lap: Lap) -> Iterator[Rows]:
+    def _interleaved(self, order: LaneOrder, planned: list[Lane], lap: Lap, start: int) -> Iterator[Rows]:
         stopped: set[int] = set()  # lanes in which the handler asked to end the stream
         self.supply.begun.clear()
         streams = self.supply.lanes([lane.visits for lane in planned], order.size, lap, stopped.add)
@@ -108,17 +108,25 @@ class OrderedStream:
         is_watched = order.window > 1 and not order.is_released and len(lanes) < _ENOUGH_LANES
         deep, read = max(_DEEP_IN_WINDOWS * order.window, _DEEP_IN_ITEMS), 0
         while lanes := {n: lane for n, lane in lanes.items() if lane.ready() or n in stopped}:
-            self._open_lanes, speeds = len(lanes), {n: planned[n].speed for n in lanes}
+            speeds = {n: planned[n].speed for n in lanes}
             # As many rounds as the shortest block lasts, so that each lane reads at most once.
             rounds = min(lane.block_size // speeds[n] for n, lane in lanes.items()) or 1
             parts = {n: lane.take(rounds * speeds[n]) for n, lane in lanes.items()}
             read += sum(map(len, parts.values()))
             if is_watched and read > deep * len(self.supply.begun):
                 self._tally.warn(_POOR_MIXING)
+            if lap == Lap():
+                self._note_stage((start + read) // order.window * order.window, len(lanes))
             yield self._in_turn(parts, speeds, rounds, stopped)
             if stopped:
-                break
-        self._open_lanes = 0
+                return
+
+    def _note_stage(self, position: int, lanes: int) -> None:
+        """By position, since threads read further ahead."""
+        stage = position, lanes, len(self.supply.begun)
+        if self._stages and self._stages[-1][1:] == stage[1:]:
+            self._stages.pop()
+        self._stages.append(stage)
 
     def _in_turn(
         self, parts: dict[int, Rows], speeds: dict[int, int], rounds: int, stopped: set[int]

@@ -80,8 +80,8 @@ class Run:
                 self._consumer.progress += 1
                 yield item
             if counts["cut_short"]:
-                for source in self._sources:
-                    source.warn_of_a_cut()
+                for source, sharing in zip(self._sources, schedule.sharings, strict=True):
+                    source.warn_of_a_cut(int((settled + self._removed()) * sharing.share))
             self._count_unread(settled + self._removed())
             if not (skip or counts["records"] or counts["skips"]):
                 self._warn_if_empty()
@@ -198,8 +198,11 @@ class Run:
         """This consumer has read nothing, which is normal where others have."""
         schedule = self._schedule
         if not schedule.total if schedule.is_counted else self._layout.consumers == 1:
-            first = printable(self._schedule.recipe.catalog.names[0])
-            self.tally.warn(f"The dataset has no records: its shards, such as {first}, are empty.")
+            catalog = schedule.recipe.catalog
+            cause = f"its shards, such as {printable(catalog.names[0])}, are empty"
+            if catalog.subset or schedule.program.head:
+                cause += ", or a slice or a counted verb leaves nothing of them"
+            self.tally.warn(f"The dataset has no records: {cause}.")
 
     def _close_sources(self) -> None:
         while self._sources:

@@ -39,7 +39,10 @@ def write_documents(folder, compression=None, documents=(900, 0, 700), first=1):
 
 
 def tokens_of(batches):
-    real = [batch["ids"][batch["__mask__"]] if "__mask__" in batch else batch["ids"] for batch in batches]
+    real = [
+        batch["ids"][batch["__mask__"]] if "__mask__" in batch else batch["ids"]
+        for batch in batches
+    ]
     found = np.concatenate([ids.numpy().ravel() for ids in real])
     return np.sort(found[found > 0])
 

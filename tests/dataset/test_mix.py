@@ -33,7 +33,9 @@ def source(tmp_path):
 def mixer(source):
     def mixer(weights, chain, names=None):
         def make(**options):
-            return chain(wt.mix({name: source(name, **options) for name in names or weights}, weights))
+            return chain(
+                wt.mix({name: source(name, **options) for name in names or weights}, weights)
+            )
 
         return make
 
@@ -55,7 +57,10 @@ def test_every_batch_has_the_shares_and_says_where_its_rows_are_from(mixer):
     batches, _ = run_legs(make, [(3, None)])
     assert len(batches) == 3 * len(make(rank=0, world_size=3)) == 15
     for batch in batches:
-        assert all(n in IDS[name] for n, name in zip(batch["id"].tolist(), batch["__source__"], strict=True))
+        assert all(
+            n in IDS[name]
+            for n, name in zip(batch["id"].tolist(), batch["__source__"], strict=True)
+        )
         found = Counter(batch["__source__"])
         assert all(abs(found[name] - 50 * share) <= 1 for name, share in WEIGHTS.items())
 

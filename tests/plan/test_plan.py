@@ -6,6 +6,7 @@ from itertools import zip_longest
 
 import numpy as np
 import pytest
+
 from wds_tfrec.plan.blend import count_before, places_by_source, whole_weights
 from wds_tfrec.plan.blocks import BlockOrder, Blocks
 from wds_tfrec.plan.lanes import LaneOrder

@@ -54,6 +54,12 @@ def to_xla_device(*arguments: Any) -> Generator[tuple[Any, Any], None, None]:
     return xla_delivery.to_xla_device(*arguments)
 
 
+def pins(device: torch.device | None, is_asked: bool) -> bool:
+    if device is not None and device.type in _PINNING:
+        return True
+    return is_asked and any(getattr(torch, kind).is_available() for kind in _PINNING)
+
+
 def to_torch_device(
     batches: Iterator[tuple[Any, Note]],
     device: torch.device | None,
@@ -61,7 +67,7 @@ def to_torch_device(
     waited: Callable[[float], None],
 ) -> Generator[tuple[Any, Note], None, None]:
     overlaps = device is not None and device.type in _PINNING
-    pin = overlaps or (pin and any(getattr(torch, kind).is_available() for kind in _PINNING))
+    pin = pins(device, pin)
     moves = pin or (device is not None and device.type != "cpu")
 
     def move(tensor: torch.Tensor) -> torch.Tensor:

@@ -100,6 +100,12 @@ def xla_replica() -> Rank | None:
     return Rank(xla.runtime.global_ordinal(), xla.runtime.global_device_count())
 
 
+def xla_replicas_here() -> int:
+    """How many replicas are threads of this process."""
+    xla = _started_xla()
+    return xla.runtime.addressable_device_count() if xla and _replicated(xla) else 1
+
+
 def process_group() -> Rank | None:
     if dist.is_available() and dist.is_initialized():
         return Rank(dist.get_rank(), dist.get_world_size())

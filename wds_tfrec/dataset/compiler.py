@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import pairwise
 from math import prod
 from typing import TypeVar
 
@@ -365,6 +366,11 @@ def _decode_after_batching(steps: list[Step]) -> list[Step]:
             continue
         if isinstance(batching.verb, Batched) and batching.verb.collation is collate:
             steps[place : place + 2] = batching, decoding
+    for place, (before, step) in enumerate(pairwise(steps), 1):
+        is_batched = isinstance(before.verb, Batched) and before.verb.collation is collate
+        keeps_all = not any(each.verb.traits.drops for each in steps[:place])
+        if isinstance(step.verb, DecodeImages) and is_batched and keeps_all:
+            steps[place] = step._replace(verb=replace(step.verb, looks_ahead=True))
     return steps
 
 

@@ -100,7 +100,9 @@ class OrderedStream:
         blocks = _shuffled(_in_windows(feed, order, start), self.supply.concat)
         return start, self._tally.timed("shuffle", blocks)
 
-    def _interleaved(self, order: LaneOrder, planned: list[Lane], lap: Lap, start: int) -> Iterator[Rows]:
+    def _interleaved(
+        self, order: LaneOrder, planned: list[Lane], lap: Lap, start: int
+    ) -> Iterator[Rows]:
         stopped: set[int] = set()  # lanes in which the handler asked to end the stream
         self.supply.begun.clear()
         streams = self.supply.lanes([lane.visits for lane in planned], order.size, lap, stopped.add)

@@ -154,6 +154,23 @@ class Program:
         return in_verbs or in_members or (self.recipe.parser_is_user_code and not self.head)
 
     @property
+    def calls_the_user(self) -> bool:
+        """Whether it runs any function or handler of the user's, which keep to the user's thread."""
+        recipe = self.recipe
+        handlers = [
+            recipe.handler,
+            *(getattr(verb, "handler", recipe.handler) for verb in recipe.verbs),
+        ]
+        return (
+            self.runs_user_code
+            or bool(recipe.shard_shuffle or (self.head and self.head.runs_user_code))
+            or any(
+                getattr(each, "__module__", "").split(".")[0] != "webdataset" for each in handlers
+            )
+            or any(member.program.calls_the_user for member in self.members)
+        )
+
+    @property
     def reorders(self) -> bool:
         return any(step.verb.traits.reorders for step in self.steps)
 

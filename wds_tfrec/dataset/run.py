@@ -86,11 +86,11 @@ class Run:
             if not (skip or counts["records"] or counts["skips"]):
                 self._warn_if_empty()
         finally:
-            self._close_sources()
+            self.close_sources()
             self._pool.close()
 
     def _opened(self, skip: int) -> Iterator[Item]:
-        self._close_sources()
+        self.close_sources()
         self.tally.counts.clear()
         schedule = self._schedule
         names, position = schedule.recipe.catalog.names, schedule.position
@@ -204,6 +204,6 @@ class Run:
                 cause += ", or a slice or a counted verb leaves nothing of them"
             self.tally.warn(f"The dataset has no records: {cause}.")
 
-    def _close_sources(self) -> None:
-        while self._sources:
-            self._sources.pop().supply.close()
+    def close_sources(self) -> None:
+        for source in self._sources:
+            source.supply.close()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import os
 import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
@@ -16,17 +15,17 @@ import webdataset as wds
 from torch.utils.data import DataLoader, IterableDataset
 
 from ..backends import delivery
-from ..backends.ranks import Rank, RankFinder, xla_replica
-from ..backends.tensors import map_tensors
+from ..backends.cores import cores_of_a_rank
+from ..backends.ranks import Rank, RankFinder, xla_replica, xla_replicas_here
 from ..dataset import TFRecordDataset
 from ..dataset.chain import at_least
-from ..dataset.compiler import compile_recipe
 from ..dataset.recipe import Recipe
 from ..dataset.schedule import Schedule
 from ..plan.steps import Layout, ceil_div
 from ..stages.collation import collate
 from . import lightning, state
 from .arguments import check_arguments
+from .in_process import InProcess
 from .parcels import Note, Parcel, Unpacker
 from .progress import Progress
 from .workers import WorkerDataset, has_lost_a_worker, with_last_marked
@@ -83,7 +82,7 @@ class Loader:
         self.dataset, self.num_workers = dataset, at_least(0, num_workers, "num_workers")
         self._batched, self._batch_size, self._drop_last = batched, batch_size, drop_last
         if num_threads is None:
-            num_threads = 1 if num_workers else min(_usable_cores(), 8)
+            num_threads = 1 if num_workers else cores_of_a_rank(xla_replicas_here())
         self._threads = at_least(0, num_threads, "num_threads")
         self._depth = at_least(
             1, 2 if prefetch_factor is None else prefetch_factor, "prefetch_factor"
@@ -96,6 +95,7 @@ class Loader:
         self._seen_set_epoch_calls = self._set_epoch_calls()
         self._workers: tuple[WorkerDataset, DataLoader[Any]] | None = None
         self._pass: Callable[[], Generator[Parcel, None, None] | None] = lambda: None
+        self._in_process = InProcess(self._threads, self._depth)
         self._passes = 0
         self._warned: set[str] = set()
         self._wrappers = Wrappers(self._progress)
@@ -223,21 +223,17 @@ class Loader:
                 )
 
     def _from_workers(self, layout: Layout) -> Iterator[Parcel]:
+        if not self.num_workers:
+            pins = not self._is_xla and delivery.pins(self.device, self._pin)
+            position, rank = self._progress.start, Rank(layout.rank, layout.ranks)
+            return self._in_process.parcels(self._served, self._recipe(), rank, position, pins)
         if self._workers and has_lost_a_worker(self._workers[1]):
             self._workers = None
         if self._workers:
             served, workers = self._workers
         else:
-            dataset = self._batched(self.dataset) if self._recipe() else self.dataset
-            served = WorkerDataset(dataset, self._batched, self._threads, self._depth)
+            served = self._served()
         served.prepare(Rank(layout.rank, layout.ranks), self._progress.start)
-        if not self.num_workers:
-            program = (recipe := self._recipe()) and compile_recipe(recipe)
-            if program and program.collates_last:
-                return served.parcels()
-            # A user's code may fill the same memory again while the loader looks ahead.
-            own = torch.clone if not program or program.runs_user_code else lambda tensor: tensor
-            return ((map_tensors(batch, own), note) for batch, note in served.parcels())
         if not self._workers:
             workers = DataLoader(
                 served,
@@ -252,6 +248,10 @@ class Loader:
             if workers.persistent_workers:
                 self._workers = served, workers
         return map(Unpacker().unpack, workers)
+
+    def _served(self) -> WorkerDataset:
+        dataset = self._batched(self.dataset) if self._recipe() else self.dataset
+        return WorkerDataset(dataset, self._batched, self._threads, self._depth)
 
     def _relay_warnings(self, note: Note) -> None:
         for each in (note, *note.following):
@@ -289,7 +289,3 @@ class Loader:
 
     def _layout(self) -> Layout:
         return Layout(*self._rank(), 0, max(self.num_workers, 1))
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from ..backends.ranks import Rank, assumed
 from ..dataset import TFRecordDataset
 from ..dataset.chain import current_layout
+from ..dataset.run import Run
 from ..plan.position import Position
 from ..stages.surroundings import Surroundings
 from .parcels import Note, Packer, Parcel, shared_bytes
@@ -27,6 +28,12 @@ class WorkerDataset(IterableDataset[Any]):
     ) -> None:
         self._dataset, self._batched, self._threads, self._depth = dataset, batched, threads, depth
         self._mailbox = shared_bytes(_MAILBOX_BYTES)  # which also reaches persistent workers
+        self._run: Run | None = None
+
+    def interrupt(self) -> None:
+        """Another thread may call it, to end a read that waits."""
+        if self._run:
+            self._run.close_sources()
 
     def prepare(self, rank: Rank, position: Position) -> None:
         """Says what the next pass is."""
@@ -53,7 +60,7 @@ class WorkerDataset(IterableDataset[Any]):
         try:
             if isinstance(self._dataset, TFRecordDataset):
                 options = {"threads": self._threads, "depth": self._depth, "warn": warnings.append}
-                run = self._dataset._run(layout, position, **options)
+                run = self._run = self._dataset._run(layout, position, **options)
             for origin, batch in run or self._foreign(rank, position.epoch):
                 yield batch, note(has_batch=True, origin=origin)
         except Exception as error:

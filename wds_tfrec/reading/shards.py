@@ -62,7 +62,7 @@ class ShardReader:
         started = (self.start(visit, share=share) for visit in self._narrowed(visits))
 
         def pieces(upcoming: Iterator[Piece] | None) -> Iterator[Piece]:
-            while upcoming:
+            while upcoming and not self._is_closed:
                 present, upcoming = upcoming, next(started, None)
                 yield from present
 

@@ -59,6 +59,7 @@ class Pool:
     def __init__(self, threads: int, depth: int) -> None:
         self._helpers, self._started = threads - 1, 0
         self._queue: SimpleQueue[_Task | None] = SimpleQueue()
+        self._starting = Lock()
         self._most_ahead = threads * depth
         self._tasks: dict[_Task, None] = {}  # whose results are still to be fetched, oldest first
 
@@ -106,14 +107,19 @@ class Pool:
             raise error
 
     def together(self, works: Iterable[Callable[[], T]]) -> list[T]:
-        """Does all of them now, on all threads."""
+        """Does all of them now, on all threads. A task may call this too."""
         tasks = [self._submit(work) for work in works]
-        return [self._result(task) for task in tasks]
+        for task in tasks:
+            task.run()
+            self._tasks.pop(task, None)
+        return [task.future.result() for task in tasks]
 
     def close(self) -> None:
         # No waiting: the garbage collector may call this on one of the pool's own threads.
-        for task in self._tasks:
-            task.take()
+        self._helpers = 0
+        for task in list(self._tasks):
+            if task.take():
+                task.future.cancel()
         self._tasks.clear()
         for _ in range(self._started):
             self._queue.put(None)
@@ -122,14 +128,19 @@ class Pool:
         self._tasks[task := _Task(work)] = None
         self._queue.put(task)
         if self._started < min(self._helpers, len(self._tasks)):
-            self._started += 1
-            # Daemons, since one that waits on a stalled source must not hold up the exit.
-            name = f"wds_tfrec_{self._started}"
-            Thread(target=_serve, args=(self._queue,), name=name, daemon=True).start()
+            self._start_helper()
         return task
 
+    def _start_helper(self) -> None:
+        with self._starting:
+            if self._started < self._helpers:
+                self._started += 1
+                # Daemons, since one that waits on a stalled source must not hold up the exit.
+                name = f"wds_tfrec_{self._started}"
+                Thread(target=_serve, args=(self._queue,), name=name, daemon=True).start()
+
     def _result(self, task: _Task) -> Any:
-        while not task.future.done() and any(each.run() for each in (task, *self._tasks)):
+        while not task.future.done() and any(each.run() for each in (task, *list(self._tasks))):
             pass
         del self._tasks[task]
         return task.future.result()

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from torch.utils.data import get_worker_info
 
 from ..backends.tensors import as_tensor
 from ..errors import DataError, ParseError
@@ -22,18 +23,25 @@ from ..stages.tally import Handler, is_strict
 from .base import Count, Node, Opened, Traits, Verb
 from .each_item import goes_on_after
 
+_BATCHES_AHEAD = 2
+
+
+class _Job(NamedTuple):
+    item: Item
+    nbytes: int = 1  # the pool's limit then counts batches
+
 
 @dataclass(frozen=True)
 class DecodeImages(Verb):
     """Decodes the pictures of a sample or of a batch, with a seed for each sample.
 
-    Threads share the work on one input. None is fetched ahead, since that would run a user's
-    function in another step, with other random numbers.
+    Threads share the work on one input, and go on with the next batches where that is safe.
     """
 
     name = "decode_images"
     handler: Handler
     images: Mapping[str, Image]
+    looks_ahead: bool = False  # set by compiling: its inputs are our batches, and none is dropped
 
     def __post_init__(self) -> None:
         is_named = all(isinstance(key, str) for key in self.images)
@@ -59,7 +67,8 @@ class DecodeImages(Verb):
         return skipped, node.timed(self._outputs(node, lap, items))
 
     def _outputs(self, node: Node, lap: Lap, items: Iterator[Item]) -> Iterator[Item]:
-        for origin, value in items:
+        def decode(job: _Job) -> tuple[Origin, Any]:
+            origin, value = job.item
             if not isinstance(value, Mapping):
                 raise ValueError(
                     "decode with a dict of Image takes dicts: put it before to_tuple and listed."
@@ -68,10 +77,20 @@ class DecodeImages(Verb):
                 for key in self.images:
                     value = self._decoded(key, value, origin, node, lap)
             except (ParseError, DataError) as error:
-                if goes_on_after(error, origin, node, self.handler):
-                    continue
+                return origin, error
+            return origin, value
+
+        # A worker seeds the user's functions for each step, so there they can't be run early.
+        is_ahead = self.looks_ahead and not get_worker_info()
+        jobs = map(_Job, items)
+        results = (
+            node.consumer.pool.map(decode, jobs, _BATCHES_AHEAD) if is_ahead else map(decode, jobs)
+        )
+        for origin, value in results:
+            if not isinstance(value, Exception):
+                yield origin, value
+            elif not goes_on_after(value, origin, node, self.handler):
                 return
-            yield origin, value
 
     def _decoded(
         self, key: str, value: Mapping[str, Any], origin: Origin, node: Node, lap: Lap

@@ -1,0 +1,101 @@
+"""The passes of a Loader that has no workers."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ..backends.ranks import Rank
+from ..backends.tensors import map_tensors
+from ..dataset.compiler import compile_recipe
+from ..dataset.recipe import Recipe
+from ..plan.position import Position
+from .background import Background
+from .parcels import Parcel
+from .workers import WorkerDataset
+
+
+class InProcess:
+    """A chain with no code of the user's runs on its own thread, and may start its next epoch."""
+
+    def __init__(self, threads: int, depth: int) -> None:
+        self._threads, self._depth = threads, depth
+        self._early: dict[str, Any] = {}  # the pass that was started early, and what it is
+        weakref.finalize(self, _give_up, self._early)
+
+    def parcels(
+        self,
+        served: Callable[[], WorkerDataset],
+        recipe: Recipe | None,
+        rank: Rank,
+        position: Position,
+        pins: bool,
+    ) -> Iterator[Parcel]:
+        program = recipe and compile_recipe(recipe)
+        if recipe and program and self._threads > 1 and not program.calls_the_user:
+            return self._in_background(served, recipe, rank, position, pins)
+        (dataset := served()).prepare(rank, position)
+        if program and program.collates_last:
+            return dataset.parcels()
+        # A user's code may fill the same memory again while the loader looks ahead.
+        own = torch.clone if not program or program.runs_user_code else lambda tensor: tensor
+        return ((map_tensors(batch, own), note) for batch, note in dataset.parcels())
+
+    def _in_background(
+        self,
+        served: Callable[[], WorkerDataset],
+        recipe: Recipe,
+        rank: Rank,
+        position: Position,
+        pins: bool,
+    ) -> Iterator[Parcel]:
+        def start(position: Position) -> Background:
+            (dataset := served()).prepare(rank, position)
+            parcels = dataset.parcels() if not pins else _pinned(dataset.parcels(), _cuda_device())
+            return Background(parcels, dataset.interrupt, self._depth)
+
+        def identity(position: Position) -> tuple[Any, ...]:
+            fresh = position if any(position.received) else replace(position, received=(), last=())
+            return recipe, rank, fresh
+
+        if self._early.get("identity") != identity(position):
+            _give_up(self._early)
+        background = self._early.pop("background", None) or start(position)
+        self._early.clear()
+        # A command or a pipe may give its data only once.
+        can_read_again = not any(url.startswith("pipe:") for url in recipe.catalog.urls) and not (
+            recipe.catalog.is_local and recipe.catalog.sizes is None
+        )
+        has_failed = False
+        with closing(background):
+            for batch, note in background:
+                has_failed |= note.error is not None
+                if can_read_again and background.has_ended:
+                    can_read_again = False
+                    if background.has_time_to_spare and not has_failed:
+                        following = position.at_epoch(position.epoch + 1)
+                        self._early.update(
+                            identity=identity(following), background=start(following)
+                        )
+                yield batch, note
+
+
+def _give_up(early: dict[str, Any]) -> None:
+    if background := early.pop("background", None):
+        background.close()
+
+
+def _cuda_device() -> int:
+    return torch.cuda.current_device() if torch.cuda.is_available() else -1
+
+
+def _pinned(parcels: Iterator[Parcel], device: int) -> Generator[Parcel, None, None]:
+    """On another thread's own device, pinning would make a context on GPU 0."""
+    with torch.cuda.device(device):
+        for batch, note in parcels:
+            yield map_tensors(batch, torch.Tensor.pin_memory), note

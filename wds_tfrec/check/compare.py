@@ -97,7 +97,7 @@ def _planned_items(schedule: Schedule) -> int | None:
         return None
     if not schedule.continues:
         return schedule.total * (times or 1)
-    return max(schedule.stretch, schedule.total * (times or 0) * (schedule.recipe.weights is None))
+    return max(schedule.stretch, schedule.total * (times or 1) * (schedule.recipe.weights is None))
 
 
 def _duplicates(seen: Observation, ids: np.ndarray) -> list[dict[str, Any]]:

@@ -155,7 +155,7 @@ class Program:
 
     @property
     def calls_the_user(self) -> bool:
-        """Whether it runs any function or handler of the user's, which keep to the user's thread."""
+        """Whether it runs a function or handler of the user's, which keep to their thread."""
         recipe = self.recipe
         handlers = [
             recipe.handler,

@@ -171,9 +171,10 @@ class Run:
         """The first consumer reports how far a short epoch is from the passes that were written."""
         schedule, layout, times = self._schedule, self._layout, self._schedule.written_times
         is_first = not (layout.rank or layout.worker or schedule.position.earlier)
-        if is_first and schedule.continues and times and schedule.recipe.weights is None:
-            surplus = schedule.total * times - schedule.stretch
-            self.tally.counts.update(dropped=max(surplus, 0), repeats=max(-surplus, 0))
+        if is_first and schedule.continues and schedule.recipe.weights is None:
+            surplus = schedule.total * (times or 1) - schedule.stretch
+            repeats = max(-surplus, 0) if times else 0
+            self.tally.counts.update(dropped=max(surplus, 0), repeats=repeats)
 
     def _count_contents(self, origin: Origin) -> None:
         """What a delivered item holds of each source, and of real tokens."""

@@ -87,7 +87,7 @@ class Source:
         def inputs() -> Iterator[Records]:
             wanted = self._first_rows or batch - self._rows % batch
             most = _MAX_TASK_BATCHES if batch > 1 else _MAX_TASK_RECORDS
-            while len(records := feed.take(wanted)):
+            while len(records := feed.take_what_comes(wanted)):
                 yield records
                 # Small batches are parsed several at once, and `batched` slices them apart.
                 cost = max(records.nbytes / len(records), self._parsed_row_bytes / 2, 1)

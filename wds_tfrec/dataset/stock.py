@@ -15,7 +15,7 @@ from ..manifest.marks import Marks
 from ..plan.blocks import Blocks
 from ..plan.cutting import blocks_of_items, blocks_of_records
 from ..plan.runs import COUNT, FIRST, SHARD, UNCOUNTED, Runs, Visit
-from ..plan.seeds import derive
+from ..plan.seeds import derive, digest_of
 from ..plan.sharing import Buffer
 from ..plan.subsets import Subset
 from ..reading.shards import ShardReader
@@ -75,7 +75,13 @@ class Stock:
         """None where a shuffle must make do with lanes."""
         if not (self._may_seek and self._shuffle and self.size):
             return None
-        catalog, shuffle = self.recipe.catalog, self._shuffle
+        cuts, key = self.recipe.catalog.cuts, (self._shuffle, self._window(self._shuffle), self.items)
+        if key not in cuts:
+            cuts[key] = self._cut(self._shuffle)
+        return cuts[key]
+
+    def _cut(self, shuffle: Shuffle) -> Blocks | None:
+        catalog = self.recipe.catalog
         window, block_bytes = self._window(shuffle), shuffle.block_bytes
         if items := self.items:
             is_piped = any(url.startswith("pipe:") for url in catalog.urls)
@@ -121,7 +127,7 @@ class Stock:
             self._mix and self.program.describe_order(2),
             [each.buffer.describe() for each in (self.program, self._mix) if each and each.buffer],
             head and (head.made_by, self.items and self.items.digest),
-            (blocks.runs[:, COUNT] if blocks else self.counts).astype("<i8").tobytes().hex(),
+            blocks.digest if blocks else digest_of(self.counts),
         ]
         return f"{derive(facts):016x}"
 

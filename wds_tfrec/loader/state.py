@@ -161,7 +161,8 @@ class _Plan(NamedTuple):
 
 
 def _plan_of(schedule: Schedule) -> _Plan:
-    schedule = Schedule(schedule.recipe, schedule.layout, schedule.position, must_count=True)
+    if not schedule.is_counted:
+        schedule = Schedule(schedule.recipe, schedule.layout, schedule.position, must_count=True)
     assert schedule.leg
     return _Plan(schedule.trail, schedule.leg, [stock.key for stock in schedule.stocks])
 

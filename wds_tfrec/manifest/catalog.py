@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from ..format import MAX_RECORD_SIZE, RecordReader
+from ..plan.blocks import Blocks
 from ..plan.subsets import Narrowing, Subset
 from ..storage import Storage, local_path, redact
 from ..storage.mounts import warn_of_counting_a_mounted_bucket
@@ -44,6 +45,7 @@ class Catalog:
         self.is_given = extents is not None
         self._has_same_offsets = False  # as every other host has
         self.has_counts = self.is_given or scan
+        self.cuts: dict[Any, Blocks | None] = {}  # kept, as every epoch and saved state needs them
         self.is_local = all(local_path(url) for url in urls)
 
     @classmethod
@@ -76,7 +78,7 @@ class Catalog:
         catalog = copy.copy(self)
         subset = self.subset or Subset([range(extent.records) for extent in self.extents])
         catalog.subset = subset.narrowed(narrowing)
-        catalog.has_counts = True
+        catalog.has_counts, catalog.cuts = True, {}
         vars(catalog).pop("fingerprint", None)
         return catalog
 

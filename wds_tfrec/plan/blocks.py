@@ -11,7 +11,7 @@ import numpy as np
 
 from .lines import Line, RunLine, joined, onwards
 from .runs import COUNT, FIRST, TURN, Runs, one_by_one, stored_order
-from .seeds import derive, permutation
+from .seeds import derive, digest_of, permutation
 from .steps import ceil_div, dealt
 
 
@@ -23,6 +23,10 @@ class Blocks:
     bytes_of: Callable[[Runs], float]  # about how much memory these would take
     places: int = 1  # so many blocks are read side by side, if they don't fit a window
     least_window: int = 1
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_of(self.runs[:, COUNT])
 
     @cached_property
     def mean_size(self) -> int:

@@ -12,6 +12,10 @@ def derive(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
 
 
+def digest_of(numbers: np.ndarray) -> str:
+    return hashlib.blake2b(numbers.astype("<i8").tobytes(), digest_size=8).hexdigest()
+
+
 def permutation(seed: int, size: int) -> np.ndarray:
     # NumPy keeps the streams of RandomState and PCG64 fixed for good, but not that of Generator.
     return np.random.RandomState(np.random.PCG64(seed)).permutation(size)

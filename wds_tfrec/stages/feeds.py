@@ -74,6 +74,18 @@ class BlockFeed:
         parts = [part for part, _ in self.pieces(count)]
         return parts[0] if len(parts) == 1 else self._concat(parts)
 
+    def take_what_comes(self, count: int) -> Any:
+        """Like `take`, but the rows before an error are given first, and the next call raises."""
+        parts = []
+        try:
+            for part, _ in self.pieces(count):
+                parts.append(part)
+        except Exception as error:
+            if not parts:
+                raise
+            self._blocks = _failing(error)
+        return parts[0] if len(parts) == 1 else self._concat(parts)
+
     def pieces(self, count: int) -> Iterator[tuple[Any, int]]:
         while count and (rows := min(self.ready(), count)):
             count -= rows
@@ -89,6 +101,11 @@ class BlockFeed:
         if self._used == len(block):  # it may be large, so it is not kept
             self._block, self._used = (), 0
         return block if rows == len(block) else block[start : start + rows]
+
+
+def _failing(error: Exception) -> Iterator[Any]:
+    yield from ()
+    raise error
 
 
 Feed = ItemFeed | BlockFeed

@@ -179,13 +179,14 @@ def test_shuffling_is_repeatable_and_mixes_shards(tmp_path):
         return list(wt.TFRecordDataset(by_class, seed=seed, **options).shuffle(64).batched(64))
 
     assert steps(batches(1)) == steps(batches(1)) != steps(batches(2))
-    assert {len(batch["label"].unique()) for batch in batches(1)} == {8}
+    assert min(len(batch["label"].unique()) for batch in batches(1)) >= 13
+    assert {len(batch["label"].unique()) for batch in batches(1, interleave=8)} == {8}
     assert max(len(b["label"].unique()) for b in batches(1, shardshuffle=False)) == 2
 
 
 def test_a_shuffle_limited_in_bytes_moves_records_no_further(tmp_path):
     path = written(tmp_path / "big", [{"id": n, "x": bytes(10_000)} for n in range(200, 300)])
-    order = flat(steps(wt.TFRecordDataset(path).shuffle(1000, max_bytes=100_000)))
+    order = flat(steps(wt.TFRecordDataset(path, interleave=1).shuffle(1000, max_bytes=100_000)))
     assert order != sorted(order)
     assert [sorted(order[at : at + 10]) for at in range(0, 100, 10)] == np.arange(200, 300).reshape(
         10, 10

@@ -13,6 +13,7 @@ from ..dataset.recipe import Recipe
 from ..stages.masks import with_mask
 from ..verbs.base import Verb
 from ..verbs.batched import Batched
+from ..verbs.counted import Counted
 from ..verbs.decode import Decode
 from ..verbs.decode_images import DecodeImages
 from ..verbs.frames import Frames
@@ -23,8 +24,8 @@ from ..verbs.shuffle import Shuffle
 from ..verbs.with_epoch import WithEpoch
 
 
-def plain_pass(recipe: Recipe, keys: list[str]) -> Recipe:
-    """All shards in their stored order, whatever the rank."""
+def plain_pass(recipe: Recipe, keys: list[str], is_in_mix: bool = False) -> Recipe:
+    """All shards in their stored order, whatever the rank. Only a mix needs its items counted."""
     parser = recipe.parser.without_images()
     lacks_pictures = parser is not recipe.parser
     verbs = []
@@ -48,6 +49,8 @@ def plain_pass(recipe: Recipe, keys: list[str]) -> Recipe:
             decoder = verb.decoder.without_images()
             lacks_pictures |= decoder is not verb.decoder
             verbs.append(replace(verb, decoder=decoder))
+        elif isinstance(verb, Counted):
+            verbs += [verb] * is_in_mix
         elif not isinstance(verb, (Shuffle, Repeat, WithEpoch)):
             verbs.append(verb)
     return replace(
@@ -58,6 +61,8 @@ def plain_pass(recipe: Recipe, keys: list[str]) -> Recipe:
         interleave=1,
         selected=None,
         shard_shuffle=None,
+        members=tuple((name, plain_pass(each, keys, True)) for name, each in recipe.members),
+        weights=None,
     )
 
 

@@ -183,9 +183,9 @@ def test_skipped_records_are_skipped_again(tmp_path):
         ({"equal_steps": False}, {"equal_steps": False}, "rank 0's.*rank 1.*its own state"),
         ({"chain": CHAINS["pad"]}, {"chain": CHAINS["pad"], "ranks": 3}, "dropped"),
         (
-            {"chain": CHAINS["cut"]},
-            {"chain": CHAINS["cut"], "workers": 2},
-            "1 workers.*x 2.*repeats",
+            {"chain": lambda d: d.batched(2).shuffle(3)},
+            {"chain": lambda d: d.batched(2).shuffle(3), "workers": 2},
+            "1 workers.*x 2.*reorders",
         ),
     ],
 )

@@ -51,7 +51,8 @@ def write_idx(path):
     Path(f"{path}.idx").write_text("".join(lines))
 
 
-def test_a_single_consumer_starts_without_counting(tmp_path, scans):
+def test_a_single_consumer_starts_without_counting(tmp_path, scans, monkeypatch):
+    monkeypatch.setattr("wds_tfrec.manifest.catalog._QUICK_BYTES", 100)
     urls = write_shards(tmp_path / "d", [5, 0, 9])
     dataset = wt.TFRecordDataset(urls).shuffle(4).batched(3, partial=False)
     loader = wt.Loader(dataset)

@@ -402,7 +402,11 @@ class TFRecordDataset(WebDatasetNames):
 
     def __getstate__(self) -> dict[str, Any]:
         # The selection has run already, and may hold things that only its own process can use.
-        return {**vars(self), "_recipe": cloudpickle.dumps(self._recipe), "_selection": None}
+        return {
+            **vars(self),
+            "_recipe": cloudpickle.dumps(replace(self._recipe)),
+            "_selection": None,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _recipe=cloudpickle.loads(state["_recipe"]))

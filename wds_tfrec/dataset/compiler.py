@@ -40,7 +40,9 @@ _KEEP_KEYS = Shuffle, Repeat, WithEpoch, DecodeImages, Rows
 
 def compile_recipe(recipe: Recipe, is_released_order: bool = False) -> Program:
     """Raises ValueError for a chain that can't run."""
-    return _compile(recipe, is_released_order, ends_in_columns=False)
+    if is_released_order not in recipe.programs:
+        recipe.programs[is_released_order] = _compile(recipe, is_released_order, False)
+    return recipe.programs[is_released_order]
 
 
 def counts_itself(recipe: Recipe) -> bool:

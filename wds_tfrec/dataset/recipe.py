@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from ..features import Parser
 from ..manifest import Catalog
@@ -33,6 +34,8 @@ class Recipe:
     verbs: tuple[Verb, ...] = ()
     members: tuple[tuple[str | int, Recipe], ...] = ()  # of a mix, whose catalog has all shards
     weights: tuple[float, ...] | None = None
+    # What compiling made of it, by whether the order is the released one.
+    programs: dict[bool, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @property
     def has_hook(self) -> bool:

@@ -75,7 +75,10 @@ class Stock:
         """None where a shuffle must make do with lanes."""
         if not (self._may_seek and self._shuffle and self.size):
             return None
-        cuts, key = self.recipe.catalog.cuts, (self._shuffle, self._window(self._shuffle), self.items)
+        cuts, key = (
+            self.recipe.catalog.cuts,
+            (self._shuffle, self._window(self._shuffle), self.items),
+        )
         if key not in cuts:
             cuts[key] = self._cut(self._shuffle)
         return cuts[key]

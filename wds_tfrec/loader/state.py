@@ -20,6 +20,7 @@ VERSION = 2
 _FIELDS = {"data", "seed", "order", "selection", "epoch", "rank", "ranks", "received", "earlier"}
 _FIELDS |= {"dropped", "map_dropped", "last"}
 MAX_EARLIER_LAYOUTS = 200  # each one is planned again on a resume, recursively
+_CHANGED = "the counts, the offsets or the shuffle of {} have changed"
 _NEW_PASS = "Since this state was saved, {}. So it starts a new pass, without the rest of the last."
 
 
@@ -81,7 +82,7 @@ def load(
     start = Position(state["epoch"], bool(state.get("released_order", True)))
     received = tuple(state["received"])
     earlier = tuple(EarlierLayout(*part) for part in state["earlier"])
-    plan = _read_plan(state["plan"]) if state.get("plan") else None
+    plan = _read_plan(state["plan"]) if isinstance(state.get("plan"), Mapping) else None
     if not (earlier or any(received)):
         if recipe is None or plan is None:
             return start
@@ -96,13 +97,15 @@ def load(
         start = replace(start, earlier=earlier, trail=plan.trail)
     else:
         for ranks, workers, steps in earlier:  # version 1 says no more of them than this
-            each = tuple(dealt(steps, worker, workers) for worker in range(workers))
-            start = _after(
-                _plan_of(Schedule(recipe, Layout(0, ranks, 0, workers), start)), start, each
-            )
+            leg = _plan_of(Schedule(recipe, Layout(0, ranks, 0, workers), start))
+            start = _after(leg, start, _in_turn(steps, workers))
     old = Schedule(recipe, saved, start)
     if plan:
         _check_sources(old, plan.trail, _refuse)
+    elif not start.is_released_order:
+        under_way = Schedule(recipe, saved, replace(start, received=received))
+        if state["plan"] != _describe_plan(under_way):
+            _refuse(_CHANGED.format("the dataset"))
     is_same_mix = not (plan and recipe.members) or _plan_of(old)[1:] == plan[1:]
 
     is_fixed = saved.ranks == 1 or old.has_fixed_quotas
@@ -139,6 +142,8 @@ def load(
             f"it was saved with {change}, and {obstacle}. Use the saved "
             f"{'layout' if is_same_mix else 'mix'}, or a state from the end of an epoch"
         )
+    if received != _in_turn(sum(received), saved.workers):
+        _refuse(f"its workers did not deliver in turn ({received}), so it needs the saved layout")
     position = _after(plan or _plan_of(old), start, received)
     new = Schedule(recipe, layout, position)
     left = new.stretch
@@ -167,14 +172,11 @@ def _plan_of(schedule: Schedule) -> _Plan:
     return _Plan(schedule.trail, schedule.leg, [stock.key for stock in schedule.stocks])
 
 
-def _describe_plan(schedule: Schedule) -> dict[str, Any] | None:
-    """None where the other fields say all, so that saving a state starts no count."""
+def _describe_plan(schedule: Schedule) -> dict[str, Any] | str | None:
+    """No more than the other fields leave open, so that saving a state starts no count."""
     position, (first, *_) = schedule.position, schedule.stocks
-    is_under_way = any(position.received) and (first.program.head or first.blocks)
-    if not (schedule.continues or schedule.recipe.members or position.earlier or is_under_way):
-        return None
-    if not schedule.recipe.by_records:
-        return None
+    if not (schedule.continues or schedule.recipe.members or position.earlier):
+        return first.line if any(position.received) and (first.items or first.blocks) else None
     trail, leg, names = _plan_of(schedule)
     return {"leg": leg_to_json(leg), "sources": names, **trail_to_json(trail)}
 
@@ -187,6 +189,10 @@ def _read_plan(plan: Any) -> _Plan:
     except (TypeError, ValueError, LookupError, AttributeError) as error:
         _refuse(f"its plan is damaged ({type(error).__name__}: {error})")
     return found
+
+
+def _in_turn(steps: int, workers: int) -> tuple[int, ...]:
+    return tuple(dealt(steps, worker, workers) for worker in range(workers))
 
 
 def _after(plan: _Plan, start: Position, received: tuple[int, ...]) -> Position:
@@ -223,7 +229,7 @@ def _check_sources(schedule: Schedule, trail: Trail, report: Callable[[str], Non
         if place.data != stock.data:
             _refuse(f"{name} has other data or another seed now. A new source needs a new name")
         if place.line != stock.line:
-            report(f"the counts, the offsets or the shuffle of {name} have changed")
+            report(_CHANGED.format(name))
             changed.append(stock)
     return changed
 

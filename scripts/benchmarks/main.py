@@ -27,6 +27,7 @@ from sections import SECTIONS
 from workloads import CACHE, OURS, WORKLOADS
 
 GROUPS = {"rates": list(WORKLOADS), "undeclared": ["undeclared-tokens", "undeclared-tabular"]}
+SLOW = "robot-memory"  # its million frames take minutes
 
 
 def parse_options() -> argparse.Namespace:
@@ -37,7 +38,7 @@ def parse_options() -> argparse.Namespace:
         epilog=f"Data is made once, in {CACHE} (set WDS_TFREC_BENCHMARK_CACHE to move it).",
     )
     add = parser.add_argument
-    add("names", nargs="*", metavar="NAME", help=f"{', '.join(names)} (default: all)")
+    add("names", nargs="*", metavar="NAME", help=f"{', '.join(names)} (default: all but {SLOW})")
     add("--runs", type=int, default=3, help="runs per figure; leaks takes 40 epochs for each (3)")
     add("--seconds", type=float, default=1.0, help="length of a run, and of the warm-up (1)")
     add("--cores", type=numbers, default=[1, 2], help="numbers of cores to pin to (1,2)")
@@ -102,7 +103,7 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
         "sections": {},
     }
     results |= {"runs": options.runs, "seconds": options.seconds, "clock": options.clock}
-    chosen = options.names or ["rates", *SECTIONS]
+    chosen = options.names or ["rates", *(name for name in SECTIONS if name != SLOW)]
     for name in dict.fromkeys(each for group in chosen for each in GROUPS.get(group, [group])):
         print(f"measuring {name}", file=sys.stderr)
         start = time.monotonic()

@@ -7,7 +7,6 @@ and 9 normalised actions, with masks. Two sources are mixed, and shuffled as enc
 from __future__ import annotations
 
 import json
-import random
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +30,7 @@ def our_frames(wt: Any, folder: Path, source: Source) -> Any:
     episodes = episodes.map(lambda episode: {key: episode[key][source.start :] for key in WINDOWS})
     found = wt.statistics(episodes, "action")["action"]
     low, high = np.array([found["q01"], found["q99"]], np.float32)
-    return episodes.map_dict(action=normalise).frames(WINDOWS)
+    return episodes.map_dict(action=normalise).frames(WINDOWS).counted(folder / "counts")
 
 
 def still_after_the_end(batch: dict[str, Any]) -> dict[str, Any]:
@@ -45,17 +44,8 @@ def ours(folder: Path, pictures: Pictures) -> Any:
 
     sources = [our_frames(wt, folder / name, source) for name, source in SOURCES.items()]
     image = wt.Image(pictures.size, crop="random", scale=(AREA, AREA), ratio=(1, 1))
-    batches = _mixed(sources).shuffle(BUFFER).batched(BATCH).decode({"image": image})
-    return map(still_after_the_end, wt.Loader(batches))
-
-
-def _mixed(sources: list[Any]) -> Any:
-    def draw(first: Any) -> Any:
-        streams, rng = [first, *(iter(other.repeat()) for other in sources[1:])], random.Random(0)
-        while True:
-            yield from map(next, rng.choices(streams, WEIGHTS, k=BATCH))
-
-    return sources[0].repeat().compose(draw)
+    frames = wt.mix(sources, WEIGHTS).shuffle(BUFFER).repeat()
+    return map(still_after_the_end, wt.Loader(frames.batched(BATCH).decode({"image": image})))
 
 
 def tf_frames(folder: Path, source: Source, calls: int | None) -> Any:

@@ -61,6 +61,14 @@ def test_the_first_program(stored, first):
     np.testing.assert_allclose([found[name] for name in sorted(found)], expected, atol=1e-5)
 
 
+def test_the_mix(stored, first, tmp_path):
+    write_folder(tmp_path / "kitchen", [stored[4:] * 2], "png")  # so there are 180 frames in all
+    loader = run("wt.mix(", first)["loader"]
+    sources = [name for batch in loader for name in batch["__source__"]]
+    assert (len(loader), sources.count("bridge"), sources.count("kitchen")) == (3, 126, 54)
+    assert (tmp_path / "bridge.counts").exists()
+
+
 def test_openvla(stored, first):
     frames = frames_of("openvla", first)
     assert len(frames) == sum(LENGTHS)

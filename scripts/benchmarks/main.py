@@ -26,7 +26,11 @@ from report import markdown
 from sections import SECTIONS
 from workloads import CACHE, OURS, WORKLOADS
 
-GROUPS = {"rates": list(WORKLOADS), "undeclared": ["undeclared-tokens", "undeclared-tabular"]}
+GROUPS = {
+    "rates": list(WORKLOADS),
+    "undeclared": ["undeclared-tokens", "undeclared-tabular"],
+    "threads": ["waits", "serial-share", "busy-loop", "two-cores"],
+}
 SLOW = "robot-memory"  # its million frames take minutes
 
 

@@ -15,9 +15,7 @@ import tensorflow as tf
 from packing import documents
 from workloads import (
     CACHE,
-    CLASSES,
     RECORDS,
-    RECORDS_PER_CLASS,
     SHARDS,
     TABULAR,
     VOLUME,
@@ -53,10 +51,6 @@ def volumes(rng: np.random.Generator) -> Iterator[Row]:
         yield {"volume": rng.random(VOLUME, np.float32).tobytes()}
 
 
-def classes(rng: np.random.Generator) -> Iterator[Row]:
-    return ({"label": [label]} for label in range(CLASSES) for _ in range(RECORDS_PER_CLASS))
-
-
 def encode(row: Row) -> bytes:
     example = tf.train.Example()
     for name, value in row.items():
@@ -84,11 +78,10 @@ def write_tfrecord(stem: Path, rows: list[Row], compression: str) -> None:
 def write_tar(stem: Path, rows: list[Row]) -> None:
     with tarfile.open(f"{stem}.tar", "w", format=tarfile.USTAR_FORMAT) as archive:
         for number, row in enumerate(rows):
-            for extension, content in ("jpg", row.get("image")), ("cls", b"%d" % row["label"][0]):
-                if content:
-                    member = tarfile.TarInfo(f"{stem.name}-{number}.{extension}")
-                    member.size = len(content)
-                    archive.addfile(member, io.BytesIO(content))
+            for extension, content in ("jpg", row["image"]), ("cls", b"%d" % row["label"][0]):
+                member = tarfile.TarInfo(f"{stem.name}-{number}.{extension}")
+                member.size = len(content)
+                archive.addfile(member, io.BytesIO(content))
 
 
 def main(name: str) -> None:
@@ -99,14 +92,13 @@ def main(name: str) -> None:
         "images": (images, SHARDS, RECORDS["images"] // SHARDS),
         "documents": (documents, SHARDS, RECORDS["documents"] // SHARDS),
         "volumes": (volumes, 1, VOLUMES_PER_FILE),
-        "classes": (classes, CLASSES, RECORDS_PER_CLASS),
     }[name]
     stream, folder = source(np.random.default_rng(0)), CACHE / f"{name}.unfinished"
     folder.mkdir(parents=True, exist_ok=True)
     for shard in range(shards):
         rows, stem = list(itertools.islice(stream, size)), folder / f"{shard:03}"
         write_tfrecord(stem, rows, "GZIP" if name.endswith("gzip") else "")
-        if name in ("images", "classes"):
+        if name == "images":
             write_tar(stem, rows)
     folder.rename(CACHE / name)
 

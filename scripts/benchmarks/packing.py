@@ -87,12 +87,17 @@ def run(loader: str, split: bool, seconds: float) -> None:
         send(passes * tokens / spent)
 
 
-def _ours(split: bool, is_shuffled: bool) -> tuple[Iterable[Any], str]:
+def our_rows(urls: list[str], split: bool) -> Any:
     import wds_tfrec as wt
 
     features = {"input_ids": wt.Feature("int32", (-1,))}
-    dataset = wt.TFRecordDataset(shards("documents"), features=features)
-    rows = dataset.pack({"input_ids": LENGTH}, split=split)
+    return wt.TFRecordDataset(urls, features=features).pack({"input_ids": LENGTH}, split=split)
+
+
+def _ours(split: bool, is_shuffled: bool) -> tuple[Iterable[Any], str]:
+    import wds_tfrec as wt
+
+    rows = our_rows(shards("documents"), split)
     rows = rows.shuffle(BUFFER) if is_shuffled else rows
     return wt.Loader(rows.batched(BATCH)), "input_ids/segments"
 

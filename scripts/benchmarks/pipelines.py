@@ -15,16 +15,21 @@ from workloads import OURS, RELEASE, Workload, shards
 Batches = Iterable[dict[str, Any]]
 
 
+def our_features(work: Workload) -> dict[str, Any]:
+    import wds_tfrec as wt
+
+    return {
+        name: wt.Image(224, crop="random", flip=True) if name == "image" else wt.Feature(*kind)
+        for name, kind in work.columns.items()
+    }
+
+
 def our_dataset(work: Workload, urls: list[str], **options: Any) -> Any:
     """One shuffled epoch of samples."""
     import wds_tfrec as wt
 
-    features = {
-        name: wt.Image(224, crop="random", flip=True) if name == "image" else wt.Feature(*kind)
-        for name, kind in work.columns.items()
-    }
-    dataset = wt.TFRecordDataset(urls, features=features if work.declared else None, **options)
-    dataset = dataset.shuffle(work.shuffle)
+    features = our_features(work) if work.declared else None
+    dataset = wt.TFRecordDataset(urls, features=features, **options).shuffle(work.shuffle)
     if "image" in work.columns and not work.declared:
         return dataset.decode("pil").map_dict(image=_augmentation())
     return dataset

@@ -8,26 +8,19 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import webdataset as wds
+from loopback import http_server
 from pipelines import our_dataset
-from processes import HERE, children, megabytes, peak, reset_peak, send
+from processes import children, megabytes, peak, reset_peak, send
 from workloads import CACHE, RECORDS, SHARDS, VOLUME, VOLUMES_PER_FILE, WORKLOADS, shards
 
 from wds_tfrec import Feature, Loader, TFRecordDataset
-from wds_tfrec.dataset.schedule import Schedule
-from wds_tfrec.plan.position import Lap, Position
-from wds_tfrec.plan.steps import Layout
 
 
 def serve(data: str, delay: float) -> None:
-    sys.path.append(str(HERE.parents[1] / "tests" / "helpers"))
-    from servers import HttpServer
-
-    with HttpServer(CACHE / data, delay=delay) as server:
+    with http_server(CACHE / data, delay) as server:
         send(server.url)
         sys.stdin.read()
 
@@ -45,45 +38,12 @@ def epochs(workload: str, times: int, seconds: float) -> dict[str, float]:
     return {"records": records, "seconds": statistics.median(durations), "mb": peak() - before}
 
 
-def planning(ranks: int, workers: int) -> dict[str, float]:
-    before, start = reset_peak(), time.monotonic()
-    urls = [f"http://127.0.0.1/train-{shard:06}.tfrecord" for shard in range(100_000)]
-    dataset = TFRecordDataset(urls, counts=[100_000] * len(urls), rank=ranks - 1, world_size=ranks)
-    recipe = dataset.shuffle(10_000).batched(256)._recipe
-    built = time.monotonic()
-    schedule = Schedule(recipe, Layout(ranks - 1, ranks, workers - 1, workers), Position(0))
-    lanes = schedule.sharing.order(Lap()).lanes()
-    seconds, records = time.monotonic() - start, sum(len(v.numbers) for x in lanes for v in x)
-    assert abs(records - 10**10 / ranks / workers) <= 256
-    return {
-        "records": records,
-        "building": built - start,
-        "seconds": seconds,
-        "mb": peak() - before,
-    }
-
-
 def volumes(records: int) -> dict[str, float]:
     before, start = reset_peak(), time.monotonic()
     features = {"volume": Feature("float32", VOLUME, encoding="raw")}
     dataset = TFRecordDataset(shards("volumes") * (records // VOLUMES_PER_FILE), features=features)
     assert sum(sample["volume"].shape == VOLUME for sample in Loader(dataset)) == records
     return {"seconds": time.monotonic() - start, "mb": peak() - before}
-
-
-def mixing(buffer: int, batch: int) -> dict[str, float]:
-    def classes(batches: Iterable[Any]) -> float:
-        return statistics.mean(len(set(labels.tolist())) for (labels,) in batches)
-
-    ours = TFRecordDataset(shards("classes"), features={"label": Feature("int64")})
-    theirs = wds.WebDataset(shards("classes", "tar"), shardshuffle=100, detshuffle=True, seed=0)
-    theirs = theirs.shuffle(buffer, initial=buffer, seed=0).map_dict(cls=int)
-    return {
-        "ours": classes(
-            Loader(ours.shuffle(buffer).to_tuple("label").batched(batch, partial=False))
-        ),
-        "webdataset": classes(theirs.to_tuple("cls").batched(batch, partial=False)),
-    }
 
 
 def resume(workload: str, times: int, runs: int) -> dict[str, float]:

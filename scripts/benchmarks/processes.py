@@ -53,9 +53,10 @@ def prepare(data: str) -> None:
     """Makes a data set if it is missing, and reads it into the page cache."""
     if not (CACHE / data).exists():
         print(f"making {CACHE / data}", file=sys.stderr)
-        is_robot = data.startswith("robot-")
-        maker, script = (OURS, "robot_data.py") if is_robot else ("tf.data", "make_data.py")
-        variables = _variables(["scikit-image"] * (is_robot or data == "images"))
+        kind = data.partition("-")[0]
+        is_ours = kind in ("robot", "sorted")
+        maker, script = (OURS, f"{kind}_data.py") if is_ours else ("tf.data", "make_data.py")
+        variables = _variables(["scikit-image"] * (kind in ("robot", "images")))
         subprocess.run([python_for(maker), str(HERE / script), data], env=variables, check=True)
     for path in filter(Path.is_file, (CACHE / data).rglob("*")):
         path.read_bytes()

@@ -39,13 +39,19 @@ def still_after_the_end(batch: dict[str, Any]) -> dict[str, Any]:
     return batch
 
 
-def ours(folder: Path, pictures: Pictures) -> Any:
+def our_batches(folder: Path, pictures: Pictures) -> Any:
     import wds_tfrec as wt
 
     sources = [our_frames(wt, folder / name, source) for name, source in SOURCES.items()]
     image = wt.Image(pictures.size, crop="random", scale=(AREA, AREA), ratio=(1, 1))
     frames = wt.mix(sources, WEIGHTS).shuffle(BUFFER).repeat()
-    return map(still_after_the_end, wt.Loader(frames.batched(BATCH).decode({"image": image})))
+    return frames.batched(BATCH).decode({"image": image})
+
+
+def ours(folder: Path, pictures: Pictures) -> Any:
+    import wds_tfrec as wt
+
+    return map(still_after_the_end, wt.Loader(our_batches(folder, pictures)))
 
 
 def tf_frames(folder: Path, source: Source, calls: int | None) -> Any:

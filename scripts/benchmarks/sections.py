@@ -5,13 +5,21 @@ from __future__ import annotations
 from argparse import Namespace
 from statistics import median
 
+from busy_loop import busy_loop
+from classifier import classifier
 from cold import cold
+from fetched import fetched
+from mix import mix
+from mixing import mixing
 from packing import packing
+from planning import planning
 from processes import call, prepare, served
 from race import race
 from report import Row, spread, verdict
 from robot import robot, robot_memory
-from workloads import CLASSES, OURS, RECORDS_PER_CLASS, VOLUMES_PER_FILE
+from thread_shares import serial_share, waits
+from two_cores import two_cores
+from workloads import OURS, VOLUMES_PER_FILE
 
 Table = tuple[str, list[Row]]
 DECLARED = ("tokens", "tabular", "tokens-gzip", "images")
@@ -31,18 +39,6 @@ def scale(options: Namespace) -> Table:
         row["peak above import, MB"] = f"{once['mb']:.0f} / {tenfold['mb']:.0f}"
         rows.append({**row, "memory": f"{tenfold['mb'] / once['mb']:.2f}x"})
     return f"Whole epochs over the shards listed once and ten times. Cores: {cores}.", rows
-
-
-def planning(options: Namespace) -> Table:
-    rows = []
-    for ranks in 1, 8, 4096:
-        found = call("probes.planning", 1, ranks=ranks, workers=8)
-        row = {"ranks x workers": f"{ranks:,} x 8", "its records": f"{found['records']:,}"}
-        row["building the dataset, s"] = f"{found['building']:.2f}"
-        row |= {"with the plan, s": f"{found['seconds']:.2f}", "MB": f"{found['mb']:.0f}"}
-        row["target"] = verdict("under 1 s and 100 MB", found["seconds"] < 1 and found["mb"] < 100)
-        rows.append(row)
-    return "One consumer's plan for 100,000 shards of 10 billion records, from the URLs on.", rows
 
 
 def volumes(options: Namespace) -> Table:
@@ -66,7 +62,7 @@ def http(options: Namespace) -> Table:
         for cores in options.cores:
             entry = {"workload": "images", "loader": OURS, "cores": cores, "times": 10}
             # Long turns, since the delay of a pending request runs on while its runner is frozen.
-            both = race([entry, {**entry, "server": url}], options.runs, 3 * options.seconds)
+            both = race([entry, {**entry, "server": url}], options, stretch=3)
             local, remote = (result["rates"] for result in both)
             share = median(remote) / median(local)
             row = {"cores": str(cores), "local, records/s": spread(local), "HTTP": spread(remote)}
@@ -74,20 +70,6 @@ def http(options: Namespace) -> Table:
     return (
         "`images` from a loopback server on the same cores, with 50 ms before each response. The "
         "shards are listed ten times, so that a pass moves from shard to shard as a real one does."
-    ), rows
-
-
-def mixing(options: Namespace) -> Table:
-    prepare("classes")
-    rows = []
-    for buffer in 100, 1_000, 10_000:
-        found = call("probes.mixing", 1, buffer=buffer, batch=256)
-        row = {"buffer": f"{buffer:,}", OURS: f"{found['ours']:.1f}"}
-        rows.append({**row, "webdataset": f"{found['webdataset']:.1f}"})
-    return (
-        f"Mean number of classes in a batch of 256, from {CLASSES} shards that each hold "
-        f"{RECORDS_PER_CLASS:,} records of one class, with no workers. A full shuffle gives "
-        f"{CLASSES * (1 - (1 - 1 / CLASSES) ** 256):.0f}."
     ), rows
 
 
@@ -122,6 +104,7 @@ def leaks(options: Namespace) -> Table:
     ), rows
 
 
-_RATES = packing, robot, cold, http
-_OTHERS = scale, planning, volumes, mixing, resume, leaks, robot_memory
-SECTIONS = {each.__name__.replace("_", "-"): each for each in (*_RATES, *_OTHERS)}
+_RATES = packing, mix, robot, cold, http
+_THREADS = waits, serial_share, busy_loop, two_cores
+_OTHERS = scale, planning, volumes, mixing, classifier, fetched, resume, leaks, robot_memory
+SECTIONS = {each.__name__.replace("_", "-"): each for each in (*_RATES, *_THREADS, *_OTHERS)}

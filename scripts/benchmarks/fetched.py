@@ -1,0 +1,72 @@
+"""The `fetched` section: the bytes that an epoch of many consumers takes from a server."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from argparse import Namespace
+from typing import Any
+
+from loopback import http_server
+from mixing import BATCH, BUFFER
+from processes import call, prepare
+from report import Row, verdict
+from sorted_data import LAYOUTS, TOTAL, dataset
+from workloads import CACHE, shards
+
+RANKS, WORKERS = 8, 4
+_CASES = [  # the data, its suffix, and whether a manifest gives the counts
+    ("sorted-one", "tfrecord", True),
+    ("sorted-eight", "tfrecord", True),
+    ("sorted-by-class", "tfrecord", True),
+    ("sorted-eight", "tfrecord", False),
+    ("sorted-eight", "gz", True),
+    ("sorted-by-class", "gz", True),
+]
+
+
+def fetched(options: Namespace) -> tuple[str, list[Row]]:
+    for data in dict.fromkeys(data for data, _, _ in _CASES):
+        prepare(data)
+    rows, results = [], call("fetched.cases", max(options.cores))
+    for (data, suffix, has_manifest), (plain, first, second) in zip(_CASES, results, strict=True):
+        row = {"shards": LAYOUTS[data][0] + ", gzip" * (suffix == "gz")}
+        row["counts from"] = "a manifest" if has_manifest else "`counts=`"
+        row["an epoch"] = f"{plain:.2f}x ({verdict('under 1.2', plain < 1.2)})"
+        row["first with `cache_dir`"] = f"{first:.2f}x"
+        rows.append({**row, "second": f"{second:.1%} ({verdict('under 5%', second < 0.05)})"})
+    return (
+        "Bytes that a loopback server sent, manifests included, against the size of the shards of "
+        f"`mixing`, for shuffled epochs on {RANKS} ranks x {WORKERS} workers. The consumers run "
+        "one after another in one process, and each rank builds its dataset anew for each epoch."
+    ), rows
+
+
+def cases() -> list[list[float]]:
+    """For each case, an epoch without a cache, and two with one."""
+    found = []
+    for case in _CASES:
+        with http_server(CACHE / case[0]) as server, tempfile.TemporaryDirectory() as cache:
+            epochs = (0, None), (0, cache), (1, cache)
+            found.append([_epoch(server, *case, *epoch) for epoch in epochs])
+    return found
+
+
+def _epoch(
+    server: Any, data: str, suffix: str, has_manifest: bool, epoch: int, cache_dir: str | None
+) -> float:
+    from wds_tfrec.plan.position import Position
+    from wds_tfrec.plan.steps import Layout
+
+    paths, before, records = shards(data, suffix), server.bytes_served, 0
+    source: dict[str, Any] = {"urls": f"{server.url}/{suffix}.json"}
+    if not has_manifest:
+        urls = [f"{server.url}/{os.path.basename(path)}" for path in paths]
+        source = {"urls": urls, "counts": [TOTAL // len(urls)] * len(urls)}
+    for rank in range(RANKS):
+        batches = dataset(**source, cache_dir=cache_dir).shuffle(BUFFER).batched(BATCH)
+        for worker in range(WORKERS):
+            run = batches._run(Layout(rank, RANKS, worker, WORKERS), Position(epoch))
+            records += sum(len(batch["label"]) for _, batch in run)
+    assert records == TOTAL
+    return (server.bytes_served - before) / sum(map(os.path.getsize, paths))

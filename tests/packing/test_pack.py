@@ -14,8 +14,7 @@ from shards import assert_resumes_everywhere
 import wds_tfrec as wt
 from wds_tfrec.features.declared import DeclaredParser
 from wds_tfrec.packing import fallback, rows
-from wds_tfrec.stages.columns import Columns
-from wds_tfrec.verbs.pack import Pack, token_counts
+from wds_tfrec.verbs.pack import Pack
 
 TOKENS = wt.Feature("int32", (-1,))
 
@@ -161,9 +160,8 @@ def test_even_the_smallest_blocks_are_full(given, split, least, sigma):
 
 def test_token_counts_sum_over_the_packed_keys(given):
     samples = [{"a": [0, 0, 0], "b/segments": [5]}, {"a": [1, 1], "b/segments": [5, 5]}]
-    batch = next(iter(given(samples).pack({"a": 4, "b/segments": 3}).batched(2)))
-    values = {key: value.numpy() for key, value in batch.items() if key[:2] != "__"}
-    assert token_counts(Columns(values, np.zeros((2, 7)))) == (8, 14)
+    loader = wt.Loader(given(samples).pack({"a": 4, "b/segments": 3}).batched(2))
+    assert len(list(loader)) == 1 and loader.stats()["token_share"] == 8 / 14
 
 
 def test_rows_have_their_own_keys_though_one_record_spans_chunks(stored):

@@ -28,7 +28,9 @@ def origins_of(places: np.ndarray, lap: Lap) -> np.ndarray:
     origins = np.empty((len(places), WIDTH), np.int64)
     origins[:, :ITEM] = places
     origins[:, ITEM:] = NO_ITEM, 0, lap.is_spare
-    origins[:, PASS], origins[:, SHARD] = np.divmod(places[:, SHARD], 1 << TURN_SHIFT)
+    if len(places) and places[:, SHARD].max() >> TURN_SHIFT:
+        origins[:, PASS] = places[:, SHARD] >> TURN_SHIFT
+        origins[:, SHARD] &= (1 << TURN_SHIFT) - 1
     return origins
 
 
@@ -41,7 +43,9 @@ def rows_in(origin: Origin) -> int:
 
 
 def repeats_in(origin: Origin) -> int:
-    return int(origin[:, IS_REPEAT].sum()) if isinstance(origin, np.ndarray) else origin[IS_REPEAT]
+    if isinstance(origin, np.ndarray):
+        return int(np.count_nonzero(origin[:, IS_REPEAT]))
+    return origin[IS_REPEAT]
 
 
 class _Nested(np.ndarray):

@@ -35,7 +35,9 @@ class Verb(ABC):
     """One step of a chain. It is immutable, and shared by all epochs, ranks and workers."""
 
     name: ClassVar[str]  # seeds are derived from it, so it never changes
-    count_file: str | None = None  # where the items so far are counted
+    decodes_pictures = False
+    ends_head = False  # whether the items so far are counted
+    count_file: str | None = None  # and where, if the user has said
 
     @property
     @abstractmethod
@@ -54,6 +56,14 @@ class Verb(ABC):
 
         Fewer are skipped only if there are no more. A verb that reorders is never asked to skip.
         """
+
+    def for_statistics(self) -> Verb | None:
+        """What stands for it in a pass that gives each item once and decodes no picture."""
+        return self
+
+    def pads(self, key: str) -> bool:
+        """Whether it adds to a key's values, which would distort their statistics."""
+        return False
 
 
 @dataclass

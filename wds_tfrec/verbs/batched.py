@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count, repeat
 from typing import Any
 
@@ -50,6 +51,13 @@ class Batched(Verb):
         batches = self._batches_of(inputs.items + self._lack_before(inputs.items))
         kept = _first(inputs, batches * self.size)
         return Count(batches, kept, None if self.shortened else self.size)
+
+    def for_statistics(self) -> Batched:
+        """Later functions may read the mask of `pad=True`, so it stays, and is all true."""
+        collation = (
+            functools.partial(_with_true_mask, self.collation) if self.pad else self.collation
+        )
+        return replace(self, collation=collation, partial=True, pad=False)
 
     def describe(self) -> str:
         tail = ", pad=True" if self.pad else "" if self.partial else ", partial=False"
@@ -125,6 +133,10 @@ class Batched(Verb):
         batch = rows.batch(node.consumer.names)
         # A key that the batch lacks is one that its first record lacks, so errors name that.
         return renamed(iter([(rows.origins[0].tolist(), batch)]))[0] if self.renamings else batch
+
+
+def _with_true_mask(collation: Callable[[list[Any]], Any] | None, rows: list[Any]) -> Any:
+    return with_mask((collation or list)(rows), len(rows), len(rows), listed=collation is None)
 
 
 def _origins(rows: Any) -> np.ndarray:

@@ -14,6 +14,7 @@ class Counted(Verb):
     """
 
     name = "counted"
+    ends_head = True
 
     def __init__(self, count_file: str | None) -> None:
         self.count_file = count_file  # None if `pack` or `frames` counts by itself

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any
 
@@ -28,6 +28,13 @@ class Decode(EachItem):
         return Traits(
             drops=not is_strict(self.handler), reorders=False, runs_user_code=self.has_user_decoders
         )
+
+    @property
+    def decodes_pictures(self) -> bool:  # type: ignore[override]
+        return self.decoder.without_images() is not self.decoder
+
+    def for_statistics(self) -> Decode:
+        return replace(self, decoder=self.decoder.without_images())
 
     def describe(self) -> str:
         return ""

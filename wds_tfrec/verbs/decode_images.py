@@ -39,6 +39,7 @@ class DecodeImages(Verb):
     """
 
     name = "decode_images"
+    decodes_pictures = True
     handler: Handler
     images: Mapping[str, Image]
     looks_ahead: bool = False  # set by compiling: its inputs are our batches, and none is dropped
@@ -58,6 +59,9 @@ class DecodeImages(Verb):
 
     def output_count(self, inputs: Count) -> Count:
         return inputs
+
+    def for_statistics(self) -> None:
+        return None
 
     def describe(self) -> str:
         return ""

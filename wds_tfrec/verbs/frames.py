@@ -62,6 +62,10 @@ class Frames(MakesItems):
     def describe(self) -> str:
         return "frames" if self.keep is None else f"frames(keep={self.keep!r})"
 
+    def pads(self, key: str) -> bool:
+        windows = [name for name, offsets in self.offsets.items() if np.any(offsets)]
+        return any(f"{key}/".startswith(f"{name}/") for name in windows)
+
     def column_parser(self, parser: Parser) -> None:
         return None
 

@@ -51,6 +51,9 @@ class Pack(MakesItems):
     def describe(self) -> str:
         return repr(self._packing)
 
+    def pads(self, key: str) -> bool:
+        return True  # it leaves out the keys that it does not pad
+
     def column_parser(self, parser: Parser) -> Parser | None:
         ragged = parser.ragged(list(self._packing.lengths))
         if ragged:  # it knows the dtypes, so a value that fits none fails where it is written

@@ -22,6 +22,9 @@ class PadTo(EachItem):
     def traits(self) -> Traits:
         return Traits(drops=not is_strict(self.handler), reorders=False, runs_user_code=False)
 
+    def pads(self, key: str) -> bool:
+        return key in self.padding.lengths
+
     def describe(self) -> str:
         return ""
 

@@ -34,6 +34,9 @@ class Repeat(Verb):
         contents = inputs.contents and self.output_count(inputs.contents)
         return Count(inputs.items * self.times, contents)
 
+    def for_statistics(self) -> None:
+        return None
+
     def describe(self) -> str:
         return f"repeat({self.times or ''})"
 

@@ -27,6 +27,9 @@ class Shuffle(Verb):
     def output_count(self, inputs: Count) -> Count:
         return inputs._replace(batch_size=None)  # a short batch may now be anywhere
 
+    def for_statistics(self) -> None:
+        return None
+
     def describe(self) -> str:
         options = {"initial": self.initial, "seed": self.seed, "max_bytes": self.max_bytes}
         options["block_bytes"] = self.block_bytes

@@ -18,5 +18,8 @@ class WithEpoch(Fill):
     def output_count(self, inputs: Count) -> Count:
         return Count(self.quota)
 
+    def for_statistics(self) -> None:
+        return None
+
     def describe(self) -> str:
         return f"with_epoch({self.quota})"

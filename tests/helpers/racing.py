@@ -1,0 +1,54 @@
+"""Works the compiled code on many threads, for ThreadSanitizer. It imports no torch."""
+
+import io
+import os
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import PIL.Image
+
+from wds_tfrec import Feature, Image, TFRecordWriter
+from wds_tfrec.features import make_parser
+from wds_tfrec.format import RecordReader, Records
+from wds_tfrec.format.core import loops
+from wds_tfrec.packing import Packing, packed
+
+RECORDS = 400
+
+
+def main(path):
+    rng = np.random.default_rng(0)
+    picture = io.BytesIO()
+    PIL.Image.fromarray(rng.integers(0, 255, (90, 120, 3), np.uint8)).save(picture, "JPEG")
+    with TFRecordWriter(path) as writer:
+        for number in range(RECORDS):
+            sample = {"id": number, "ids": np.arange(number % 50 + 1), "image": picture.getvalue()}
+            writer.write({**sample, "padding": bytes(30_000 * (number % 40 == 0))})
+    with RecordReader(open(path, "rb", buffering=0), path) as reader:
+        offsets = reader.scan().offsets
+    pictures = make_parser({"id": Feature("int64"), "image": Image(32, crop="random")}, "example")
+    tokens = make_parser({"ids": Feature("int32", (-1,))}, "example").ragged(["ids"])
+    shared = [Records([])] * 4  # so that one thread frees what another has read
+
+    def work(seed):
+        rng = np.random.default_rng(seed)
+        firsts = rng.integers(0, RECORDS - 8, 6)
+        requests = np.array([[0, 0, n, offsets[n], 0, 8, 9000, -1] for n in firsts])
+        records, _ = loops.read_runs((os.fsencode(path),), requests, 1 << 30, True)
+        with RecordReader(open(path, "rb", buffering=0), path) as reader:
+            records = Records.concat([records, reader.read(8), shared[seed % 4][:8]])
+        shared[seed % 4] = records = records.take(rng.permutation(len(records)))
+        columns = pictures.columns(records, np.arange(len(records), dtype=np.uint64))
+        assert columns["id"].tolist() == records.places()[:, 1].tolist()
+        documents = tokens.columns(records, None)
+        rows = packed(Packing({"ids": 64}, seed % 2 == 0, 0, "error"), documents)
+        assert sum(counts.sum() for _, counts, _ in rows) == documents["ids"].lengths.sum()
+
+    with ThreadPoolExecutor(6) as pool:
+        print(len(list(pool.map(work, range(120)))), "tasks on 6 threads")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        main(f"{folder}/shard")

@@ -1,0 +1,158 @@
+"""Threads change where the work is done, and nothing else."""
+
+import gc
+import os
+import threading
+import time
+from itertools import islice
+
+import pytest
+import webdataset as wds
+from shards import ID, flat, plain, steps, write_shards
+
+import wds_tfrec as wt
+from wds_tfrec.backends.cores import cores_of_a_rank
+from wds_tfrec.dataset.run import Run
+from wds_tfrec.loader.background import Background
+
+
+def our_threads():
+    return [thread for thread in threading.enumerate() if thread.name.startswith("wds_tfrec")]
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return condition()
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The epoch and the thread of each pass that is begun."""
+    begun, iterate = [], Run.__iter__
+
+    def noted(run):
+        begun.append((run._schedule.position.epoch, threading.current_thread()))
+        yield from iterate(run)
+
+    monkeypatch.setattr(Run, "__iter__", noted)
+    return begun
+
+
+@pytest.fixture
+def time_to_spare(monkeypatch):
+    monkeypatch.setattr(Background, "has_time_to_spare", True)
+
+
+def outcome(dataset, threads):
+    loader, seen = wt.Loader(dataset, num_threads=threads), []
+    try:
+        for _ in range(2):
+            seen += [(plain(batch), loader.state_dict()) for batch in loader]
+    except wt.DataError as error:
+        seen.append(str(error))
+    return seen
+
+
+@pytest.mark.usefixtures("time_to_spare")
+@pytest.mark.parametrize("compression", [None, "gzip"])
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_output_states_and_errors_are_the_same_with_any_threads(tmp_path, compression, is_damaged):
+    paths = write_shards(tmp_path, [1500] * 3, compression)
+    if is_damaged:
+        with wt.TFRecordWriter(paths[1], compression=compression) as writer:
+            for number in range(1500):
+                writer.write({"id": [1, 2] if number == 777 else number})
+    source = wt.TFRecordDataset(paths, features=ID)
+    for dataset in (source.shuffle(999), wt.mix([source, source], [2, 1]).shuffle(999)):
+        alone = outcome(dataset.batched(200), 1)
+        assert isinstance(alone[-1], str) == is_damaged
+        assert alone == outcome(dataset.batched(200), 2) == outcome(dataset.batched(200), 7)
+
+
+def test_only_a_chain_with_no_code_of_the_users_leaves_the_training_thread(tmp_path, passes):
+    paths = write_shards(tmp_path, [50])
+    data, here = wt.TFRecordDataset(paths, features=ID), threading.current_thread()
+    leaving = [data.batched(5), wt.TFRecordDataset(paths, handler=wds.warn_and_continue)]
+    staying = [
+        data.batched(5).map(dict),
+        data.flat_map(lambda sample: [sample]).counted(tmp_path / "counts"),
+        wt.mix([data, data.map(dict)]),
+        wt.TFRecordDataset(paths, handler=lambda error: True),
+        data.rename(n="id", handler=lambda error: True),
+    ]
+    for dataset in leaving + staying:
+        list(wt.Loader(dataset, num_threads=2))
+    on_this_thread = [thread is here for epoch, thread in passes if not epoch]
+    assert on_this_thread == [False] * len(leaving) + [True] * len(staying)
+
+
+@pytest.mark.usefixtures("time_to_spare")
+def test_the_next_epoch_starts_early_and_is_given_up_if_another_is_wanted(tmp_path, passes):
+    data = wt.TFRecordDataset(write_shards(tmp_path, [100]), features=ID).shuffle(30)
+    expected = wt.Loader(data, batch_size=10, num_threads=1)
+    expected = [steps(expected) for _ in range(4)]
+    passes.clear()
+    loader = wt.Loader(data, batch_size=10, num_threads=2)
+    assert steps(loader) == expected[0]
+    assert eventually(lambda: [epoch for epoch, _ in passes] == [0, 1])
+    assert steps(loader) == expected[1]
+    assert eventually(lambda: len(passes) == 3)
+    loader.set_epoch(3)
+    assert steps(loader) == expected[3]
+    assert eventually(lambda: [epoch for epoch, _ in passes] == [0, 1, 2, 3, 4])
+    del loader
+    gc.collect()
+    assert eventually(lambda: not our_threads())
+
+
+@pytest.mark.usefixtures("time_to_spare")
+def test_a_command_is_not_run_early(tmp_path, passes):
+    [path] = write_shards(tmp_path, [10])
+    assert len(list(wt.Loader(wt.TFRecordDataset(f"pipe:cat {path}"), num_threads=2))) == 10
+    assert len(passes) == 1
+
+
+def test_a_pass_that_is_left_on_a_stalled_source_ends_its_threads(tmp_path):
+    [path] = write_shards(
+        tmp_path, [900]
+    )  # more than parsing takes ahead, less than the queue does
+    data = wt.TFRecordDataset(f"pipe:cat {path}; sleep 300", features=ID).batched(10)
+    batches = iter(wt.Loader(data, num_threads=2))
+    assert flat(steps(islice(batches, 3))) == list(range(30))
+    time.sleep(0.2)
+    del batches
+    gc.collect()
+    assert eventually(lambda: not our_threads())
+
+
+@pytest.mark.parametrize(
+    "files, variables, replicas, expected",
+    [
+        ({}, {}, 1, 96),
+        ({"cpu.max": "max 100000"}, {"LOCAL_WORLD_SIZE": "8"}, 1, 12),
+        ({"cpu.max": "1600000 100000"}, {"LOCAL_WORLD_SIZE": "8"}, 1, 2),
+        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, {}, 1, 1),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, {}, 1, 96),
+        ({}, {"PJRT_LOCAL_PROCESS_COUNT": "4"}, 2, 12),
+    ],
+)
+def test_a_rank_has_its_part_of_the_cores(
+    tmp_path, monkeypatch, files, variables, replicas, expected
+):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(96))
+    monkeypatch.setattr(os, "cpu_count", lambda: 96)
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text + "\n")
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert cores_of_a_rank(replicas, tmp_path) == expected
+
+
+def test_a_rank_that_is_bound_to_its_cores_keeps_them_all(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(12))
+    monkeypatch.setattr(os, "cpu_count", lambda: 96)
+    monkeypatch.setenv("OMPI_COMM_WORLD_LOCAL_SIZE", "8")
+    assert cores_of_a_rank(1, tmp_path) == 12

@@ -262,3 +262,13 @@ def test_items_without_counts_on_several_ranks_name_the_cure(tmp_path):
         list(data.flat_map(parts))
     with pytest.raises(ValueError, match="batched can't be"):
         data.batched(2).counted(tmp_path / "c")
+
+
+def test_an_item_that_comes_again_has_not_been_changed_by_a_later_map(tmp_path):
+    def scaled(sample):
+        sample["id"] = sample["id"] + 1000
+        return sample
+
+    data = wt.TFRecordDataset(write_shards(tmp_path / "d", [9]), features=ID, rank=0, world_size=2)
+    items = data.flat_map(parts).counted(tmp_path / "c").map(scaled).with_epoch(40)
+    assert set(flat(steps(items))) <= {item + 1000 for item in ITEMS}

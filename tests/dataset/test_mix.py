@@ -217,3 +217,24 @@ def test_a_name_with_other_data_is_refused(mixer, source):
 def test_mistakes_name_the_source(source, second, weights, words):
     with pytest.raises(ValueError, match=words):
         list(wt.mix({"a": source("late"), "b": second(source("late"))}, weights).batched(8))
+
+
+def test_sources_are_batched_together_though_one_makes_dicts_of_its_own(source):
+    mixed = wt.mix([source("late"), source("tiny").map(lambda s: {"id": s["id"]})])
+    [batch] = mixed.batched(107)
+    assert Counter(url.split("/")[-2] for url in batch["__url__"]) == {"late": 100, "tiny": 7}
+
+
+def test_a_mix_refuses_a_hook(source):
+    mixed = wt.mix([source("late"), source("web")])
+    mixed.shard_selection = lambda urls: urls[:1]
+    with pytest.raises(ValueError, match="mix is split by items"):
+        list(mixed)
+
+
+def test_an_empty_source_does_not_tie_a_mix_to_its_layout(source):
+    def make(**options):
+        mixed = wt.mix([source("late", **options), source("web", **options).slice(0)])
+        return mixed.shuffle(50, max_bytes=900).batched(5)
+
+    assert sorted(flat(steps(run_legs(make, [(2, 3), (1, None)])[0]))) == list(IDS["late"])

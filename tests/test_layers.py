@@ -37,7 +37,6 @@ LAYERS = [
 ]
 LAYER_OF = {part: number for number, layer in enumerate(LAYERS) for part in layer}
 FIRST_WITH_TORCH = LAYER_OF["backends"]  # importing it takes seconds, which commands can't spare
-# The second is a pass that rewrites a chain for `statistics`, ahead of the first.
 COMPILERS = {f"{PACKAGE}.dataset.compiler"}
 
 FILES = {

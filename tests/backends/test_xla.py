@@ -71,6 +71,15 @@ def test_resume_at_every_step_behind_mp_device_loader(cores):
     assert cores["resume"] == [8] * 8
 
 
+def test_an_error_of_a_stock_loader_gets_past_mp_device_loader(cores):
+    assert all("checksum" in error for error in cores["damaged_behind_the_wrapper"])
+
+
+def test_packed_batches_have_one_shape_and_each_token_once(cores):
+    assert len({steps for steps, _ in cores["packed_mix"]}) == 1
+    assert sorted(flat(tokens for _, tokens in cores["packed_mix"])) == list(range(1, 1101))
+
+
 def test_public_images_reach_the_device(public, cores):
     assert (sum(cores["flowers"]), sum(cores["cifar10"])) == (25, 128)
 

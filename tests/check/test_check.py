@@ -101,6 +101,11 @@ def test_a_users_pipeline_after_to_tuple(urls):
     assert (report["delivered"], report["dropped"], report["missing"]) == (1008, 3, 0)
 
 
+def test_a_small_source_that_goes_round_gives_no_duplicates(urls):
+    report = on_gloo(*urls, "--pipeline", "pipelines:mix_with_a_small_source")
+    assert (report["ok"], report["delivered"], report["later_passes"]) == (True, 24, 6)
+
+
 def test_records_that_no_one_received(urls):
     report = on_gloo(*urls, "--pipeline", "pipelines:forgets_shards", status=1)
     assert (report["duplicates"], report["missing"]) == (0, 997)

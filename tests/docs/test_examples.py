@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 import torch
@@ -44,7 +45,7 @@ def shards(example, tmp_path):
     return tmp_path / "data"
 
 
-def python(*arguments, **variables):
+def python(*arguments, status=0, **variables):
     command = [sys.executable, *map(str, arguments)]
     environment = {**os.environ, **ENVIRONMENT, **variables}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -56,7 +57,7 @@ def python(*arguments, **variables):
         except BaseException:  # a timeout must not leave ranks behind
             os.killpg(process.pid, signal.SIGTERM)
             raise
-    assert process.returncode == 0, errors
+    assert process.returncode == status, errors
     assert "wds_tfrec/" not in errors, "a warning of ours"
     return output
 
@@ -123,3 +124,20 @@ def test_learns_and_resumes(
     python(*command, resumed, "--resume", whole / checkpoint, **variables)
     assert steps_of(resumed) == steps[30:]
     assert predictions_of(resumed) == rows
+
+
+def test_a_packed_mix_is_killed_on_two_ranks_and_goes_on_with_three(example, tmp_path):
+    need("transformers")
+    example("train_packed_mix").write_corpora(tmp_path)
+    job = [EXAMPLES / "train_packed_mix.py", tmp_path, tmp_path / "out"]
+    killed = python(*TORCHRUN, *job, "--kill-at=25", status=1).splitlines()
+    resumed = python(*TORCHRUN, "--nproc-per-node=3", *job).splitlines()
+    steps = [line.split() for line in killed[:20] + resumed]
+    assert len(killed) == 25 and [int(step[1]) for step in steps] == [*range(1, 61)]
+
+    rows = [row for step in steps for row in step[5:]]
+    assert len(rows) == len(set(rows)) == 20 * 10 + 40 * 15
+    shares = Counter(row.partition("/")[0] for row in rows)
+    assert shares == pytest.approx({"web": 560, "code": 160, "books": 80}, abs=3)
+    losses = [float(step[3]) for step in steps]
+    assert losses[0] > 4 and losses[20] < 2 and losses[-1] < 1.2  # chance: 4.16

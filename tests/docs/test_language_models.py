@@ -2,6 +2,7 @@
 
 import re
 from importlib.util import find_spec
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -35,6 +36,14 @@ def test_packing_stored_tokens(stored):
     batches = [batch["input_ids"] for batch in run('"tokens/*.tfrecord"')["loader"]]
     assert [batch.shape for batch in batches] == [(8, 2048)] * 2
     assert np.array_equal(np.sort(np.concatenate(batches), axis=None), tokens)
+
+
+def test_mixing_corpora(stored):
+    for number, name in enumerate(["web", "code"], 1):
+        stored(name, [{"input_ids": np.full(500, number)}] * 100)
+    batches = islice(run("def corpus", wt=wt)["loader"], 10)
+    firsts = [token for batch in batches for token in batch["input_ids"][:, 0].tolist()]
+    assert (firsts.count(1), firsts.count(2)) == (64, 16)
 
 
 def test_packing_text_with_labels(stored):

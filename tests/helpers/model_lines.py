@@ -133,7 +133,9 @@ class LineJob:
         if not self.is_weighted:
             return None
         names = [source.name for source in self.sources if source.units]
-        names = self.random.sample(names, len(names) if least else self.random.randint(1, len(names)))
+        names = self.random.sample(
+            names, len(names) if least else self.random.randint(1, len(names))
+        )
         weights = {name: self.random.choice([least, 1, 2, 5]) for name in names}
         return weights | {names[0]: self.random.choice([1, 3])}
 
@@ -153,7 +155,9 @@ class LineJob:
             options.append(", max_bytes=600")
         shuffle = f".shuffle({rng.choice([1, 5, 30, 200])}{rng.choice(options)})"
         if not self.is_mix and ".map(lambda" in self.sources[0].code:  # or it would be a late one
-            self.sources[0].code = self.sources[0].code.replace(".map(lambda", shuffle + ".map(lambda")
+            self.sources[0].code = self.sources[0].code.replace(
+                ".map(lambda", shuffle + ".map(lambda"
+            )
             return ""
         return shuffle
 

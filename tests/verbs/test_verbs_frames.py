@@ -7,6 +7,7 @@ import torch
 import webdataset as wds
 import wire
 from episodes import read_episodes, write_episodes
+from legs import run_leg, run_legs
 from shards import assert_resumes_everywhere
 
 import wds_tfrec as wt
@@ -244,3 +245,34 @@ def test_resumes_and_refuses_a_state_with_another_keep(folder):
     next(iter(first := loader()))
     with pytest.raises(ValueError, match="keep="):
         loader(None).load_state_dict(first.state_dict())
+
+
+@pytest.fixture(scope="module")
+def demonstrations(tmp_path_factory):
+    """A maker of the frames of 50 episodes, and all their ids."""
+    folder = tmp_path_factory.mktemp("fifty") / "robot"
+    episodes = write_episodes(folder, [number * 7 % 23 for number in range(50)])
+
+    def make(**place):
+        steps = read_episodes(folder, **place).map(lambda episode: episode["steps"])
+        frames = steps.frames({"id": [-1, 0], "observation/image": [-1, 0]})
+        frames = frames.counted(folder.parent / "counts").shuffle(100)
+        return frames.decode({"observation/image": wt.Image(8, crop="random")}).batched(4, pad=True)
+
+    return make, np.concatenate([episode["id"] for episode in episodes]).tolist()
+
+
+def real_ids(batches):
+    return sorted(n for batch in batches for n in batch["id"][batch["__mask__"], 1].tolist())
+
+
+def test_each_frame_comes_once_from_4_ranks_to_3_to_5(demonstrations):
+    make, ids = demonstrations
+    assert real_ids(run_legs(make, [(4, 9), (3, 11), (5, None)])[0]) == ids
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+def test_more_consumers_than_episodes(demonstrations):
+    make, ids = demonstrations
+    taken, _ = run_leg(make, 8, workers=8)
+    assert real_ids(batch for own in taken for batch in own) == ids

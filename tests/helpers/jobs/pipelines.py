@@ -15,6 +15,12 @@ def tuples(urls):
     )
 
 
+def mix_with_a_small_source(urls):
+    records = wt.TFRecordDataset(urls)
+    mixed = wt.mix({"small": records.slice(6), "large": records.slice(6, 26)}, [1, 1])
+    return mixed.shuffle(9).to_tuple("label").batched(4).with_epoch(3)
+
+
 def forgets_shards(urls):
     return wt.TFRecordDataset(urls, shard_selection=lambda u: u[dist.get_rank() :: 3]).to_tuple(
         "label"

@@ -109,6 +109,22 @@ def device_by_name(folder, core, device):
     return str(batch["id"].device), error_of(lambda: wt.Loader(batches, device=other))
 
 
+def packed_mix(folder, core, device):
+    tokens = {"tokens": wt.Feature("int32", (-1,))}
+    documents = [wt.TFRecordDataset(f"{folder}/text-{n}", features=tokens) for n in (0, 1)]
+    rows = wt.mix([each.pack({"tokens": 16}) for each in documents]).shuffle(50)
+    batches = list(wt.Loader(rows.batched(4, pad=True), device=device))
+    keys = "tokens", "tokens/segments", "tokens/positions"
+    assert {(tuple(b[k].shape), b[k].device) for b in batches for k in keys} == {((4, 16), device)}
+    real = [b["tokens"].cpu()[b["__mask__"].cpu()] for b in batches]
+    return len(batches), [token for each in real for token in each[each > 0].tolist()]
+
+
+def damaged_behind_the_wrapper(folder, core, device):
+    dataset = wt.TFRecordDataset(f"{folder}/damaged", rank=0, world_size=1).to_tuple("__key__")
+    return error_of(lambda: list(MpDeviceLoader(DataLoader(dataset, batch_size=None), device)))
+
+
 def public_images(url, key, device):
     dataset = wt.TFRecordDataset(url).shuffle(10).decode("pil").to_tuple(key, "label")
     batches = list(
@@ -121,10 +137,9 @@ def public_images(url, key, device):
 def replica(core, folder, outside, public):
     warnings.simplefilter("ignore")
     device = torch_xla.device()
-    results = {
-        job.__name__: job(folder, core, device)
-        for job in (hand_split, tar_shards, damaged, resume, stock_form, device_by_name)
-    }
+    jobs = [hand_split, tar_shards, damaged, resume, stock_form, device_by_name, packed_mix]
+    jobs.append(damaged_behind_the_wrapper)
+    results = {job.__name__: job(folder, core, device) for job in jobs}
     for job in (padded_with_a_collective, bare_loader_on_an_outside_dataset):
         results[job.__name__] = job(outside, device)
     for name, (url, key) in public.items():
@@ -140,6 +155,9 @@ def write_data(folder):
     with wt.ShardWriter(f"{folder}/images-%02d", maxcount=12) as writer:
         for number in range(16 * 12):
             writer.write({"image": jpeg.getvalue(), "id": number})
+    with wt.ShardWriter(f"{folder}/text-%d", maxcount=100) as writer:
+        for tokens in np.array_split(np.arange(1, 1101), 200):
+            writer.write({"tokens": tokens})
     with wds.ShardWriter(f"{folder}/tar-%d", maxcount=4, verbose=0) as writer:
         for number in range(32):
             writer.write({"__key__": f"k{number}", "txt": "text"})

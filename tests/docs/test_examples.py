@@ -3,6 +3,7 @@
 import csv
 import importlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -130,8 +131,8 @@ def test_a_packed_mix_is_killed_on_two_ranks_and_goes_on_with_three(example, tmp
     need("transformers")
     example("train_packed_mix").write_corpora(tmp_path)
     job = [EXAMPLES / "train_packed_mix.py", tmp_path, tmp_path / "out"]
-    killed = python(*TORCHRUN, *job, "--kill-at=25", status=1).splitlines()
-    resumed = python(*TORCHRUN, "--nproc-per-node=3", *job).splitlines()
+    killed = re.findall("step .*", python(*TORCHRUN, *job, "--kill-at=25", status=1))
+    resumed = re.findall("step .*", python(*TORCHRUN, "--nproc-per-node=3", *job))
     steps = [line.split() for line in killed[:20] + resumed]
     assert len(killed) == 25 and [int(step[1]) for step in steps] == [*range(1, 61)]
 

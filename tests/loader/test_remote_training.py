@@ -79,21 +79,23 @@ def test_a_job_killed_on_gcs_resumes_exactly_and_reads_little_again(tmp_path):
         server.log.clear()
         assert [*map(json.loads, job.stdout.splitlines()), *steps(loader)] == expected
         read_again = server.bytes_served / record - (8000 - 90 * 50)
-        assert 0 <= read_again <= 200
+        assert 0 <= round(read_again) <= 200
 
 
 @pytest.mark.parametrize("compression", [None, "gzip"])
 def test_faults_change_no_batch(tmp_path, compression):
-    urls = write_shards(tmp_path, [300] * 4, compression)
+    write_shards(tmp_path, [300] * 4, compression)
 
-    def batches(source, **options):
-        dataset = wt.TFRecordDataset(source, features=ID, counts=[300] * 4, **options)
+    def batches(server, **options):
+        urls = server.url + "/part-{000..003}.tfrecord"
+        dataset = wt.TFRecordDataset(urls, features=ID, counts=[300] * 4, **options)
         return steps(wt.Loader(dataset.shuffle(40).batched(32), num_workers=2))
 
+    with HttpServer(tmp_path) as server:
+        expected = batches(server)
+    assert sorted(flat(expected)) == list(range(1200))
     with HttpServer(tmp_path, fault_rate=0.3, max_body=700) as server:
-        assert batches(
-            server.url + "/part-{000..003}.tfrecord", timeout=0.2, retries=30
-        ) == batches(urls)
+        assert batches(server, timeout=0.2, retries=30) == expected
         assert server.fault_count > 5
 
 

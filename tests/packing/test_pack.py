@@ -1,7 +1,10 @@
 """`pack` through real shards, against a model in plain Python."""
 
+import json
 import pickle
 import random
+from functools import partial
+from itertools import pairwise
 from unittest import mock
 
 import numpy as np
@@ -38,9 +41,9 @@ def stored(tmp_path):
 
 @pytest.fixture(params=["columns", "samples"])
 def source(request, stored):
-    """Like `stored`, on the fast path and off it."""
+    """Like `stored`, on the fast path and off it. The hook keeps `pack` from counting."""
     if request.param == "columns":
-        return stored
+        return partial(stored, shard_shuffle=list)
     return lambda *arguments, **options: stored(*arguments, **options).map(same)
 
 
@@ -94,7 +97,7 @@ CASES = {
 def test_rows_are_those_of_the_model_on_each_path(stored, case):
     documents, lengths, options = CASES[case]
     expected = packed_rows(documents, lengths, **options)
-    fast = stored(documents).pack(lengths, **options)
+    fast = stored(documents, shard_shuffle=list).pack(lengths, **options)
     assert listed(fast) == expected
     assert listed(stored(documents).map(same).pack(lengths, **options)) == expected
     with mock.patch.object(rows, "loops", fallback), mock.patch.object(rows, "_BLOCK_TOKENS", 99):
@@ -103,6 +106,25 @@ def test_rows_are_those_of_the_model_on_each_path(stored, case):
         batches = listed(wt.Loader(fast.batched(7), num_threads=threads))
         for key in expected[0]:
             assert [row for each in batches for row in each[key]] == [row[key] for row in expected]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_counted_rows_are_those_of_the_model_for_each_block(stored, case, tmp_path):
+    documents, lengths, options = CASES[case]
+    mapped = stored(documents).map(same).pack(lengths, **options).counted(tmp_path / "counts")
+    [shard] = json.loads((tmp_path / "counts").read_text())["shards"]
+    blocks = [documents[start:stop] for start, stop in pairwise(shard["records"])]
+    expected = [row for block in blocks for row in packed_rows(block, lengths, **options)]
+    assert listed(mapped) == listed(stored(documents).pack(lengths, **options)) == expected
+
+
+def test_a_counted_pack_skips_an_unfit_document_or_names_it(stored):
+    documents = [{"x": [1]}, {"x": [2] * 5}, {"x": []}, {"x": [3]}]
+    with pytest.raises(wt.DataError, match="record 1, .* has length 5"):
+        list(stored(documents).pack({"x": 4}))
+    loader = wt.Loader(stored(documents, handler=wds.ignore_and_continue).pack({"x": 4}))
+    assert [row["x"] for row in listed(loader)] == [[1, 3, 0, 0]]
+    assert loader.stats()["skips"] == 1
 
 
 def test_the_example_of_the_guide(given):

@@ -42,7 +42,7 @@ def check_uniqueness(
     is_complete = all(summary[2] for summary in summaries)
     is_complete &= bool((sightings[:, POSITION][:, 1] != UNKNOWN).all())
     if is_complete and seen.schedule and not _is_one_pass_of_records(seen.schedule):
-        if (planned := _planned_items(seen.schedule)) is not None:
+        if (planned := _planned_items(seen.schedule, seen.plans_passes)) is not None:
             arrived = len(np.unique(sightings[:, POSITION.start : TURN + 1], axis=0))
             missing = max(planned - arrived - counts["filtered"] - dropped, 0)
     elif is_complete:
@@ -90,12 +90,12 @@ def _is_one_pass_of_records(schedule: Schedule) -> bool:
     return not (makes_items or program.members or schedule.continues)
 
 
-def _planned_items(schedule: Schedule) -> int | None:
+def _planned_items(schedule: Schedule, plans_passes: bool) -> int | None:
     """All that the counters of an epoch must add up to, if that is known."""
     program, times = schedule.program, schedule.written_times
     if program.makes_uncounted_items or not (times or schedule.continues):
         return None
-    if not schedule.continues:
+    if not (schedule.continues and plans_passes):
         return schedule.total * (times or 1)
     return max(schedule.stretch, schedule.total * (times or 1) * (schedule.recipe.weights is None))
 

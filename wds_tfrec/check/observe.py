@@ -142,11 +142,11 @@ class Observation:
         sources = np.searchsorted(self.schedule.first_shards, rows[:, SHARD], side="right") - 1
         words = [self._url_words[shard] for shard in rows[:, SHARD].tolist()]
         kinds = sources * _SOURCE_STEP + rows[:, ITEM] + 1
-        turns = rows[:, PASS] * self._plans_passes
+        turns = rows[:, PASS] * self.plans_passes
         return np.stack([words, rows[:, NUMBER], kinds, turns], axis=1).tolist()
 
     @cached_property
-    def _plans_passes(self) -> bool:
+    def plans_passes(self) -> bool:
         """Not so where `with_epoch` alone asks for more than there is."""
         schedule = self.schedule
         assert schedule

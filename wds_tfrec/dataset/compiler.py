@@ -153,6 +153,10 @@ def _suits_head(verb: Verb) -> bool:
 
 def _compile_members(recipe: Recipe, steps: list[Step]) -> tuple[list[Member], FastPath | str]:
     """The mix gives columns if all its sources do, and its own steps take them."""
+    if recipe.has_hook:
+        raise ValueError(
+            "A mix is split by items, so it takes no shard_selection or shard_shuffle."
+        )
     fast = _columns_to_batcher(Parser(), steps, False)[0]
     members = []
     for name, source in recipe.members:

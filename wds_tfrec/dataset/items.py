@@ -51,7 +51,8 @@ class ItemReader:
             max_record_size=recipe.max_record_size,
             first_shard=first_shard,
         )
-        self._cut: dict[tuple[int, int, Lap], Rows] = {}  # blocks whose rest the next window needs
+        # Blocks whose rest the next window needs, and where that rest begins.
+        self._cut: dict[tuple[int, int, Lap], tuple[Rows, int]] = {}
 
     def visits(self, runs: Runs) -> Iterator[Visit]:
         """One for each run, but one for all that lie in the same block."""
@@ -130,7 +131,9 @@ class ItemReader:
             if not len(wanted) and start < stop:
                 continue
             key = visit.shard, number, lap
-            kept = self._cut.pop(key, None)
+            kept, unused = self._cut.pop(key, (None, 0))
+            if len(wanted) and wanted[0] < unused:
+                kept = None  # a later stage may have changed those that were given
             items, tally = self._make(block if kept is None else [], lap)
             items = items if kept is None else kept
             if len(items) != stop - start:
@@ -139,7 +142,7 @@ class ItemReader:
                 yield from (Made(items[:0], tally), len(wanted))  # which are left is unknown
                 continue
             if len(wanted) and wanted[-1] + 1 < len(items):
-                self._cut[key] = items
+                self._cut[key] = items, int(wanted[-1]) + 1
                 for old in list(self._cut)[:-2]:
                     with suppress(KeyError):  # another thread may have taken it
                         del self._cut[old]

@@ -11,9 +11,10 @@ from ..features.parsers import WHOLE_SAMPLES
 from ..plan.blend import places_by_source
 from ..plan.position import Lap
 from ..plan.sharing import Sharing
+from ..reading.samples import names_of
 from ..stages.columns import Columns
 from ..stages.feeds import BlockFeed
-from ..stages.origins import SOURCE, Item
+from ..stages.origins import ITEM, SOURCE, Item
 from ..verbs.base import Consumer, Opened, Stream, replayed
 from .program import FastPath, Program
 
@@ -74,6 +75,8 @@ class MixedStream:
                 if isinstance(sample, dict):
                     self._check_form(source, sample)
                     sample = {**sample, SOURCE: name}
+                    if "__key__" not in sample or "__url__" not in sample:  # as the others have
+                        sample = names_of(origin, names, origin[ITEM]) | sample
                 yield origin, sample
         sources.finish()
 

@@ -123,7 +123,8 @@ class Program:
         # A large buffer holds whole shards, and only more lanes mix it further. Remote lanes are
         # dear, since each reads megabytes ahead.
         size = self.window.size if self.window and not self.window.max_bytes else 0
-        return min(max(size // 16, 8), 64 if self.recipe.catalog.is_local else 8)
+        is_cheap = self.members or self.recipe.catalog.is_local  # a source has its own limit too
+        return min(max(size // 16, 8), 64 if is_cheap else 8)
 
     @property
     def is_endless(self) -> bool:

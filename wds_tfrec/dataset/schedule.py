@@ -125,6 +125,14 @@ class Schedule:
         is_needed = self._must_count or self.is_equal_by_counts(self.layout.ranks)
         return is_needed or (recipe.by_records and must_seek)
 
+    @property
+    def order_depends_on(self) -> str | None:
+        """What a shuffle takes from the counts. Counts that come or go may change that."""
+        if self._plans_anew:
+            return "all counts"
+        sizes_lanes = self._shuffles_anew and self._written.epoch and self.recipe.catalog.has_counts
+        return "their mean" if sizes_lanes else None
+
     @cached_property
     def trail(self) -> Trail:
         """Where the sources stand as this leg begins. It needs counts."""

@@ -125,10 +125,16 @@ class Stock:
     def line(self) -> str:
         """All else that gives a position on its line a meaning."""
         blocks, head = self.blocks, self.program.head
+        programs = [each for each in (self.program, self._mix) if each]
         facts = [
             self.shuffles_shards,
             self._mix and self.program.describe_order(2),
-            [each.buffer.describe() for each in (self.program, self._mix) if each and each.buffer],
+            [
+                (each.buffer.describe(), self._window(each.buffer))
+                for each in programs
+                if each.buffer
+            ],
+            [(each.window is None, each.lanes) for each in programs if not blocks],
             head and (head.made_by, self.items and self.items.digest),
             blocks.digest if blocks else digest_of(self.counts),
         ]

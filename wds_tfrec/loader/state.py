@@ -19,6 +19,7 @@ from .trails import leg_from_json, leg_to_json, trail_from_json, trail_to_json
 VERSION = 2
 _FIELDS = {"data", "seed", "order", "selection", "epoch", "rank", "ranks", "received", "earlier"}
 _FIELDS |= {"dropped", "map_dropped", "last"}
+_NEWER_FIELDS = {"released_order", "last_rank", "counts", "plan"}
 MAX_EARLIER_LAYOUTS = 200  # each one is planned again on a resume, recursively
 _CHANGED = "the counts, the offsets or the shuffle of {} have changed"
 _NEW_PASS = "Since this state was saved, {}. So it starts a new pass, without the rest of the last."
@@ -60,6 +61,7 @@ def save(recipe: Recipe | None, layout: Layout, position: Position) -> dict[str,
         "last": list(position.last) if replay_may_differ else [],
         "last_rank": layout.rank if replay_may_differ else None,
         "selection": recipe and _describe_selection(recipe),
+        "counts": schedule and schedule.order_depends_on,
         "plan": schedule and _describe_plan(schedule),
     }
 
@@ -100,7 +102,11 @@ def load(
             leg = _plan_of(Schedule(recipe, Layout(0, ranks, 0, workers), start))
             start = _after(leg, start, _in_turn(steps, workers))
     old = Schedule(recipe, saved, start)
+    if state.get("counts") != old.order_depends_on:
+        _refuse(_CHANGED.format("the dataset"))
     if plan:
+        if plan.trail.continues != old.continues:
+            _refuse("a mix has other epochs with weights and without. Change them as an epoch ends")
         _check_sources(old, plan.trail, _refuse)
     elif not start.is_released_order:
         under_way = Schedule(recipe, saved, replace(start, received=received))
@@ -244,7 +250,11 @@ def _obstacle_to_another_layout(old: Schedule, state: Mapping[str, Any], is_fixe
         return f"the chain ({state['order']}) reorders or regroups samples"
     for stock in old.stocks:
         buffers = stock.buffers(old.is_released)
-        if not stock.blocks and any(buffer and buffer.max_bytes for buffer in buffers):
+        if (
+            stock.size
+            and not stock.blocks
+            and any(buffer and buffer.max_bytes for buffer in buffers)
+        ):
             return "the shuffle buffer is limited in bytes"
     if state["dropped"]:
         return "samples were dropped in this epoch"
@@ -280,7 +290,7 @@ def _check_form(state: Any) -> None:
         _refuse("it is not what Loader.state_dict() returns")
     if state["version"] not in (1, VERSION):
         _refuse(f"its version is {state['version']!r}, and this release reads 1 and {VERSION}")
-    fields = _FIELDS if state["version"] == 1 else _FIELDS | {"released_order", "last_rank", "plan"}
+    fields = _FIELDS if state["version"] == 1 else _FIELDS | _NEWER_FIELDS
     if lacking := fields - set(state):
         _refuse(f"it lacks {sorted(lacking)}")
     if not (

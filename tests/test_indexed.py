@@ -57,10 +57,11 @@ def test_compressed_and_damaged_shards_are_loud(data):
 
 
 @pytest.mark.parametrize("manifest", [None, [], ["--every-record"]])
-def test_a_remote_item_is_one_request_of_its_size(tmp_path, manifest):
+def test_a_remote_item_is_one_request_of_its_size(tmp_path, manifest, monkeypatch):
+    monkeypatch.setattr("wds_tfrec.manifest.counting._MOST_MARKS", 50)
     generator = random.Random(0)
     payloads = [generator.randbytes(size) for size in (5, 900, 5_000_000, 0, 70, 300_000)]
-    payloads += [b"small"] * 2600  # so that an ordinary manifest lacks some offsets
+    payloads += [b"small"] * 199  # so that an ordinary manifest lacks some offsets
     with wt.TFRecordWriter(tmp_path / "s") as writer:
         for payload in payloads:
             writer.write({"b": payload})
@@ -69,7 +70,7 @@ def test_a_remote_item_is_one_request_of_its_size(tmp_path, manifest):
     with HttpServer(tmp_path) as server:
         name = "s" if manifest is None else "m.json"
         dataset = wt.IndexedDataset(f"{server.url}/{name}", features={"b": wt.Feature("bytes")})
-        assert (server.bytes_served < 40_000) == bool(manifest)
+        assert (server.bytes_served < 9000) == bool(manifest)
         server.log.clear()
         assert [dataset[i]["b"] for i in range(len(dataset))] == payloads
         assert len(server.log) == len(payloads)

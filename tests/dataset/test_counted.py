@@ -272,3 +272,12 @@ def test_an_item_that_comes_again_has_not_been_changed_by_a_later_map(tmp_path):
     data = wt.TFRecordDataset(write_shards(tmp_path / "d", [9]), features=ID, rank=0, world_size=2)
     items = data.flat_map(parts).counted(tmp_path / "c").map(scaled).with_epoch(40)
     assert set(flat(steps(items))) <= {item + 1000 for item in ITEMS}
+
+
+def test_a_filter_that_was_widened_is_found_in_the_blocks_that_it_had_emptied(
+    tmp_path, compression
+):
+    data = wt.TFRecordDataset(write_shards(tmp_path / "d", [200] * 4, compression), features=ID)
+    data.select(lambda sample: sample["id"] < 200).counted(tmp_path / "c")
+    with pytest.raises(wt.DataError, match="and 0 were counted"):
+        data.select(lambda sample: sample["id"] < 800).counted(tmp_path / "c")

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -238,3 +239,38 @@ def test_an_empty_source_does_not_tie_a_mix_to_its_layout(source):
         return mixed.shuffle(50, max_bytes=900).batched(5)
 
     assert sorted(flat(steps(run_legs(make, [(2, 3), (1, None)])[0]))) == list(IDS["late"])
+
+
+@pytest.mark.parametrize("chain", [lambda m: m.repeat(2), lambda m: m.select(bool).with_epoch(99)])
+def test_a_mix_that_can_not_continue_still_reaches_all_of_a_large_source(source, chain):
+    loader = wt.Loader(chain(wt.mix([source("late"), source("tiny")], [1, 3])).batched(50))
+    assert set(flat(step for _ in range(30) for step in steps(loader))) >= set(IDS["late"])
+
+
+def test_a_tail_that_is_too_short_for_the_new_ranks_opens_the_next_epoch(mixer):
+    make = mixer({"late": 1}, lambda mixed: mixed.batched(10, partial=False))
+    batches, _ = run_legs(make, [(1, 8), (3, None), (1, 2)])
+    assert flat(steps(batches)) == list(IDS["late"])
+
+
+@pytest.mark.parametrize("chain", [lambda m: m.to_tuple("id"), lambda m: m.rename(n="id")])
+@pytest.mark.parametrize("change, kind", [(np.float32, "float32"), (str, "str")])
+def test_another_dtype_is_refused_also_behind_a_renaming(source, chain, change, kind):
+    mixed = wt.mix([source("late"), source("tiny").map_dict(id=change)])
+    with pytest.raises(ValueError, match=f"'id' is int64 in one and {kind} in the other"):
+        list(chain(mixed).batched(1))
+
+
+def test_a_mix_of_large_records_reads_little_ahead(tmp_path):
+    with wt.TFRecordWriter(tmp_path / "s") as writer:
+        for _ in range(400):
+            writer.write({"blob": bytes(100_000)})
+    blobs = wt.TFRecordDataset(tmp_path / "s", features={"blob": wt.Feature("bytes")})
+    loader = wt.Loader(wt.mix([blobs, blobs]).shuffle(99, max_bytes=1e6).batched(2), num_threads=1)
+    assert len(list(islice(loader, 5))) == 5 and loader.stats()["bytes"] < 10e6
+
+
+def test_passes_are_not_guessed_where_the_steps_do_not_tell(source):
+    loader = wt.Loader(wt.mix([source("late")]).select(lambda s: s["id"] % 2).batched(5))
+    assert len(steps(loader)) == 10
+    assert loader.stats()["sources"] == {0: {"items": 50, "passes": None}}

@@ -186,6 +186,8 @@ def test_a_lone_consumer_does_not_count_much_data(tmp_path, monkeypatch):
     first = steps(islice(wt.Loader(data), 20))
     assert not list(Path(os.environ["WDS_TFREC_CACHE"]).iterdir())
     assert len(data) == 100 and steps(islice(wt.Loader(data), 20)) == first
+    with pytest.warns(UserWarning, match="each short epoch starts a fresh pass"):
+        next(iter(wt.Loader(data.with_epoch(50))))
 
 
 def test_a_long_stream_that_can_not_be_mixed_warns_once(tmp_path):

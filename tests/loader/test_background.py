@@ -1,12 +1,15 @@
 """Threads change where the work is done, and nothing else."""
 
+import copy
 import gc
+import multiprocessing
 import os
 import threading
 import time
 from itertools import islice
 
 import pytest
+import torch
 import webdataset as wds
 from shards import ID, flat, plain, steps, write_shards
 
@@ -14,6 +17,7 @@ import wds_tfrec as wt
 from wds_tfrec.backends.cores import cores_of_a_rank
 from wds_tfrec.dataset.run import Run
 from wds_tfrec.loader.background import Background
+from wds_tfrec.stages.sizes import nbytes_of
 
 
 def our_threads():
@@ -114,10 +118,36 @@ def test_a_command_is_not_run_early(tmp_path, passes):
     assert len(passes) == 1
 
 
+@pytest.mark.usefixtures("time_to_spare")
+def test_an_early_start_is_given_up_if_a_shard_is_rewritten(tmp_path):
+    data = wt.TFRecordDataset(write_shards(tmp_path, [50]), features=ID)
+    loader = wt.Loader(data.batched(10), num_threads=2)
+    assert flat(steps(loader)) == list(range(50))
+    assert eventually(lambda: loader._in_process._early["background"].has_ended)
+    write_shards(tmp_path, [50], first=60)
+    assert flat(steps(loader)) == list(range(60, 110))
+
+
+@pytest.mark.usefixtures("time_to_spare")
+def test_a_copy_and_a_forked_child_begin_their_own_pass_after_an_early_start(tmp_path):
+    loader = wt.Loader(wt.TFRecordDataset(write_shards(tmp_path, [50]), features=ID), num_threads=2)
+    expected = steps(loader)
+    assert steps(copy.deepcopy(loader)) == expected
+    fork = multiprocessing.get_context("fork")
+    child = fork.Process(target=lambda: os._exit(steps(loader) != expected))
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+
+
+@pytest.mark.parametrize("form", [dict, lambda **row: tuple(row.values()), lambda **row: [row]])
+def test_bytes_are_weighed_wherever_they_stand(form):
+    assert nbytes_of(form(blobs=[bytes(1000)] * 64, ids=torch.zeros(64))) == 64 * 1004
+
+
 def test_a_pass_that_is_left_on_a_stalled_source_ends_its_threads(tmp_path):
-    [path] = write_shards(
-        tmp_path, [900]
-    )  # more than parsing takes ahead, less than the queue does
+    # More than parsing takes ahead, and less than the queue does.
+    [path] = write_shards(tmp_path, [900])
     data = wt.TFRecordDataset(f"pipe:cat {path}; sleep 300", features=ID).batched(10)
     batches = iter(wt.Loader(data, num_threads=2))
     assert flat(steps(islice(batches, 3))) == list(range(30))

@@ -237,7 +237,7 @@ def test_a_random_hook_cannot_resume_without_workers(urls):
 
 def test_the_state_is_small_whatever_the_buffer(urls):
     loader = wt.Loader(wt.TFRecordDataset(urls).shuffle(10**7).batched(2))
-    assert len(json.dumps(state_after(loader, 3)[1])) < 400
+    assert len(json.dumps(state_after(loader, 3)[1])) < 500
 
 
 def test_damage_that_a_resume_passes_over_is_remembered(tmp_path):

@@ -35,7 +35,7 @@ V = TypeVar("V")
 
 _PATIENCE = 50_000  # records, besides those that later buffers and batches hold
 _HEAVY_ROWS = 16  # pictures that are decoded in one task, where no batch says how many
-_KEEP_KEYS = Shuffle, Repeat, WithEpoch, DecodeImages, Rows
+_KEEP_KEYS = Shuffle, Repeat, WithEpoch, DecodeImages
 
 
 def compile_recipe(recipe: Recipe, is_released_order: bool = False) -> Program:
@@ -100,10 +100,8 @@ def _compile(recipe: Recipe, is_released_order: bool, ends_in_columns: bool) -> 
         obstacle_to_fast_path=_obstacle_to_fast_path(head.fast if head else fast, fast, steps),
         can_continue=_can_continue(recipe, verbs),
         makes_uncounted_items=any(isinstance(verb, MakesItems) for verb in verbs),
-        batches_as_they_come=batcher is not None
-        and batcher.collation is collate
-        and not batcher.renamings
-        and all(isinstance(s.verb, _KEEP_KEYS) for s in steps[:batcher_place]),
+        batches_all_keys=_reaches_batcher(written, _KEEP_KEYS),
+        batches_as_stored=_reaches_batcher(written, (*_KEEP_KEYS, Rename, ToTuple)),
         row_tokens=_row_tokens(recipe),
     )
 
@@ -206,6 +204,12 @@ def _can_continue(recipe: Recipe, verbs: list[Verb]) -> bool:
     return is_plain and not masks and all(place < end for place in repeats)
 
 
+def _reaches_batcher(steps: list[Step], past: tuple[type[Verb], ...]) -> bool:
+    """Whether our collation gets the items, with only such verbs before it."""
+    place, batcher = _first(steps, Batched, is_undone=False, collation=collate)
+    return batcher is not None and all(isinstance(step.verb, past) for step in steps[:place])
+
+
 def _obstacle_to_fast_path(parsing: FastPath | str, fast: FastPath | str, steps: list[Step]) -> str:
     reasons = [parsing, fast, *(step.verb.reason for step in steps if isinstance(step.verb, Rows))]
     return next((reason for reason in reasons if isinstance(reason, str)), "")
@@ -229,7 +233,8 @@ def _move_shuffle_up(verbs: tuple[Verb, ...]) -> tuple[Shuffle | None, list[Verb
             window = replace(verb, initial=None)
         elif verb.max_bytes:
             raise ValueError(
-                "max_bytes limits encoded records: put this shuffle first in the chain."
+                "max_bytes limits encoded records or counted items: put this shuffle first in the "
+                "chain, or right after counted."
             )
         else:
             others.append(verb)

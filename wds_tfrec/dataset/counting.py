@@ -87,13 +87,18 @@ def _cached_at(recipe: Recipe, head: Head) -> str:
 def _check_some(recipe: Recipe, head: Head, counts: ItemCounts) -> None:
     """A changed function should fail now, and not an hour into the job."""
     reader = ItemReader(recipe, head, counts, recipe.catalog.names, partial(_seed_for, recipe))
-    shards = np.flatnonzero(counts.counts).tolist()
     with contextlib.closing(reader.shards):
-        for part in (0, 0.5, 1) if shards else ():
-            shard = shards[round(part * (len(shards) - 1))]
-            can_seek = bool(counts.shards[shard].offsets)
-            item = round(part * (counts.counts[shard] - 1)) if can_seek else 0
-            reader.start(Visit(shard, range(item, item + 1)), Lap()).pieces()
+        for is_empty in False, True:  # no plan would lead to a block that gave nothing
+            shards = [n for n, shard in enumerate(counts.shards) if _blocks(shard, is_empty)]
+            for part in (0, 0.5, 1) if shards else ():
+                shard = shards[round(part * (len(shards) - 1))]
+                blocks = _blocks(counts.shards[shard], is_empty)
+                can_seek = bool(counts.shards[shard].offsets)
+                reader.check(shard, blocks[round(part * (len(blocks) - 1)) if can_seek else 0])
+
+
+def _blocks(shard: ShardItems, are_empty: bool) -> list[int]:
+    return [block for block, items in enumerate(shard.items) if (not items) == are_empty]
 
 
 def _seed_for(recipe: Recipe, lap: Lap, *purpose: object) -> int:
@@ -101,7 +106,8 @@ def _seed_for(recipe: Recipe, lap: Lap, *purpose: object) -> int:
 
 
 def _count_shards(recipe: Recipe, head: Head) -> Iterator[ShardItems]:
-    work, shards = partial(_count_shard, recipe, head), range(len(recipe.catalog.urls))
+    work: Callable[[int], ShardItems] = partial(_count_shard, recipe, head)
+    shards = range(len(recipe.catalog.urls))
     cores, sizes = min(usable_cores(), len(shards)), recipe.catalog.sizes
     is_large = sizes is None or sum(sizes) > _WORTH_PROCESSES
     pool: Executor | None = None
@@ -109,7 +115,7 @@ def _count_shards(recipe: Recipe, head: Head) -> Iterator[ShardItems]:
         # Work for each sample holds the GIL, and a user's function may not bear threads.
         if isinstance(head.fast, str) or head.runs_user_code or not head.gives_columns:
             context = multiprocessing.get_context("fork")
-            pool, work = ProcessPoolExecutor(cores, context, _adopt, (work,)), partial(_do_forked)
+            pool, work = ProcessPoolExecutor(cores, context, _adopt, (work,)), _do_forked
         else:
             pool = ThreadPoolExecutor(cores)
     try:

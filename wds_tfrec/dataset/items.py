@@ -19,7 +19,7 @@ from ..reading.shards import Mark, Piece, ShardReader
 from ..reading.windows import Task
 from ..stages.columns import Columns
 from ..stages.feeds import ItemList
-from ..stages.tally import is_strict
+from ..stages.tally import Tally, is_strict
 from ..stages.threads import Pool
 from ..verbs.base import Consumer
 from .head import Made, make_block
@@ -51,7 +51,7 @@ class ItemReader:
             max_record_size=recipe.max_record_size,
             first_shard=first_shard,
         )
-        # Blocks whose rest the next window needs, and where that rest begins.
+        # The rests of blocks that the next window needs, and where in its block each begins.
         self._cut: dict[tuple[int, int, Lap], tuple[Rows, int]] = {}
 
     def visits(self, runs: Runs) -> Iterator[Visit]:
@@ -78,7 +78,16 @@ class ItemReader:
             return 0, iter(())
         shard, edges = self._counts.shards[visit.shard], self._counts.edges[visit.shard]
         ends = np.searchsorted(edges, [visit.numbers[0], visit.numbers[-1]], side="right") - 1
-        first, stop = int(ends[0]), int(ends[1]) + 1
+        nbytes = shard.item_bytes * len(visit.numbers)
+        return nbytes, self._of_blocks(visit, int(ends[0]), int(ends[1]) + 1, lap)
+
+    def check(self, shard: int, block: int) -> None:
+        """Raises if this block gives another number of items than was counted."""
+        visit = Visit(shard, range(*self._counts.edges[shard][block : block + 2]))
+        list(self._of_blocks(visit, block, block + 1, Lap()))
+
+    def _of_blocks(self, visit: Visit, first: int, stop: int, lap: Lap) -> Iterator[Made | int]:
+        shard = self._counts.shards[visit.shard]
         # Reading on to the end shows records that were added since.
         is_last = stop == len(shard.items) and not self._subset
         records = range(shard.records[first], UNCOUNTED if is_last else shard.records[stop])
@@ -88,7 +97,7 @@ class ItemReader:
         pieces = self.shards.start(visit._replace(numbers=records), mark)
         blocks = self._blocks(visit.shard, pieces, shard.records[first + 1 : stop])
         lap = lap._replace(path=(), number=visit.turn)
-        return shard.item_bytes * len(visit.numbers), self._made(visit, first, blocks, lap)
+        return self._made(visit, first, blocks, lap)
 
     def _blocks(self, shard: int, pieces: Iterator[Piece], starts: list[int]) -> Iterator[_Block]:
         """Cuts the pieces where the blocks after the first start."""
@@ -131,22 +140,22 @@ class ItemReader:
             if not len(wanted) and start < stop:
                 continue
             key = visit.shard, number, lap
-            kept, unused = self._cut.pop(key, (None, 0))
-            if len(wanted) and wanted[0] < unused:
-                kept = None  # a later stage may have changed those that were given
-            items, tally = self._make(block if kept is None else [], lap)
-            items = items if kept is None else kept
-            if len(items) != stop - start:
+            items, given = self._cut.pop(key, (None, 0))
+            if items is not None and len(wanted) and wanted[0] >= given:
+                tally = Tally(lambda message: None, 0)
+            else:  # those that were given are made anew, since a later stage may have changed them
+                (items, tally), given = self._make(block, lap), 0
+            if given + len(items) != stop - start:
                 if not any(isinstance(piece, Exception) for piece in block):
                     raise self._stale(visit.shard, number, len(items))
                 yield from (Made(items[:0], tally), len(wanted))  # which are left is unknown
                 continue
-            if len(wanted) and wanted[-1] + 1 < len(items):
-                self._cut[key] = items, int(wanted[-1]) + 1
+            if len(wanted) and (rest := int(wanted[-1]) + 1) < stop - start:
+                self._cut[key] = items.take(np.arange(rest - given, len(items))), rest
                 for old in list(self._cut)[:-2]:
                     with suppress(KeyError):  # another thread may have taken it
                         del self._cut[old]
-            yield Made(items if len(wanted) == len(items) else items.take(wanted), tally)
+            yield Made(items if len(wanted) == len(items) else items.take(wanted - given), tally)
 
     def _stale(self, shard: int, block: int, found: int) -> StaleError:
         counted = self._counts.shards[shard]

@@ -18,7 +18,7 @@ from ..stages.origins import ITEM, SOURCE, Item
 from ..verbs.base import Consumer, Opened, Stream, replayed
 from .program import FastPath, Program
 
-_CHUNK_BYTES, _CHUNK_ROWS = 2 << 20, 4096
+_CHUNK_BYTES, _CHUNK_ROWS = 2 << 20, 4096  # over 65,536 rows could overflow `places_by_source`
 
 
 class Input(NamedTuple):
@@ -112,26 +112,32 @@ class MixedStream:
 
     def _check_form(self, source: int, values: Mapping[str, Any]) -> None:
         """A batch's keys and dtypes must not depend on which sources it happens to hold."""
-        if source in self._forms or not self._program.batches_as_they_come:
+        if source in self._forms or not self._program.batches_as_stored:
             return
-        self._forms[source] = form = {
-            key: str(value.dtype).removeprefix("torch.") if hasattr(value, "dtype") else None
-            for key, value in values.items()
-            if key not in ("__key__", "__url__")
-        }
+        keys = [key for key in values if key not in ("__key__", "__url__", SOURCE)]
+        self._forms[source] = form = {key: _kind_of(values[key]) for key in keys}
         first, other = next(iter(self._forms.items()))
         names = f"The sources {self._inputs[first].name!r} and {self._inputs[source].name!r}"
-        if lone := sorted(form.keys() ^ other.keys()):
+        if self._program.batches_all_keys and (lone := sorted(form.keys() ^ other.keys())):
             raise ValueError(
                 f"{names} can't be batched together: only one has {lone}. Give them the same "
                 "keys, with features=, rename or map."
             )
         for key, dtype in form.items():
-            if None not in (dtype, other[key]) and dtype != other[key]:
+            if None not in (dtype, other.get(key)) and dtype != other[key]:
                 raise ValueError(
                     f"{names} can't be batched together: {key!r} is {other[key]} in one and "
                     f"{dtype} in the other. Declare one dtype for both."
                 )
+
+
+def _kind_of(value: Any) -> str | None:
+    """Of a value or a column, as far as it is known."""
+    if isinstance(value, list):
+        return _kind_of(value[0]) if value else None
+    if isinstance(value, (str, bytes)):
+        return "str" if isinstance(value, str) else "bytes"
+    return str(value.dtype).removeprefix("torch.") if hasattr(value, "dtype") else None
 
 
 class _Opened(dict[int, Iterator[Any]]):

@@ -81,7 +81,8 @@ class Program:
     obstacle_to_fast_path: str
     can_continue: bool  # whether an epoch takes a known number of the source's items
     makes_uncounted_items: bool
-    batches_as_they_come: bool  # whether no step ahead of the batcher changes an item's keys
+    batches_all_keys: bool  # whether no step ahead of the batcher changes an item's keys
+    batches_as_stored: bool  # or at least, none changes a value
     row_tokens: int  # the slots of each row, if the items are those of `pack`
 
     def for_the_rest(self, steps_taken: int, was_begun: bool, continues: bool) -> Program:
@@ -170,6 +171,11 @@ class Program:
             )
             or any(member.program.calls_the_user for member in self.members)
         )
+
+    @property
+    def takes_whole_batches(self) -> bool:
+        """Whether each step takes a batch's worth of the source's items."""
+        return self.keeps_order and not any(step.verb.traits.drops for step in self.steps)
 
     @property
     def reorders(self) -> bool:

@@ -12,7 +12,8 @@ from .program import Program, Step
 
 _NEVER_DROPS = (
     "The steps are used up but records remain, and pad=True never drops any. Raise "
-    'with_epoch\'s count, or split by records (split_by="auto", with no hook).'
+    "with_epoch's count, or to train on short epochs leave out pad=True. If the data is split by "
+    'shards, splitting by records (split_by="auto", with no hook) may be enough.'
 )
 _UNEVEN = (
     "The shards are uneven, so equal steps leave some records unread. Split by "
@@ -44,7 +45,7 @@ def fill_quotas(
         # A worker's part is whole batches, if they are still to be made.
         batch = program.batch if program.epoch_place < place else 1
         quota = Partition(program.epoch.quota, 1, layout.workers, batch, "free")
-        varies = program.shuffles_shards or program.recipe.shard_shuffle
+        varies = program.shuffles_shards or program.recipe.shard_shuffle or program.recipe.weights
         epoch = replace(
             program.epoch,
             quota=quota.size(0, layout.worker),

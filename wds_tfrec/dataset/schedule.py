@@ -21,6 +21,11 @@ from .recipe import Recipe
 from .stock import Stock
 
 _COUNTED = "put .counted(path) after flat_map, pack or frames (in a mix, within each source)"
+_NOT_CONTINUED = (
+    "These shards would take long to count, so each short epoch starts a fresh pass, and some "
+    "records come twice before others come once. To go on from epoch to epoch, write a manifest "
+    'with `wds-tfrec index`, or pass counts="scan".'
+)
 _WINDOWS_A_SHARD = 8  # a guess, for shards that are not counted
 
 
@@ -65,6 +70,8 @@ class Schedule:
     def check(self) -> list[str]:
         """Raises where ranks could end up with unequal steps, or returns what to warn of."""
         recipe, notices = self.recipe, list[str]()
+        if self._shuffles_anew and self._streams and self._written.can_continue:
+            notices += [_NOT_CONTINUED] * recipe.by_records
         if self.layout.ranks == 1:
             return notices
         if recipe.selected is not None and len(set(recipe.selected)) == len(recipe.catalog.urls):
@@ -265,7 +272,8 @@ class Schedule:
         elif trail.steps and (times := program.times):
             size = max(size * times - trail.delivered, 0)
         if self.continues and batcher and not batcher.partial:  # the tail opens the next epoch
-            return size - size % (self.layout.ranks * batcher.size) or size
+            whole = size - size % (self.layout.ranks * batcher.size)
+            return whole if whole or trail.steps else size
         return size
 
     def _weights(self, trail: Trail) -> tuple[int, ...]:
@@ -359,4 +367,6 @@ class Schedule:
         drops_tail = program.epoch or (program.batcher and not program.batcher.partial)
         # A lone consumer has no share to vary, and is spared the counting in its first epoch.
         matters = not self._began_alone or (drops_tail and self.position.epoch)
-        return bool(program.shuffles_shards and matters and not self.recipe.members)
+        if self.recipe.members:  # or each epoch would take the same start of a large source
+            return bool(self.recipe.weights and self.position.epoch and not self.continues)
+        return bool(program.shuffles_shards and matters)

@@ -87,8 +87,7 @@ class Stock:
         catalog = self.recipe.catalog
         window, block_bytes = self._window(shuffle), shuffle.block_bytes
         if items := self.items:
-            is_piped = any(url.startswith("pipe:") for url in catalog.urls)
-            if is_piped or not all(shard.offsets or not shard.items for shard in items.shards):
+            if catalog.has_pipes or any(s.items and not s.offsets for s in items.shards):
                 return None
             return blocks_of_items(
                 [(s.items, s.offsets) for s in items.shards],

@@ -10,9 +10,8 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from time import perf_counter
-from typing import Any
 
-from ..backends.tensors import map_tensors
+from ..stages.sizes import nbytes_of
 from .parcels import Parcel
 
 _MOST_BATCHES, _MOST_BYTES = 32, 32 << 20  # unless prefetch_factor asks for more
@@ -85,7 +84,7 @@ class Background:
             with closing(parcels):
                 for number, parcel in enumerate(parcels):
                     if number % _WEIGHED_EVERY == 0:
-                        fitting = min(_MOST_BYTES // max(_nbytes(parcel[0]), 1), _MOST_BATCHES)
+                        fitting = min(_MOST_BYTES // max(nbytes_of(parcel[0]), 1), _MOST_BATCHES)
                         self._room = max(fitting, self._depth)
                     self._put(parcel)
                     del parcel
@@ -106,14 +105,6 @@ class Background:
                 self._is_full, start = True, perf_counter()
                 self._changed.wait_for(lambda: not self._is_full or self._is_closed)
                 self._idle_seconds += perf_counter() - start
-
-
-def _nbytes(batch: Any) -> int:
-    sizes: list[int] = []
-    map_tensors(batch, lambda tensor: sizes.append(tensor.nbytes) or tensor)  # type: ignore[func-returns-value]
-    values = batch.values() if isinstance(batch, dict) else ()
-    rows = (row for value in values for row in (value if isinstance(value, list) else [value]))
-    return sum(sizes) + sum(len(row) for row in rows if isinstance(row, bytes))
 
 
 @atexit.register

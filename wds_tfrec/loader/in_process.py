@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from ..backends.tensors import map_tensors
 from ..dataset.compiler import compile_recipe
 from ..dataset.recipe import Recipe
 from ..plan.position import Position
+from ..storage import local_path
 from .background import Background
 from .parcels import Parcel
 from .workers import WorkerDataset
@@ -27,6 +29,9 @@ class InProcess:
         self._threads, self._depth = threads, depth
         self._early: dict[str, Any] = {}  # the pass that was started early, and what it is
         weakref.finalize(self, _give_up, self._early)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return InProcess, (self._threads, self._depth)  # a copy has no pass under way
 
     def parcels(
         self,
@@ -61,28 +66,41 @@ class InProcess:
 
         def identity(position: Position) -> tuple[Any, ...]:
             fresh = position if any(position.received) else replace(position, received=(), last=())
-            return recipe, rank, fresh
+            return recipe, rank, fresh, os.getpid(), _versions(recipe)
 
-        if self._early.get("identity") != identity(position):
+        if self._early and self._early["identity"] != identity(position):
             _give_up(self._early)
         background = self._early.pop("background", None) or start(position)
         self._early.clear()
-        # A command or a pipe may give its data only once.
-        can_read_again = not any(url.startswith("pipe:") for url in recipe.catalog.urls) and not (
-            recipe.catalog.is_local and recipe.catalog.sizes is None
-        )
+        may_start_next = _can_read_early(recipe)
         has_failed = False
         with closing(background):
             for batch, note in background:
                 has_failed |= note.error is not None
-                if can_read_again and background.has_ended:
-                    can_read_again = False
+                if may_start_next and background.has_ended:
+                    may_start_next = False
                     if background.has_time_to_spare and not has_failed:
                         following = position.at_epoch(position.epoch + 1)
                         self._early.update(
                             identity=identity(following), background=start(following)
                         )
                 yield batch, note
+
+
+def _can_read_early(recipe: Recipe) -> bool:
+    """Only if a change to the shards between two epochs would show, or counts rule one out."""
+    if recipe.members:
+        return all(_can_read_early(source) for _, source in recipe.members)
+    catalog = recipe.catalog
+    return not catalog.has_pipes and (catalog.is_local or recipe.can_count)
+
+
+def _versions(recipe: Recipe) -> list[Any]:
+    found = []
+    for url in filter(local_path, recipe.catalog.urls):
+        with suppress(OSError):  # reading will report it
+            found.append(recipe.catalog.storage.version(url))
+    return found
 
 
 def _give_up(early: dict[str, Any]) -> None:

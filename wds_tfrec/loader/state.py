@@ -66,9 +66,11 @@ def save(recipe: Recipe | None, layout: Layout, position: Position) -> dict[str,
     }
 
 
-def passes_reached(recipe: Recipe, layout: Layout, position: Position) -> list[float]:
-    """How far all ranks together have got through each source of a mix."""
+def passes_reached(recipe: Recipe, layout: Layout, position: Position) -> list[float | None]:
+    """How far all ranks together have got through each source of a mix, if the steps tell."""
     schedule = Schedule(recipe, layout, position)
+    if not schedule.program.takes_whole_batches:
+        return [None] * len(recipe.members)
     trail, names = schedule.trail, [stock.key for stock in schedule.stocks]
     if schedule.leg and any(position.received):
         trail = trail.after(schedule.leg._replace(received=position.received), names)

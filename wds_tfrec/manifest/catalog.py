@@ -94,6 +94,12 @@ class Catalog:
         return None if None in sizes else [size or 0 for size in sizes]
 
     @cached_property
+    def has_pipes(self) -> bool:
+        """Whether some data comes from a command or a named pipe, which give it only once."""
+        has_commands = any(url.startswith("pipe:") for url in self.urls)
+        return has_commands or (self.is_local and self.sizes is None)
+
+    @cached_property
     def is_compressed(self) -> bool:
         """As far as the first shard with data tells."""
         places = list(range(len(self.urls)))
@@ -137,8 +143,7 @@ class Catalog:
     def marks(self) -> Marks | None:
         """None unless a reader can seek in every shard."""
         assert self.extents is not None and self._has_same_offsets
-        is_piped = any(url.startswith("pipe:") for url in self.urls)
-        if is_piped or (self.is_local and self.sizes is None):
+        if self.has_pipes:
             return None
         marks = Marks.of(self.extents, self.sizes)
         is_unsure = any(extent.offsets and not extent.compression for extent in self.extents)

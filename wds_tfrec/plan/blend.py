@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 _SCALE = 1 << 44
-MOST_POSITIONS = 1 << 16  # in one call of `places_by_source`, which then can't overflow
 
 
 def whole_weights(weights: Sequence[float]) -> tuple[int, ...]:

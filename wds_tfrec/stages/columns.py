@@ -13,6 +13,7 @@ from ..features.recycling import empty
 from ..reading.samples import key_of, names_of
 from .collation import collate
 from .origins import ITEM, NO_ROWS, NUMBER, SHARD
+from .sizes import nbytes_of
 
 _WIDE_ROW_BYTES = 256
 
@@ -30,7 +31,7 @@ class Columns:
 
     @property
     def nbytes(self) -> int:
-        return sum(map(_nbytes, self.values.values()))
+        return nbytes_of(self.values)
 
     def __getitem__(self, rows: slice) -> Columns:
         return Columns(
@@ -104,12 +105,6 @@ class Columns:
 
 def _collate(column: Any, key: str) -> Any:
     return collate(column, f"[{key!r}]") if isinstance(column, list) else column
-
-
-def _nbytes(column: Any) -> int:
-    if isinstance(column, list):  # the first row stands for all
-        return getattr(column[0], "nbytes", 0) * len(column) if column else 0
-    return column.nbytes
 
 
 def _join(columns: list[Any]) -> Any:

@@ -35,7 +35,7 @@ enum { CACHE_LINE = 64 };
 /* The processor follows a longer span by itself once it is being read. */
 static inline void prefetch(Span span) {
     size_t size = span_size(span) < 2048 ? span_size(span) : 2048;
-    for (size_t i = 0; i < size; i += CACHE_LINE) __builtin_prefetch(span.at + i);
+    for (size_t i = 0; i < size; i += CACHE_LINE) __builtin_prefetch(span.at + i, 0, 2);
 }
 
 /* A frame is an 8-byte length and its checksum, then the payload and its checksum. */

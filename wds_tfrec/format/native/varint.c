@@ -37,6 +37,8 @@ static ptrdiff_t decode_portable(Span *run, int64_t *out, size_t room) {
 
 /* A block yields the varints that start in its 32 bytes; loads reach 8 bytes further. */
 enum { BLOCK = 32, REACH = BLOCK + 8 };
+/* A batch outgrows the cache, and stores would wait for its lines. This many values ahead. */
+enum { AHEAD = 512 };
 
 /* For each set of starts among 8 bytes, a shuffle that gives each start a lane of 4 bytes. */
 static _Alignas(32) uint32_t lanes_of_starts[256][8];
@@ -72,6 +74,7 @@ AVX2 static ptrdiff_t decode_avx2(Span *run, int64_t *out, size_t room) {
         if (size < REACH) block = memcpy(memset(tail, 0, REACH), at, size);
         uint64_t more = continuations(block) | (uint64_t)continuations(block + 8) << 8;
         if (more & more >> 1 & more >> 2 & more >> 3) break; /* a varint too long for a lane */
+        for (int line = 0; line < 3; line++) __builtin_prefetch(next + AHEAD + 8 * line, 1, 2);
         uint32_t starts = ~(more << 1 | straddles);
         if (size < BLOCK) starts &= (1u << size) - 1;
         for (int i = 0; i < BLOCK; i += 8) next = decode_eight_bytes(block + i, starts >> i, next);

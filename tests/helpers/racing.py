@@ -12,7 +12,7 @@ from wds_tfrec import Feature, Image, TFRecordWriter
 from wds_tfrec.features import make_parser
 from wds_tfrec.format import RecordReader, Records
 from wds_tfrec.format.core import loops
-from wds_tfrec.packing import Packing, packed
+from wds_tfrec.packing import Chunk, Packing, written
 
 RECORDS = 400
 
@@ -42,8 +42,9 @@ def main(path):
         columns = pictures.columns(records, np.arange(len(records), dtype=np.uint64))
         assert columns["id"].tolist() == records.places()[:, 1].tolist()
         documents = tokens.columns(records, None)
-        rows = packed(Packing({"ids": 64}, seed % 2 == 0, 0, "error"), documents)
-        assert sum(counts.sum() for _, counts, _ in rows) == documents["ids"].lengths.sum()
+        chunk = Chunk(Packing({"ids": 64}, seed % 2 == 0, 0, "error"), documents)
+        rows = written([chunk] * len(chunk.tokens), np.arange(len(chunk.tokens)))
+        assert np.count_nonzero(rows["ids/segments"]) == documents["ids"].lengths.sum()
 
     with ThreadPoolExecutor(6) as pool:
         print(len(list(pool.map(work, range(120)))), "tasks on 6 threads")

@@ -100,7 +100,7 @@ def test_rows_are_those_of_the_model_on_each_path(stored, case):
     fast = stored(documents, shard_shuffle=list).pack(lengths, **options)
     assert listed(fast) == expected
     assert listed(stored(documents).map(same).pack(lengths, **options)) == expected
-    with mock.patch.object(rows, "loops", fallback), mock.patch.object(rows, "_BLOCK_TOKENS", 99):
+    with mock.patch.object(rows, "loops", fallback):
         assert listed(fast) == expected
     for threads in 1, 3:
         batches = listed(wt.Loader(fast.batched(7), num_threads=threads))

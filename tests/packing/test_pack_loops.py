@@ -36,18 +36,20 @@ def test_best_fit_refuses(lengths):
     [
         *[("starts", starts) for starts in ([0, 4], [-1, 2], [0, 2**62], [0])],
         *[("lengths", lengths) for lengths in ([3, 3], [2, -1], [2])],
-        *[("bounds", bounds) for bounds in ([0, 3], [0, -1], [0], [0, 1, 2])],
+        *[("bounds", bounds) for bounds in ([0, 3], [0, -1], [0], [])],
+        *[(name, place) for name in ("owners", "numbers") for place in ([1], [-1], [], [0, 0])],
         *[(name, [0] * 4) for name in ("values", "padding", "rows", "segments", "positions")],
     ],
 )
 def test_fill_rows_stays_within_its_arrays(name, wrong):
     lists = {"values": [1, 2, 3, 4, 5], "starts": [0, 2], "lengths": [2, 3], "bounds": [0, 2]}
-    lists |= dict.fromkeys(["padding", "rows", "segments", "positions"], (0,) * 5)
+    lists |= {"padding": [0] * 5, "owners": [0], "numbers": [0]}
+    lists |= dict.fromkeys(["rows", "segments", "positions"], (0,) * 5)
 
     def fill(lists):
-        arrays = {k: np.array(v, "int32" if k == "segments" else "int64") for k, v in lists.items()}
-        rows.loops.fill_rows(*arrays.values())
-        return arrays["rows"].tolist()
+        arrays = [np.array(v, "int32" if k == "segments" else "int64") for k, v in lists.items()]
+        rows.loops.fill_rows((tuple(arrays[:5]),), *arrays[5:])
+        return arrays[-3].tolist()
 
     assert fill(lists) == [1, 2, 3, 4, 5]
     with pytest.raises(ValueError, match="fit no rows"):

@@ -77,6 +77,7 @@ def _compile(recipe: Recipe, is_released_order: bool, ends_in_columns: bool) -> 
         recipe=recipe,
         head=head,
         members=tuple(members),
+        shared_parser=None if isinstance(fast, str) else _shared_parser(members),
         window=window,
         buffer=window or (_first(steps, Shuffle)[1] if shuffles_shards else None),
         steps=tuple(steps),
@@ -176,6 +177,16 @@ def _compile_members(recipe: Recipe, steps: list[Step]) -> tuple[list[Member], F
         if not (last or isinstance(fast, str)):
             fast = f"the source {name!r} makes one sample at a time"
     return members, fast
+
+
+def _shared_parser(members: list[Member]) -> Parser | None:
+    """Mixing parsed columns copies them, which costs about as much as parsing."""
+    parsers = []
+    for _, source in members:
+        if source.head or source.steps or source.may_drop or isinstance(source.fast, str):
+            return None
+        parsers.append(source.fast.parser)
+    return parsers[0] if parsers and all(map(parsers[0].parses_like, parsers)) else None
 
 
 def _check_in_source(name: str | int, verb: Verb) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..features.parsers import WHOLE_SAMPLES
+from ..format import Records
 from ..plan.blend import places_by_source
 from ..plan.position import Lap
 from ..plan.sharing import Sharing
@@ -16,9 +16,11 @@ from ..stages.columns import Columns
 from ..stages.feeds import BlockFeed
 from ..stages.origins import ITEM, SOURCE, Item
 from ..verbs.base import Consumer, Opened, Stream, replayed
+from .finishing import whole_batches
+from .ordering import Rows
 from .program import FastPath, Program
 
-_CHUNK_BYTES, _CHUNK_ROWS = 2 << 20, 4096  # over 65,536 rows could overflow `places_by_source`
+_CHUNK_ROWS = 4096  # over 65,536 rows could overflow `places_by_source`
 
 
 class Input(NamedTuple):
@@ -30,7 +32,8 @@ class Input(NamedTuple):
 class MixedStream:
     """Takes each position from the source that the plan gives it to.
 
-    If a source has lost items, the last of its positions stay empty.
+    If a source has lost items, the last of its positions stay empty. Samples get their source's
+    name here, and columns in `Finished`. With a shared parser, the "columns" are `Records`.
     """
 
     def __init__(self, inputs: Sequence[Input], program: Program, consumer: Consumer) -> None:
@@ -80,35 +83,33 @@ class MixedStream:
                 yield origin, sample
         sources.finish()
 
-    def _columns(self, sources: _Opened, start: int, stop: int) -> Iterator[Columns]:
+    def _columns(self, sources: _Opened, start: int, stop: int) -> Iterator[Rows]:
         feeds: dict[int, BlockFeed] = {}
+        are_encoded = self._program.shared_parser is not None
         batch = rows = min(self._program.batch, _CHUNK_ROWS)
         while start < stop:
             rows, parts, all_places = min(rows, stop - start), [], []
             for source, places in places_by_source(self._leg.weights, start, rows).items():
-                if source not in feeds:
+                is_first = source not in feeds
+                if is_first:
                     feeds[source] = BlockFeed(sources[source], Columns.concat)
                 for part, count in feeds[source].pieces(len(places)):
-                    parts.append(self._named(source, part))
+                    if is_first and not (are_encoded or part[:1].is_uneven):
+                        self._check_form(source, part[:1].values)
+                    parts.append(part)
                     all_places.append(places[:count])
                     places = places[count:]
             start += rows
-            if parts:
+            if not parts:
+                continue
+            block: Rows
+            if are_encoded:
+                block = Records.concat(parts).take(np.argsort(np.concatenate(all_places)))
+            else:
                 block = Columns.interleaved(parts, all_places)
-                # Whole batches, which `batched` slices apart without a copy.
-                fitting = min(_CHUNK_BYTES * len(block) // max(block.nbytes, 1), _CHUNK_ROWS)
-                rows = max(fitting // batch, 1) * batch
-                yield block
+            rows = whole_batches(block, batch, _CHUNK_ROWS)
+            yield block
         sources.finish()
-
-    def _named(self, source: int, part: Columns) -> Columns:
-        name = self._inputs[source].name
-        if part.is_uneven:
-            samples = [{**sample, SOURCE: name} for sample in part.values[WHOLE_SAMPLES]]
-            return Columns({WHOLE_SAMPLES: samples}, part.origins)
-        self._check_form(source, part.values)
-        column = np.full(len(part), name) if isinstance(name, int) else [name] * len(part)
-        return Columns({**part.values, SOURCE: column}, part.origins)
 
     def _check_form(self, source: int, values: Mapping[str, Any]) -> None:
         """A batch's keys and dtypes must not depend on which sources it happens to hold."""

@@ -61,6 +61,7 @@ class Program:
     recipe: Recipe
     head: Head | None
     members: tuple[Member, ...]  # the sources of a mix
+    shared_parser: Parser | None  # if they are mixed while encoded, and then parsed together
     window: Shuffle | None  # the shuffle that the source does
     buffer: Shuffle | None  # that one, or else a later one that the source should feed well
     steps: tuple[Step, ...]

@@ -6,6 +6,7 @@ absent, records are taken one by one, and only that path words errors.
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Collection
 from typing import Any
 
@@ -55,6 +56,9 @@ class DeclaredParser(Parser):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return DeclaredParser, (self._features, self._padding)
+
+    def parses_like(self, other: Parser) -> bool:
+        return isinstance(other, DeclaredParser) and pickle.dumps(self) == pickle.dumps(other)
 
     def padded(self, padding: Padding) -> Parser | None:
         for key in padding.lengths:

@@ -33,6 +33,10 @@ class Parser:
         """
         raise NotImplementedError
 
+    def parses_like(self, other: Parser) -> bool:
+        """Whether it is sure to give the same columns, so that it can stand in for the other."""
+        return False
+
     def padded(self, padding: Padding) -> Parser | None:
         """A parser that also applies `padding`, if there is one."""
         return None

@@ -8,17 +8,17 @@ def best_fit(lengths: np.ndarray, capacities: np.ndarray, rows: np.ndarray, /) -
     """
 
 def fill_rows(
-    values: np.ndarray,
-    starts: np.ndarray,
-    lengths: np.ndarray,
-    bounds: np.ndarray,
-    padding: np.ndarray,
+    chunks: tuple[tuple[np.ndarray, ...], ...],
+    owners: np.ndarray,
+    numbers: np.ndarray,
     rows: np.ndarray,
     segments: np.ndarray,
     positions: np.ndarray,
     /,
 ) -> None:
-    """Fills the last three. Row r gets the pieces of `values` from `bounds[r]` to `bounds[r + 1]`.
+    """Fills the last three. Row r is row `numbers[r]` of the chunk `owners[r]`.
 
-    `padding` is a row with nothing else. Segments are int32, and the other indices int64.
+    A chunk is `(values, starts, lengths, bounds, padding)`. Its row n has the pieces of `values`
+    from `bounds[n]` to `bounds[n + 1]`, and `padding` is a row with nothing else. Segments are
+    int32, and the other indices int64.
     """

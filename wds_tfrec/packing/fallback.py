@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from bisect import bisect_left, insort
-from itertools import pairwise
 from operator import le, sub
 
 import numpy as np
@@ -24,18 +23,18 @@ def best_fit(lengths: np.ndarray, capacities: np.ndarray, rows: np.ndarray, /) -
 
 
 def fill_rows(
-    values: np.ndarray,
-    starts: np.ndarray,
-    lengths: np.ndarray,
-    bounds: np.ndarray,
-    padding: np.ndarray,
+    chunks: tuple[tuple[np.ndarray, ...], ...],
+    owners: np.ndarray,
+    numbers: np.ndarray,
     rows: np.ndarray,
     segments: np.ndarray,
     positions: np.ndarray,
     /,
 ) -> None:
-    rows[:], segments[:], positions[:] = padding, 0, 0
-    for row, (first, end) in enumerate(pairwise(bounds.tolist())):
+    for row, (owner, number) in enumerate(zip(owners.tolist(), numbers.tolist(), strict=True)):
+        values, starts, lengths, bounds, padding = chunks[owner]
+        rows[row], segments[row], positions[row] = padding, 0, 0
+        first, end = bounds[number : number + 2].tolist()
         used = 0
         for segment, piece in enumerate(range(first, end), 1):
             start, length = int(starts[piece]), int(lengths[piece])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -22,7 +21,7 @@ else:
         with contextlib.suppress(ImportError):
             from . import _loops as loops
 
-_BLOCK_TOKENS = 1 << 17  # rows are made this few at a time, and so are still cached when used
+_SEGMENT, _POSITION = np.dtype("int32"), np.dtype("int64")
 
 
 class Arrangement(NamedTuple):
@@ -34,29 +33,40 @@ class Arrangement(NamedTuple):
     bounds: np.ndarray  # each row's first piece, and then the number of pieces
 
 
-def packed(
-    packing: Packing, chunk: dict[str, Ragged]
-) -> Iterator[tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]]:
-    """Blocks of rows, after their first documents and real tokens. All documents must fit."""
-    arrange = _end_to_end if packing.split else _best_fit
-    pieces = arrange(lengths_of(chunk), packing.capacities)
-    sources, tokens = {}, np.cumsum(np.append(0, pieces.lengths.sum(axis=1)))
-    for place, (key, column) in enumerate(chunk.items()):
-        starts = column.starts[pieces.documents] + pieces.offsets
-        shape = (packing.lengths[key], *column.values.shape[1:])
-        padding = np.full(shape, packing.padding(key, column.values.dtype))
-        sources[key] = column.values, starts, pieces.lengths[:, place].copy(), padding
-    step = max(_BLOCK_TOKENS // int(packing.capacities.max()), 1)
-    for first in range(0, len(pieces.bounds) - 1, step):
-        bounds = pieces.bounds[first : first + step + 1]
-        block = dict[str, np.ndarray]()
-        for key, (values, starts, lengths, padding) in sources.items():
-            slots = len(bounds) - 1, len(padding)
-            rows = empty((*slots, *values.shape[1:]), values.dtype)
-            segments, positions = empty(slots, np.dtype("int32")), empty(slots, np.dtype("int64"))
-            loops.fill_rows(values, starts, lengths, bounds, padding, rows, segments, positions)
-            block |= {key: rows, key + SEGMENTS: segments, key + POSITIONS: positions}
-        yield pieces.documents[bounds[:-1]], np.diff(tokens[bounds]), block
+class Chunk:
+    """Documents, all of which must fit, and the rows that they will make."""
+
+    def __init__(self, packing: Packing, documents: dict[str, Ragged]) -> None:
+        arrange = _end_to_end if packing.split else _best_fit
+        pieces = arrange(lengths_of(documents), packing.capacities)
+        self.first_documents = pieces.documents[pieces.bounds[:-1]]  # of each row
+        self.tokens = np.diff(np.cumsum(np.append(0, pieces.lengths.sum(axis=1)))[pieces.bounds])
+        self.pieces = dict[str, tuple[np.ndarray, ...]]()  # as `fill_rows` takes them
+        self.form = dict[str, tuple[tuple[int, ...], np.dtype]]()
+        self.row_bytes = 0
+        for place, (key, column) in enumerate(documents.items()):
+            starts = column.starts[pieces.documents] + pieces.offsets
+            shape = (packing.lengths[key], *column.values.shape[1:])
+            padding = np.full(shape, packing.padding(key, column.values.dtype))
+            lengths = pieces.lengths[:, place].copy()
+            self.pieces[key] = column.values, starts, lengths, pieces.bounds, padding
+            self.form[key] = shape, padding.dtype
+            self.row_bytes += padding.nbytes + shape[0] * (_SEGMENT.itemsize + _POSITION.itemsize)
+
+
+def written(chunks: list[Chunk], numbers: np.ndarray) -> dict[str, np.ndarray]:
+    """The columns of some rows, from each row's chunk and its number in that."""
+    places = {chunk: place for place, chunk in enumerate(dict.fromkeys(chunks))}
+    owners = np.fromiter(map(places.__getitem__, chunks), np.int64, len(chunks))
+    columns = dict[str, np.ndarray]()
+    for key, (shape, dtype) in chunks[0].form.items():
+        slots = len(chunks), shape[0]
+        rows = empty((len(chunks), *shape), dtype)
+        segments, positions = empty(slots, _SEGMENT), empty(slots, _POSITION)
+        pieces = tuple(chunk.pieces[key] for chunk in places)
+        loops.fill_rows(pieces, owners, np.ascontiguousarray(numbers), rows, segments, positions)
+        columns |= {key: rows, key + SEGMENTS: segments, key + POSITIONS: positions}
+    return columns
 
 
 def lengths_of(documents: dict[str, Ragged]) -> np.ndarray:

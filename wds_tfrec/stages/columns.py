@@ -49,6 +49,8 @@ class Columns:
         parts = [part for part in parts if len(part)]
         if len(parts) <= 1:
             return parts[0] if parts else Columns({}, NO_ROWS)
+        if (joined := parts[0]._joined_without_copying(parts)) is not None:
+            return joined
         layout = parts[0]._layout()
         if any(part._layout() != layout for part in parts[1:]):
             parts = [Columns({WHOLE_SAMPLES: part.unstacked()}, part.origins) for part in parts]
@@ -64,12 +66,20 @@ class Columns:
         """The rows of all parts by their rising places, with one copy if they can be."""
         if len(parts) == 1:
             return parts[0]
-        order, layout = np.argsort(np.concatenate(places)), parts[0]._layout()
+        order = np.argsort(np.concatenate(places))
+        if (joined := parts[0]._joined_without_copying(parts)) is not None:
+            return joined.take(order)
+        layout = parts[0]._layout()
         if any(part._layout() != layout for part in parts[1:]):
             return Columns.concat(parts).take(order)
         targets = np.split(np.argsort(order), np.cumsum([len(part) for part in parts[:-1]]))
         values = {key: _spread([p.values[key] for p in parts], targets, order) for key in layout}
         return Columns(values, np.concatenate([part.origins for part in parts])[order])
+
+    @property
+    def is_written(self) -> bool:
+        """If not, asking for `values` does the work of making them."""
+        return True
 
     @property
     def is_uneven(self) -> bool:
@@ -95,6 +105,9 @@ class Columns:
             dict(zip(self.values, row, strict=True))
             for row in zip(*self.values.values(), strict=True)
         ]
+
+    def _joined_without_copying(self, parts: list[Any]) -> Columns | None:
+        return None
 
     def _layout(self) -> dict[str, Any]:
         return {

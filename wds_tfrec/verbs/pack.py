@@ -11,10 +11,11 @@ from ..errors import ParseError
 from ..features import Parser
 from ..features.ragged import Ragged
 from ..format import Records
-from ..packing import LEAST_ROWS, DocumentReader, Packing, lengths_of, packed
+from ..packing import LEAST_ROWS, Chunk, DocumentReader, Packing, lengths_of
 from ..plan.position import Lap
 from ..stages.columns import Columns
 from ..stages.origins import IS_REPEAT, ITEM, SIZE, Item, joined
+from ..stages.packed_rows import PackedRows
 from ..stages.tally import Handler, is_strict
 from .base import Node, Traits
 from .each_item import goes_on_after
@@ -68,12 +69,12 @@ class Pack(MakesItems):
             # Repeats that fill an epoch get rows of their own, so that a mask can tell them apart.
             is_repeat = chunk.origins[:, IS_REPEAT] != 0
             for documents in filter(len, (_where(chunk, ~is_repeat), _where(chunk, is_repeat))):
-                for firsts, tokens, rows in packed(self._packing, documents.values):
-                    origins = documents.origins[firsts]
-                    origins[:, ITEM] = np.arange(made, made + len(origins))
-                    origins[:, SIZE] = tokens
-                    made += len(origins)
-                    yield Columns(rows, origins)
+                rows = Chunk(self._packing, documents.values)
+                origins = documents.origins[rows.first_documents]
+                origins[:, ITEM] = np.arange(made, made + len(origins))
+                origins[:, SIZE] = rows.tokens
+                made += len(origins)
+                yield PackedRows.of(rows, origins)
 
     def _blocks_of(self, node: Node, samples: Iterator[Item]) -> Iterator[Columns]:
         """Gathers samples into what the fast path's parser gives."""

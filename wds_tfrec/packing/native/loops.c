@@ -83,54 +83,88 @@ static PyObject *best_fit(PyObject *module, PyObject *args) {
 }
 
 typedef struct {
-    Py_buffer values, starts, lengths, bounds, padding, rows, segments, positions;
+    Py_buffer values, starts, lengths, bounds, padding;
+} Chunk;
+
+typedef struct {
+    Py_buffer owners, numbers, rows, segments, positions;
 } Filling;
 
 /* Checks each piece as it goes, so that no argument can lead it outside an array. */
-static bool lay_out(const Filling *job) {
-    const int64_t *starts = job->starts.buf, *lengths = job->lengths.buf, *bounds = job->bounds.buf;
-    size_t pieces = COUNT(job->starts, int64_t), slots = COUNT(job->segments, int32_t);
-    if (COUNT(job->bounds, int64_t) < 2) return false;
-    size_t row_count = COUNT(job->bounds, int64_t) - 1, width = slots / row_count;
-    size_t row_bytes = job->padding.len, step = width ? row_bytes / width : 0;
-    if (!step || (size_t)job->rows.len != row_count * row_bytes ||
-        COUNT(job->positions, int64_t) != slots || COUNT(job->lengths, int64_t) != pieces)
+static bool lay_out_row(const Chunk *chunk, size_t number, size_t width, size_t step, char *out,
+                        int32_t *restrict segments, int64_t *restrict positions) {
+    const int64_t *starts = chunk->starts.buf, *lengths = chunk->lengths.buf;
+    const int64_t *bounds = chunk->bounds.buf;
+    size_t pieces = COUNT(chunk->starts, int64_t), edges = COUNT(chunk->bounds, int64_t);
+    if (!edges || number >= edges - 1 || (size_t)bounds[number + 1] > pieces ||
+        COUNT(chunk->lengths, int64_t) != pieces || (size_t)chunk->padding.len != width * step)
         return false;
-    size_t available = job->values.len / step;
-    for (size_t row = 0; row < row_count; row++) {
-        char *out = (char *)job->rows.buf + row * row_bytes;
-        int32_t *restrict segments = (int32_t *)job->segments.buf + row * width, segment = 1;
-        int64_t *restrict positions = (int64_t *)job->positions.buf + row * width;
-        size_t used = 0, end = bounds[row + 1];
-        if (end > pieces) return false;
-        for (size_t piece = bounds[row]; piece < end; piece++, segment++) {
-            size_t start = starts[piece], length = lengths[piece];
-            if (length > width - used || start > available || length > available - start)
-                return false;
-            memcpy(out + used * step, (const char *)job->values.buf + start * step, length * step);
-            for (size_t i = 0; i < length; i++) segments[used + i] = segment;
-            for (size_t i = 0; i < length; i++) positions[used + i] = i;
-            used += length;
-        }
-        memcpy(out + used * step, job->padding.buf, (width - used) * step);
-        memset(segments + used, 0, (width - used) * sizeof *segments);
-        memset(positions + used, 0, (width - used) * sizeof *positions);
+    size_t available = chunk->values.len / step, used = 0;
+    int32_t segment = 1;
+    for (size_t piece = bounds[number]; piece < (size_t)bounds[number + 1]; piece++, segment++) {
+        size_t start = starts[piece], length = lengths[piece];
+        if (length > width - used || start > available || length > available - start) return false;
+        memcpy(out + used * step, (const char *)chunk->values.buf + start * step, length * step);
+        for (size_t i = 0; i < length; i++) segments[used + i] = segment;
+        for (size_t i = 0; i < length; i++) positions[used + i] = i;
+        used += length;
+    }
+    memcpy(out + used * step, chunk->padding.buf, (width - used) * step);
+    memset(segments + used, 0, (width - used) * sizeof *segments);
+    memset(positions + used, 0, (width - used) * sizeof *positions);
+    return true;
+}
+
+static bool lay_out(const Chunk *chunks, size_t chunk_count, const Filling *job) {
+    const int64_t *owners = job->owners.buf, *numbers = job->numbers.buf;
+    size_t count = COUNT(job->owners, int64_t), slots = COUNT(job->segments, int32_t);
+    if (!count || slots < count || COUNT(job->numbers, int64_t) != count ||
+        COUNT(job->positions, int64_t) != slots || (size_t)job->rows.len < slots)
+        return false;
+    size_t width = slots / count, step = job->rows.len / slots;
+    for (size_t row = 0, slot = 0; row < count; row++, slot += width) {
+        if ((size_t)owners[row] >= chunk_count ||
+            !lay_out_row(chunks + owners[row], numbers[row], width, step,
+                         (char *)job->rows.buf + slot * step, (int32_t *)job->segments.buf + slot,
+                         (int64_t *)job->positions.buf + slot))
+            return false;
     }
     return true;
 }
 
+static bool open_chunk(PyObject *arrays, Chunk *chunk) {
+    return PyArg_Parse(arrays, "(y*y*y*y*y*)", &chunk->values, &chunk->starts, &chunk->lengths,
+                       &chunk->bounds, &chunk->padding);
+}
+
+static void close_chunk(Chunk *chunk) {
+    Py_buffer *buffers[] = {&chunk->values, &chunk->starts, &chunk->lengths, &chunk->bounds,
+                            &chunk->padding};
+    for (size_t i = 0; i < Py_ARRAY_LENGTH(buffers); i++) PyBuffer_Release(buffers[i]);
+}
+
 static PyObject *fill_rows(PyObject *module, PyObject *args) {
     Filling job;
-    if (!PyArg_ParseTuple(args, "y*y*y*y*y*w*w*w*", &job.values, &job.starts, &job.lengths,
-                          &job.bounds, &job.padding, &job.rows, &job.segments, &job.positions))
+    PyObject *tuples;
+    if (!PyArg_ParseTuple(args, "O!y*y*w*w*w*", &PyTuple_Type, &tuples, &job.owners, &job.numbers,
+                          &job.rows, &job.segments, &job.positions))
         return NULL;
-    PyThreadState *thread = PyEval_SaveThread();
-    bool done = lay_out(&job);
-    PyEval_RestoreThread(thread);
-    Py_buffer *buffers[] = {&job.values,  &job.starts, &job.lengths,  &job.bounds,
-                            &job.padding, &job.rows,   &job.segments, &job.positions};
+    size_t count = PyTuple_GET_SIZE(tuples), opened = 0;
+    Chunk *chunks = malloc((count + 1) * sizeof *chunks);
+    if (!chunks) PyErr_NoMemory();
+    while (chunks && opened < count && open_chunk(PyTuple_GET_ITEM(tuples, opened), chunks + opened))
+        opened++;
+    if (!PyErr_Occurred()) {
+        PyThreadState *thread = PyEval_SaveThread();
+        bool done = lay_out(chunks, count, &job);
+        PyEval_RestoreThread(thread);
+        if (!done) PyErr_SetString(PyExc_ValueError, "the pieces fit no rows");
+    }
+    while (opened) close_chunk(chunks + --opened);
+    free(chunks);
+    Py_buffer *buffers[] = {&job.owners, &job.numbers, &job.rows, &job.segments, &job.positions};
     for (size_t i = 0; i < Py_ARRAY_LENGTH(buffers); i++) PyBuffer_Release(buffers[i]);
-    return done ? Py_NewRef(Py_None) : PyErr_Format(PyExc_ValueError, "the pieces fit no rows");
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
 static PyMethodDef methods[] = {

@@ -1,0 +1,63 @@
+"""The last work on the columns of a counted chain or a mix, once they are in their order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..features.parsers import WHOLE_SAMPLES
+from ..plan.position import Lap
+from ..stages.columns import Columns
+from ..stages.feeds import BlockFeed
+from ..stages.origins import SHARD, SOURCE
+from ..verbs.base import Consumer, Opened, Stream
+from .ordering import Rows
+from .schedule import Schedule
+
+_BLOCK_BYTES, _BLOCK_ROWS = 4 << 20, 4096
+
+
+def whole_batches(like: Rows, batch: int, most: int) -> int:
+    """The rows of the next block: whole batches, which `batched` slices apart without a copy."""
+    fitting = min(_BLOCK_BYTES * len(like) // max(like.nbytes, 1), most)
+    return max(fitting // batch, 1) * batch
+
+
+class Finished:
+    """Writes packed rows out, on the threads, and gives the rows of a mix their source's name."""
+
+    gives_columns = True
+
+    def __init__(
+        self, inputs: Stream, schedule: Schedule, consumer: Consumer, bytes_ahead: int
+    ) -> None:
+        self._inputs, self._consumer, self._bytes_ahead = inputs, consumer, bytes_ahead
+        self._batch, self._are_packed = schedule.program.batch, bool(schedule.program.row_tokens)
+        names = [member.name for member in schedule.program.members]
+        self._names = np.array(names, object if names and isinstance(names[0], str) else np.int64)
+        self._later_shards = np.array(schedule.first_shards[1:], np.int64)
+
+    def open(self, lap: Lap, skip: int) -> Opened:
+        skipped, blocks = self._inputs.open(lap, skip)
+        if not self._are_packed:
+            return skipped, map(self._finished, blocks)
+        done = self._consumer.pool.map(self._finished, self._in_batches(blocks), self._bytes_ahead)
+        return skipped, self._consumer.tally.timed("pack", done)
+
+    def _in_batches(self, blocks: Iterator[Columns]) -> Iterator[Columns]:
+        feed, rows = BlockFeed(blocks, Columns.concat), self._batch
+        while len(block := feed.take_what_comes(rows)):
+            rows = whole_batches(block, self._batch, _BLOCK_ROWS)
+            yield block
+
+    def _finished(self, block: Columns) -> Columns:
+        if not len(self._names):
+            return Columns(block.values, block.origins)
+        names = self._names[np.searchsorted(self._later_shards, block.origins[:, SHARD], "right")]
+        if block.is_uneven:
+            pairs = zip(block.values[WHOLE_SAMPLES], names.tolist(), strict=True)
+            samples = [{**sample, SOURCE: name} for sample, name in pairs]
+            return Columns({WHOLE_SAMPLES: samples}, block.origins)
+        column = names.tolist() if names.dtype == object else names
+        return Columns({**block.values, SOURCE: column}, block.origins)

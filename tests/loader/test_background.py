@@ -92,6 +92,14 @@ def test_only_a_chain_with_no_code_of_the_users_leaves_the_training_thread(tmp_p
     assert on_this_thread == [False] * len(leaving) + [True] * len(staying)
 
 
+def test_a_counted_function_stays_on_the_training_thread_while_others_read(tmp_path):
+    data, callers = wt.TFRecordDataset(write_shards(tmp_path / "d", [900] * 2), features=ID), set()
+    noted = data.map(lambda sample: callers.add(threading.current_thread()) or sample)
+    loader = wt.Loader(noted.counted(tmp_path / "counts").shuffle(200), num_threads=4)
+    assert sorted(flat(steps(loader))) == list(range(1800))
+    assert callers == {threading.current_thread()}
+
+
 @pytest.mark.usefixtures("time_to_spare")
 def test_the_next_epoch_starts_early_and_is_given_up_if_another_is_wanted(tmp_path, passes):
     data = wt.TFRecordDataset(write_shards(tmp_path, [100]), features=ID).shuffle(30)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import pairwise
@@ -20,7 +20,6 @@ from ..reading.windows import Task
 from ..stages.columns import Columns
 from ..stages.feeds import ItemList
 from ..stages.tally import Tally, is_strict
-from ..stages.threads import Pool
 from ..verbs.base import Consumer
 from .head import Made, make_block
 from .ordering import Rows
@@ -68,25 +67,37 @@ class ItemReader:
         for start, stop in pairwise([0, *starts, len(runs)]):
             yield visit_of(runs[start:stop])
 
-    def start(self, visit: Visit, lap: Lap) -> Task:
-        """Its pieces are each a `Made`, or the number of items that damage has cost."""
-        nbytes, made = self.stream(visit, lap)
-        return Task(nbytes, partial(list, made))
+    def start(self, visit: Visit, lap: Lap, makes_items: bool) -> Task:
+        """Its pieces are each a `Made`, or the number of items that damage has cost.
 
-    def stream(self, visit: Visit, lap: Lap) -> tuple[int, Iterator[Made | int]]:
-        if not len(visit.numbers):
-            return 0, iter(())
-        shard, edges = self._counts.shards[visit.shard], self._counts.edges[visit.shard]
-        ends = np.searchsorted(edges, [visit.numbers[0], visit.numbers[-1]], side="right") - 1
-        nbytes = shard.item_bytes * len(visit.numbers)
-        return nbytes, self._of_blocks(visit, int(ends[0]), int(ends[1]) + 1, lap)
+        The task reads. Unless it `makes_items` too, that is left to whoever takes the pieces.
+        """
+        first, blocks = self._read(visit)
+
+        def pieces() -> Iterable[Made | int]:
+            if makes_items:
+                return list(self._made(visit, first, blocks, lap))
+            return self._made(visit, first, iter(list(blocks)), lap)
+
+        return Task(self._counts.shards[visit.shard].item_bytes * len(visit.numbers), pieces)
+
+    def stream(self, visit: Visit, lap: Lap) -> Iterator[Made | int]:
+        return self._made(visit, *self._read(visit), lap)
 
     def check(self, shard: int, block: int) -> None:
         """Raises if this block gives another number of items than was counted."""
         visit = Visit(shard, range(*self._counts.edges[shard][block : block + 2]))
-        list(self._of_blocks(visit, block, block + 1, Lap()))
+        list(self._made(visit, block, self._read_blocks(visit, block, block + 1), Lap()))
 
-    def _of_blocks(self, visit: Visit, first: int, stop: int, lap: Lap) -> Iterator[Made | int]:
+    def _read(self, visit: Visit) -> tuple[int, Iterator[_Block]]:
+        """The number of the first block that holds its items, and the blocks."""
+        if not len(visit.numbers):
+            return 0, iter(())
+        edges, ends = self._counts.edges[visit.shard], [visit.numbers[0], visit.numbers[-1]]
+        first, last = (np.searchsorted(edges, ends, side="right") - 1).tolist()
+        return first, self._read_blocks(visit, first, last + 1)
+
+    def _read_blocks(self, visit: Visit, first: int, stop: int) -> Iterator[_Block]:
         shard = self._counts.shards[visit.shard]
         # Reading on to the end shows records that were added since.
         is_last = stop == len(shard.items) and not self._subset
@@ -95,9 +106,7 @@ class ItemReader:
         if shard.offsets:
             mark = Mark(records.start, shard.offsets[first], shard.offsets[stop])
         pieces = self.shards.start(visit._replace(numbers=records), mark)
-        blocks = self._blocks(visit.shard, pieces, shard.records[first + 1 : stop])
-        lap = lap._replace(path=(), number=visit.turn)
-        return self._made(visit, first, blocks, lap)
+        return self._blocks(visit.shard, pieces, shard.records[first + 1 : stop])
 
     def _blocks(self, shard: int, pieces: Iterator[Piece], starts: list[int]) -> Iterator[_Block]:
         """Cuts the pieces where the blocks after the first start."""
@@ -130,6 +139,7 @@ class ItemReader:
         self, visit: Visit, first: int, blocks: Iterator[_Block], lap: Lap
     ) -> Iterator[Made | int]:
         edges, numbers = self._counts.edges[visit.shard], visit.numbers
+        lap = lap._replace(path=(), number=visit.turn)
         for number, block in enumerate(blocks, first):
             start, stop = edges[number : number + 2].tolist()
             if isinstance(numbers, range) and numbers.step == 1:
@@ -175,8 +185,8 @@ class ItemSupply:
         self, recipe: Recipe, head: Head, reader: ItemReader, consumer: Consumer, most_bytes: int
     ) -> None:
         self._reader, self._tally, self._most_bytes_ahead = reader, consumer.tally, most_bytes
-        is_ours = is_strict(recipe.handler) and not (head.runs_user_code or head.drops)
-        self._pool = consumer.pool if is_ours else Pool(1, 1)
+        self._is_ours = is_strict(recipe.handler) and not (head.runs_user_code or head.drops)
+        self._pool = consumer.pool
         self._is_remote, self._gives_columns = not recipe.catalog.is_local, head.gives_columns
         self.begun = set[int]()
 
@@ -192,14 +202,15 @@ class ItemSupply:
         def made(visits: list[Visit]) -> Iterator[Made | int]:
             for visit in visits:
                 self.begun.add(visit.shard)
-                yield from self._reader.stream(visit, lap)[1]
+                yield from self._reader.stream(visit, lap)
 
         self._reader.shards.lanes = len(lanes)
-        return [self._checked(self._pool.ahead(made(v), lambda: True), lap) for v in lanes]
+        return [self._checked(self._pool.ahead(made(v), lambda: self._is_ours), lap) for v in lanes]
 
     def windows(self, windows: Iterator[Window], lap: Lap) -> Iterator[Rows | Window]:
         def tasks(window: Window) -> Iterator[Task]:
-            return (self._reader.start(visit, lap) for visit in self._reader.visits(window.runs))
+            for visit in self._reader.visits(window.runs):
+                yield self._reader.start(visit, lap, makes_items=self._is_ours)
 
         ahead = self._pool, self._most_bytes_ahead, self._is_remote
         for window, done in done_in_order(windows, tasks, *ahead):

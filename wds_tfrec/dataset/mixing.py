@@ -104,7 +104,9 @@ class MixedStream:
                 continue
             block: Rows
             if are_encoded:
-                block = Records.concat(parts).take(np.argsort(np.concatenate(all_places)))
+                block = Records.concat(parts).take(
+                    np.argsort(np.concatenate(all_places), kind="stable")
+                )
             else:
                 block = Columns.interleaved(parts, all_places)
             rows = whole_batches(block, batch, _CHUNK_ROWS)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ..plan.blocks import Window
@@ -28,7 +28,7 @@ def done_in_order(
     pool: Pool,
     most_bytes: int,
     is_remote: bool,
-) -> Iterator[tuple[Window, list[Any] | None]]:
+) -> Iterator[tuple[Window, Iterable[Any] | None]]:
     """The pieces of each task with its window, and None once that window is complete."""
 
     def all_jobs() -> Iterator[_Job]:

@@ -47,7 +47,6 @@ class Run:
         self._schedule, self._layout = schedule, schedule.layout
         self.tally = Tally(warn, schedule.recipe.max_skips)
         self._pool = Pool(threads, depth)
-        self._first_shards = np.array(schedule.first_shards if schedule.recipe.members else [])
         self._sources: list[OrderedStream] = []
 
     def __iter__(self) -> Iterator[Item]:
@@ -182,9 +181,9 @@ class Run:
         if slots := self._schedule.program.row_tokens:
             counts["tokens"] += int(rows[:, SIZE].sum())
             counts["slots"] += slots * len(rows)
-        if len(self._first_shards):
-            sources = np.searchsorted(self._first_shards, rows[:, SHARD], side="right")
-            for source, items in enumerate(np.bincount(sources).tolist()[1:]):
+        if self._schedule.recipe.members:
+            sources = self._schedule.source_of_shard[rows[:, SHARD]]
+            for source, items in enumerate(np.bincount(sources).tolist()):
                 counts[f"source {source}"] += items
 
     def _count_unread(self, settled: int) -> None:

@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import cached_property, partial
 from itertools import accumulate
 
+import numpy as np
+
 from ..manifest.catalog import CURES
 from ..plan.blend import count_before, whole_weights
 from ..plan.legs import Leg, Place, Trail
@@ -113,6 +115,12 @@ class Schedule:
     def first_shards(self) -> list[int]:
         """Where each source's shards start among those of a mix."""
         return list(accumulate([0, *(len(r.catalog.urls) for _, r in self.recipe.members[:-1])]))
+
+    @cached_property
+    def source_of_shard(self) -> np.ndarray:
+        """In a mix. An unknown shard has the place after the last source."""
+        shards = [len(source.catalog.urls) for _, source in self.recipe.members]
+        return np.repeat(np.arange(len(shards) + 1), [*shards, 1])
 
     @property
     def written_times(self) -> int | None:

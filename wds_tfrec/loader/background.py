@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from time import perf_counter
 
 from ..stages.sizes import nbytes_of
@@ -69,6 +69,9 @@ class Background:
     def _take(self) -> Parcel | BaseException | None:
         if self._process != os.getpid():
             raise RuntimeError("This pass was begun in another process. Begin a new one here.")
+        if len(self._ready) > self._room // 2 + 1:  # no one waits, and no one is to be woken
+            with suppress(IndexError):  # unless another thread has just closed it
+                return self._ready.popleft()
         with self._changed:
             self._changed.wait_for(lambda: self._ready or self._is_closed)
             parcel = self._ready.popleft() if self._ready else None

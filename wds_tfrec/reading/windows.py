@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,7 +28,7 @@ _ANYWHERE, _END_OF_FILE = -1, -2
 
 class Task(NamedTuple):
     nbytes: int  # as far as the offsets tell
-    pieces: Callable[[], list[Piece]]
+    pieces: Callable[[], Iterable[Any]]
 
 
 class WindowReader:

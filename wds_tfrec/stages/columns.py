@@ -31,7 +31,7 @@ class Columns:
 
     @property
     def nbytes(self) -> int:
-        return nbytes_of(self.values)
+        return sum(nbytes_of(c) if type(c) is list else c.nbytes for c in self.values.values())
 
     def __getitem__(self, rows: slice) -> Columns:
         return Columns(
@@ -66,7 +66,7 @@ class Columns:
         """The rows of all parts by their rising places, with one copy if they can be."""
         if len(parts) == 1:
             return parts[0]
-        order = np.argsort(np.concatenate(places))
+        order = np.argsort(np.concatenate(places), kind="stable")
         if (joined := parts[0]._joined_without_copying(parts)) is not None:
             return joined.take(order)
         layout = parts[0]._layout()

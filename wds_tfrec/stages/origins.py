@@ -25,13 +25,12 @@ NO_ROWS = np.empty((0, WIDTH), np.int64)
 
 def origins_of(places: np.ndarray, lap: Lap) -> np.ndarray:
     """From `Records.places()`."""
-    origins = np.empty((len(places), WIDTH), np.int64)
-    origins[:, :ITEM] = places
-    origins[:, ITEM:] = NO_ITEM, 0, lap.is_spare
-    if len(places) and places[:, SHARD].max() >> TURN_SHIFT:
-        origins[:, PASS] = places[:, SHARD] >> TURN_SHIFT
-        origins[:, SHARD] &= (1 << TURN_SHIFT) - 1
-    return origins
+    columns = np.empty((WIDTH, len(places)), np.int64)  # NumPy is slow on short rows
+    columns[:ITEM] = places.T
+    columns[ITEM], columns[IS_REPEAT] = NO_ITEM, lap.is_spare
+    np.right_shift(columns[SHARD], TURN_SHIFT, out=columns[PASS])
+    columns[SHARD] &= (1 << TURN_SHIFT) - 1
+    return columns.T
 
 
 def as_rows(origin: Origin) -> np.ndarray:

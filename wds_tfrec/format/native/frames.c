@@ -20,6 +20,10 @@ Py_ssize_t count_frames(Span data, Py_ssize_t limit, Py_ssize_t max_size) {
     return count;
 }
 
+static inline void prefetch_record(const Record *record, size_t size) {
+    prefetch((Span){(const uint8_t *)record, record->payload + size});
+}
+
 /* Appends `count` whole frames to `records`, up to the first bad payload. Needs no GIL. */
 bool copy_frames(const uint8_t *at, Py_ssize_t count, bool verify, Record *place,
                  Records *records) {
@@ -29,13 +33,15 @@ bool copy_frames(const uint8_t *at, Py_ssize_t count, bool verify, Record *place
     for (Py_ssize_t i = 0; i < count; i++, frame += load64(frame) + OVERHEAD)
         reused[i] = reuse_record(load64(frame));
     unlock_pool();
+    if (count && reused[0]) prefetch_record(reused[0], load64(at));
     Py_ssize_t done = 0;
     for (; done < count; done++) {
         place->size = load64(at);
         if (!reused[done]) reused[done] = allocate_record(place->size);
         Record *record = reused[done];
         if (!record) break;
-        prefetch((Span){(uint8_t *)record, record->payload + place->size});
+        if (done + 1 < count && reused[done + 1])
+            prefetch_record(reused[done + 1], load64(at + place->size + OVERHEAD));
         if (verify && !checksum_follows(at + HEADER, place->size)) break;
         *record = *place;
         memcpy(record->payload, at + HEADER, place->size);

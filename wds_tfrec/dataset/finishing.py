@@ -15,7 +15,7 @@ from ..verbs.base import Consumer, Opened, Stream
 from .ordering import Rows
 from .schedule import Schedule
 
-_BLOCK_BYTES, _BLOCK_ROWS = 4 << 20, 4096
+_BLOCK_BYTES, _BLOCK_ROWS = 2 << 20, 4096
 
 
 def whole_batches(like: Rows, batch: int, most: int) -> int:

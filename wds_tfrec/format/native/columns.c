@@ -4,6 +4,9 @@
 
 enum { TAIL = 16, CHUNK = 1024 };
 
+/* Such a function is compiled once more for each processor that a caller is built for. */
+#define ALWAYS_INLINE static inline __attribute__((always_inline))
+
 static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 
 /* Names lie in records or bytes objects, both of which can be read from before their start. */
@@ -75,7 +78,7 @@ static inline const Column *find_column(const Schema *schema, Span name, bool is
     return column;
 }
 
-static bool in_range(const Column *column, const int64_t *values, size_t count) {
+ALWAYS_INLINE bool in_range(const Column *column, const int64_t *values, size_t count) {
     /* Each range spans a power of two, so the bits that lie outside it can be gathered. */
     uint64_t bits = 0, low = column->low, width = column->high - low;
     if (width == UINT64_MAX) return true;
@@ -86,7 +89,7 @@ static bool in_range(const Column *column, const int64_t *values, size_t count) 
 #define NARROW(type)                                                                               \
     for (size_t i = 0; i < count; i++) ((type *)out)[i] = values[i]
 
-static void narrow(uint8_t *restrict out, size_t itemsize, const int64_t *values, size_t count) {
+ALWAYS_INLINE void narrow(uint8_t *restrict out, size_t itemsize, const int64_t *values, size_t count) {
     switch (itemsize) {
     case 1: NARROW(uint8_t); break;
     case 2: NARROW(uint16_t); break;
@@ -96,8 +99,8 @@ static void narrow(uint8_t *restrict out, size_t itemsize, const int64_t *values
 }
 
 /* This and copy_bytes store the values that fit in the row, and count them all. */
-static ptrdiff_t copy_ints(const Column *column, const Values *values, uint8_t *row,
-                           bool may_spill) {
+ALWAYS_INLINE ptrdiff_t copy_ints_inline(const Column *column, const Values *values, uint8_t *row,
+                                         bool may_spill) {
     int64_t chunk[CHUNK];
     size_t total = 0;
     for (size_t i = 0; i < values->count; i++)
@@ -114,6 +117,21 @@ static ptrdiff_t copy_ints(const Column *column, const Values *values, uint8_t *
         }
     return total;
 }
+
+static ptrdiff_t copy_ints_portable(const Column *column, const Values *values, uint8_t *row,
+                                    bool may_spill) {
+    return copy_ints_inline(column, values, row, may_spill);
+}
+
+#ifdef __x86_64__
+__attribute__((target("avx2"))) static ptrdiff_t
+copy_ints_avx2(const Column *column, const Values *values, uint8_t *row, bool may_spill) {
+    return copy_ints_inline(column, values, row, may_spill);
+}
+#endif
+
+static ptrdiff_t (*copy_ints)(const Column *column, const Values *values, uint8_t *row,
+                              bool may_spill);
 
 static ptrdiff_t copy_bytes(const Column *column, const Values *values, uint8_t *row) {
     size_t total = 0, room = column->size * column->itemsize;
@@ -165,9 +183,9 @@ static bool fill_entry(const Column *column, Output *output, size_t row, const E
        0a size  0a name_size name  12 n+4  kind n+2  0a n  number
    It does not branch on kind or length, and always stores 8 bytes, which may spill into rows
    that are still to come. Returns how many columns it filled. */
-static inline __attribute__((always_inline)) size_t
-fill_scalars_with(uint64_t gather(uint64_t word, uint64_t bits, size_t n), const Schema *shared,
-                  Span *map, Output *outputs, size_t row) {
+ALWAYS_INLINE size_t fill_scalars_with(uint64_t gather(uint64_t word, uint64_t bits, size_t n),
+                                       const Schema *shared, Span *map, Output *outputs,
+                                       size_t row) {
     const Schema schema = *shared; /* a copy, which stores can't be suspected of changing */
     const uint8_t *at = map->at, *end = map->end;
     size_t filled = 0;
@@ -221,9 +239,11 @@ BMI2 static size_t fill_scalars_bmi2(const Schema *schema, Span *map, Output *ou
 
 static size_t (*fill_scalars)(const Schema *schema, Span *map, Output *outputs, size_t row);
 
-void choose_scalars(bool portable) {
+void choose_column_code(bool portable) {
     fill_scalars = fill_scalars_portable;
+    copy_ints = copy_ints_portable;
 #ifdef __x86_64__
+    if (!portable && __builtin_cpu_supports("avx2")) copy_ints = copy_ints_avx2;
     /* Before Zen 3, AMD's pext is microcode, and slower than shifting. */
     bool is_slow = __builtin_cpu_is("amdfam15h") || __builtin_cpu_is("amdfam17h");
     if (!portable && __builtin_cpu_supports("bmi2") && !is_slow) fill_scalars = fill_scalars_bmi2;

@@ -71,7 +71,7 @@ PyObject *decode_example(PyObject *module, PyObject *args);
 PyObject *entry_value(const Entry *entry, Values *scratch);
 
 /* columns.c */
-void choose_scalars(bool portable);
+void choose_column_code(bool portable);
 
 /* schema.c */
 extern PyTypeObject SchemaType;

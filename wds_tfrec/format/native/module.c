@@ -32,7 +32,7 @@ static PyObject *crc32c(PyObject *module, PyObject *args) {
 }
 
 static int choose_code(PyObject *module, bool portable) {
-    choose_scalars(portable);
+    choose_column_code(portable);
     if (PyModule_AddStringConstant(module, "CRC_CODE", choose_crc(portable)) < 0) return -1;
     return PyModule_AddStringConstant(module, "VARINT_CODE", choose_varints(portable));
 }

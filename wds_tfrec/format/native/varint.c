@@ -5,6 +5,11 @@ ptrdiff_t (*decode_varints)(Span *run, int64_t *out, size_t room);
 
 size_t count_varints(Span run) {
     size_t count = 0;
+    for (; span_size(run) >= 128; run.at += 128) {
+        uint8_t ends = 0; /* a sum of one byte, so that compilers add many at a time */
+        for (int i = 0; i < 128; i++) ends += run.at[i] < 0x80;
+        count += ends;
+    }
     for (; span_size(run) >= 8; run.at += 8)
         count += ((~load64(run.at) & HIGH_BITS) >> 7) * 0x0101010101010101u >> 56;
     for (; run.at < run.end; run.at++) count += *run.at < 0x80;

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import posixpath
+from array import array
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -54,7 +55,7 @@ def write_manifest(
 
 
 def _entry(name: str, extent: Extent, query: Query) -> dict[str, Any]:
-    entry = {"name": name, **extent._asdict()}
+    entry = {"name": name, **extent._asdict(), "offsets": list(extent.offsets)}
     if query.kept or query.needs_more:
         entry.update(query=query.kept, needs_more_query=query.needs_more)
     return entry
@@ -70,7 +71,7 @@ class Manifest(NamedTuple):
 
     @classmethod
     def read(cls, storage: Storage, url: str) -> Manifest:
-        content, name = storage.read_json(url), shown(url)
+        content, name = storage.read_json(url, _compacted), shown(url)
         if not isinstance(content, dict) or content.get("format") != FORMAT:
             raise ValueError(
                 f"{name} is not a manifest. `wds-tfrec index` writes one; for a TFDS folder, "
@@ -84,15 +85,16 @@ class Manifest(NamedTuple):
         shards = content.get("shards")
         if not isinstance(shards, list) or not shards:
             raise ValueError(f"{name} lists no shards.")
-        extents = [_extent(shard, f"{name}, shard {i}") for i, shard in enumerate(shards)]
+        for place, shard in enumerate(shards):
+            if not isinstance(shard, _Entry):
+                raise ValueError(
+                    f"{name}, shard {place}: needs a 'name', and whole numbers for 'records', "
+                    "'stride' and 'offsets'."
+                )
+        names, extents = [shard.name for shard in shards], [shard.extent for shard in shards]
+        queries = {place: shard.query for place, shard in enumerate(shards) if shard.query}
         places = [content.get("relative_folder"), content.get("folder"), "."]
-        names = [shard["name"] for shard in shards]
         folders = [folder for folder in places if folder and isinstance(folder, str)]
-        queries = {
-            place: Query(str(shard.get("query", "")), bool(shard.get("needs_more_query")))
-            for place, shard in enumerate(shards)
-            if "query" in shard
-        }
         return cls(url, folders, names, extents, str(content.get("folder") or "."), queries)
 
     def locate(self, storage: Storage) -> list[str]:
@@ -155,26 +157,31 @@ def file_name(url: str) -> str:
 
 def _unescaped(name: str, folder: str) -> str:
     """Names are kept as they are on a disk, and `resolve` escapes them for a web server."""
-    return unquote(name) if is_http(folder) else name
+    return unquote(name) if "%" in name and is_http(folder) else name
 
 
-def _extent(shard: Any, where: str) -> Extent:
-    def is_count(value: Any) -> bool:
-        return type(value) is int and 0 <= value < 1 << 56
+class _Entry(NamedTuple):
+    name: str
+    extent: Extent
+    query: Query | None
 
-    match shard:
-        case {"name": str(), "records": records} if is_count(records):
-            stride, offsets = shard.get("stride", 1), shard.get("offsets", [])
-            if (
-                is_count(stride)
-                and stride
-                and isinstance(offsets, list)
-                and all(map(is_count, offsets))
-            ):
-                return Extent(records, shard.get("compression"), stride, offsets)
-    raise ValueError(
-        f"{where}: needs a 'name', and whole numbers for 'records', 'stride' and 'offsets'."
-    )
+
+def _compacted(shard: dict[str, Any]) -> _Entry | dict[str, Any]:
+    """A shard's entry, as soon as it is parsed: millions of offsets would be large as a list.
+
+    Any other object stays as it is, and so does a faulty entry.
+    """
+    name, records = shard.get("name"), shard.get("records")
+    stride, offsets = shard.get("stride", 1), shard.get("offsets", [])
+    if "format" in shard or not (isinstance(name, str) and isinstance(offsets, list)):
+        return shard
+    numbers: list[Any] = [records, stride, *offsets]
+    if set(map(type, numbers)) != {int} or min(numbers) < 0 or max(numbers) >> 56 or not stride:
+        return shard
+    extent = Extent(numbers[0], shard.get("compression"), stride, array("q", offsets))
+    if "query" not in shard:
+        return _Entry(name, extent, None)
+    return _Entry(name, extent, Query(str(shard["query"]), bool(shard.get("needs_more_query"))))
 
 
 def read_idx(storage: Storage, url: str) -> tuple[np.ndarray, int]:

@@ -10,7 +10,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from . import patterns
@@ -92,12 +92,15 @@ class Storage:
                     raise ValueError(f"{shown(url)} is larger than the limit of {limit:,} bytes.")
         return content.getvalue()
 
-    def read_json(self, url: str) -> Any:
+    def read_json(
+        self, url: str, object_hook: Callable[[dict[str, Any]], Any] | None = None
+    ) -> Any:
         content = self.read_bytes(url, limit=MAX_JSON_BYTES)
         try:
+            _check_nesting(content)
             text = content.decode("utf-8-sig")
-            _check_nesting(text)
-            return json.loads(text)
+            del content  # it may be large
+            return json.loads(text, object_hook=object_hook)
         except ValueError as error:
             raise ValueError(f"{shown(url)} can't be read as JSON: {error}") from None
 
@@ -171,10 +174,12 @@ class Storage:
         return Remote(url, self._options, self._timeout, self._retries, self._redirect_targets)
 
 
-def _check_nesting(text: str) -> None:
+def _check_nesting(content: bytes) -> None:
     """Refuses what would overflow the stack of the parser, or of code that walks the result."""
-    without_escapes = text.replace("\\\\", "").replace('\\"', "")
-    brackets = re.sub(r'"[^"]*"|[^][{}"]+|"', "", without_escapes)
-    depths = itertools.accumulate(1 if bracket in "[{" else -1 for bracket in brackets)
-    if any(depth > MAX_JSON_DEPTH for depth in depths):
+    without_escapes = content.replace(b"\\\\", b"").replace(b'\\"', b"")
+    others = bytes(set(range(256)) - set(b'[]{}"'))
+    marks = without_escapes.translate(None, others).replace(b'""', b"")
+    brackets = re.sub(rb'"[^"]*"|"', b"", marks)
+    depths = itertools.accumulate(1 if bracket in b"[{" else -1 for bracket in brackets)
+    if max(depths, default=0) > MAX_JSON_DEPTH:
         raise ValueError(f"it is nested more than {MAX_JSON_DEPTH} deep, which is the limit")

@@ -12,7 +12,16 @@ from urllib.parse import unquote
 
 from braceexpand import braceexpand
 
-from .urls import is_http, local_path, path_as_url, remote_child, scheme, shown, split_query
+from .urls import (
+    is_http,
+    is_plain_remote,
+    local_path,
+    path_as_url,
+    remote_child,
+    scheme,
+    shown,
+    split_query,
+)
 
 MAX_SHARDS = 5_000_000
 MAX_BRACE_DEPTH = 32
@@ -26,7 +35,6 @@ _BRACE_TOKEN = re.compile(
 )
 _SHARDED_NAME = re.compile(r"(.+)@(\d+)(\.[A-Za-z][^/]*)?")
 _REMOTE_FOLDER = re.compile(r".*/|(gc?s|s3a?|https?)://[^/]*")
-_PLAIN_REMOTE = re.compile(r"(gs|s3|https?)://[\w.-]+(:\d+)?/[\w./=-]*\w")  # nothing to expand
 _REMOTE_GLOB = re.compile(r"([^/]+//[^/]*/(?:[^*?[]*/)?)([^/]*[*?[].*)")  # folder, wild rest
 
 
@@ -35,7 +43,7 @@ def expand(urls: Urls, listing: Listing) -> list[str]:
     single = isinstance(urls, (str, bytes)) or not isinstance(urls, Iterable)
     for item in [urls] if single else urls:  # type: ignore[union-attr]
         pattern = _as_text(item)
-        if _PLAIN_REMOTE.fullmatch(pattern) or _is_local_file(pattern):
+        if is_plain_remote(pattern) or _is_local_file(pattern):
             shards.append(pattern)
             continue
         parts = _SEPARATOR.split(pattern)

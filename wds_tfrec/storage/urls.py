@@ -11,6 +11,8 @@ from ..errors import printable
 
 _SCHEME = re.compile(r"(pipe|file):|([A-Za-z][A-Za-z0-9+.-]+)://")
 _FILE_PREFIX = re.compile(r"file:(//(localhost(?=/))?)?")
+_PLAIN_REMOTE = re.compile(r"(?:gs|s3|https?)://[\w.-]+(?::\d+)?/[\w./=-]*\w")
+_PLAIN_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 _USER_INFO = re.compile(r"(?<=://)[^/]*@")
 # A pasted password may hold a bare slash. What follows the colon is then not a port.
 _PASSWORD = re.compile(r"(?<=://)[^/:@\s\[]*:(?!\d+[/?])\S*?@([^/\s]*@)?")
@@ -42,6 +44,11 @@ def is_http(url: str) -> bool:
     return scheme(url) in ("http", "https")
 
 
+def is_plain_remote(url: str) -> bool:
+    """It has nothing to expand or to hide. A short cut, since a dataset may have a million."""
+    return _PLAIN_REMOTE.fullmatch(url) is not None
+
+
 def local_path(url: str) -> str | None:
     """The path to give to the operating system, or None for a remote or `pipe:` URL."""
     if url.startswith("file:"):
@@ -65,8 +72,7 @@ def split_query(url: str) -> tuple[str, str]:
 
 def redact(url: str) -> str:
     """The URL without user, password and query string: fit for messages, keys and saved state."""
-    kind = scheme(url)
-    if kind in ("", "file"):
+    if is_plain_remote(url) or (kind := scheme(url)) in ("", "file"):
         return url
     if kind == "pipe":
         return redact_text(url)
@@ -100,6 +106,9 @@ def parent(url: str) -> str:
 
 def resolve(folder_url: str, name: str) -> str:
     """The URL of a name that was found in data. It is never a command, a pattern or a chain."""
+    joined = f"{folder_url.removesuffix('/')}/{name}"
+    if _PLAIN_NAME.fullmatch(name) and is_plain_remote(joined):
+        return joined
     if name.startswith(("/", "file:/")) or (local_path(name) is None and scheme(name) != "pipe"):
         return name
     if folder_url.startswith("pipe:"):

@@ -12,19 +12,21 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from pipelines import our_dataset
+from pipelines import our_features
 from processes import Child, prepare, send
 from release import check_imported, release_if_present
 from report import Row, spread
 from workloads import OURS, RECORDS, WORKLOADS, shards
 
-PLAIN = "reading the files alone"
+LARGE_BLOCKS = 256 << 10
+PLAIN, IN_LARGE_BLOCKS = "reading the files alone", f"{OURS}, `block_bytes={LARGE_BLOCKS}`"
 _WORK = WORKLOADS["tokens"]
 
 
 def cold(options: Namespace) -> tuple[str, list[Row]]:
     prepare(_WORK.data)
-    loaders = [OURS, *(release_if_present() if options.only != "ours" else []), PLAIN]
+    release = release_if_present() if options.only != "ours" else []
+    loaders = [OURS, IN_LARGE_BLOCKS, *release, PLAIN]
     with ExitStack() as stack:
         runners = [
             stack.enter_context(Child("cold.run", 1, {"loader": loader}, loader))
@@ -54,7 +56,7 @@ def run(loader: str) -> None:
     size = sum(path.stat().st_size for path in paths)
     if loader != PLAIN:
         check_imported(loader)
-    epoch = partial(_read, paths) if loader == PLAIN else _epoch
+    epoch = partial(_read, paths) if loader == PLAIN else partial(_epoch, loader)
     epoch(0)
     send("ready")
     for number, _ in enumerate(sys.stdin, 1):
@@ -65,10 +67,12 @@ def run(loader: str) -> None:
         send({**found, "warm": _rate(epoch, number)})
 
 
-def _epoch(number: int) -> None:
+def _epoch(name: str, number: int) -> None:
     import wds_tfrec as wt
 
-    loader = wt.Loader(our_dataset(_WORK, shards(_WORK.data)).batched(_WORK.batch))
+    options = {"block_bytes": LARGE_BLOCKS} if name == IN_LARGE_BLOCKS else {}
+    records = wt.TFRecordDataset(shards(_WORK.data), features=our_features(_WORK))
+    loader = wt.Loader(records.shuffle(_WORK.shuffle, **options).batched(_WORK.batch))
     loader.set_epoch(number)
     assert sum(len(batch["label"]) for batch in loader) == RECORDS[_WORK.data]
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import tempfile
 from argparse import Namespace
+from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 from loopback import http_server
@@ -38,7 +40,7 @@ def fetched(options: Namespace) -> tuple[str, list[Row]]:
     return (
         "Bytes that a loopback server sent, manifests included, against the size of the shards of "
         f"`mixing`, for shuffled epochs on {RANKS} ranks x {WORKERS} workers. The consumers run "
-        "one after another in one process, and each rank builds its dataset anew for each epoch."
+        "one after another in one process, and each rank builds its dataset once for a job."
     ), rows
 
 
@@ -47,26 +49,27 @@ def cases() -> list[list[float]]:
     found = []
     for case in _CASES:
         with http_server(CACHE / case[0]) as server, tempfile.TemporaryDirectory() as cache:
-            epochs = (0, None), (0, cache), (1, cache)
-            found.append([_epoch(server, *case, *epoch) for epoch in epochs])
+            found.append([*_job(server, *case, 1, None), *_job(server, *case, 2, cache)])
     return found
 
 
-def _epoch(
-    server: Any, data: str, suffix: str, has_manifest: bool, epoch: int, cache_dir: str | None
-) -> float:
+def _job(
+    server: Any, data: str, suffix: str, has_manifest: bool, epochs: int, cache_dir: str | None
+) -> Iterator[float]:
     from wds_tfrec.plan.position import Position
     from wds_tfrec.plan.steps import Layout
 
-    paths, before, records = shards(data, suffix), server.bytes_served, 0
-    source: dict[str, Any] = {"urls": f"{server.url}/{suffix}.json"}
+    paths, before = shards(data, suffix), server.bytes_served
+    source: dict[str, Any] = {"urls": f"{server.url}/{suffix}.json", "cache_dir": cache_dir}
     if not has_manifest:
         urls = [f"{server.url}/{os.path.basename(path)}" for path in paths]
-        source = {"urls": urls, "counts": [TOTAL // len(urls)] * len(urls)}
-    for rank in range(RANKS):
-        batches = dataset(**source, cache_dir=cache_dir).shuffle(BUFFER).batched(BATCH)
-        for worker in range(WORKERS):
-            run = batches._run(Layout(rank, RANKS, worker, WORKERS), Position(epoch))
+        source |= {"urls": urls, "counts": [TOTAL // len(urls)] * len(urls)}
+    datasets = [dataset(**source).shuffle(BUFFER).batched(BATCH) for _ in range(RANKS)]
+    for epoch in range(epochs):
+        records = 0
+        for rank, worker in product(range(RANKS), range(WORKERS)):
+            run = datasets[rank]._run(Layout(rank, RANKS, worker, WORKERS), Position(epoch))
             records += sum(len(batch["label"]) for _, batch in run)
-    assert records == TOTAL
-    return (server.bytes_served - before) / sum(map(os.path.getsize, paths))
+        assert records == TOTAL
+        yield (server.bytes_served - before) / sum(map(os.path.getsize, paths))
+        before = server.bytes_served

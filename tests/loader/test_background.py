@@ -75,6 +75,44 @@ def test_output_states_and_errors_are_the_same_with_any_threads(tmp_path, compre
         assert alone == outcome(dataset.batched(200), 2) == outcome(dataset.batched(200), 7)
 
 
+def kinds(value):
+    if isinstance(value, dict):
+        return {key: kinds(each) for key, each in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [kinds(each) for each in value]
+    return getattr(value, "dtype", None), type(value).__name__
+
+
+_PICTURE = {"picture": wt.Image(4, missing="zeros", return_box=True)}
+_SHAPES_OF_CHAINS = {
+    "samples": lambda data: data,
+    "tuples": lambda data: data.to_tuple("id", "tokens"),
+    "lists": lambda data: data.listed(2),
+    "padded": lambda data: data.pad_to({"tokens": 5}).batched(4, pad=True),
+    "unbatched": lambda data: data.batched(2).unbatched(),
+    "rows": lambda data: data.pack({"tokens": 8}),
+    "frames": lambda data: data.frames({"tokens": [-1, 0]}),
+    "mixed": lambda data: wt.mix([data, data]),
+    "mixed batches": lambda data: wt.mix([data, data]).batched(2),
+    "decoded": lambda data: data.decode(_PICTURE),
+    "frames of batches": lambda data: data.batched(2).frames({"id": [-1, 0]}),
+    "decoded late": lambda data: data.batched(2).decode(_PICTURE),
+    "padded late": lambda data: data.batched(2).unbatched().pad_to({"tokens": 5}),
+}
+
+
+@pytest.mark.parametrize("shape", _SHAPES_OF_CHAINS)
+def test_numbers_arrive_as_tensors_wherever_the_work_is_done(tmp_path, shape):
+    with wt.TFRecordWriter(tmp_path / "data") as writer:
+        for number in range(6):
+            writer.write({"id": number, "tokens": [1, 2, 3], "picture": b""})
+    features = {**ID, "tokens": wt.Feature("int64", (-1,)), "picture": wt.Feature("bytes")}
+    dataset = _SHAPES_OF_CHAINS[shape](wt.TFRecordDataset(tmp_path / "data", features=features))
+    for options in {"num_workers": 1}, {"num_threads": 1}, {"num_threads": 2}:
+        found = str(kinds(next(iter(wt.Loader(dataset, **options)))))
+        assert "torch.int64" in found and "dtype(" not in found, options
+
+
 def test_only_a_chain_with_no_code_of_the_users_leaves_the_training_thread(tmp_path, passes):
     paths = write_shards(tmp_path, [50])
     data, here = wt.TFRecordDataset(paths, features=ID), threading.current_thread()

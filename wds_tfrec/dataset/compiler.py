@@ -418,7 +418,7 @@ def _collates_last(verbs: list[Verb]) -> bool:
     for verb in reversed(verbs):
         if isinstance(verb, Batched) and verb.collation is collate:
             return True
-        if verb.traits.runs_user_code:
+        if not isinstance(verb, (*_KEEP_KEYS, Rename, ToTuple)):
             return False
     return False
 

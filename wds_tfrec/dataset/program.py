@@ -77,7 +77,7 @@ class Program:
     repeat_place: int
     pads_to_epoch: bool  # whether `with_epoch` counts the batcher's own padded batches
     keeps_order: bool  # whether the rows of the steps are the source's, in its order
-    collates_last: bool  # whether our collation makes each item, and no user's code follows
+    collates_last: bool  # whether each item is a batch of our collation, with tensors alone
     obstacle_to_resuming: str
     obstacle_to_fast_path: str
     can_continue: bool  # whether an epoch takes a known number of the source's items

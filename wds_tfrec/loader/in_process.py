@@ -14,6 +14,7 @@ import torch
 from ..backends.ranks import Rank
 from ..backends.tensors import map_tensors
 from ..dataset.compiler import compile_recipe
+from ..dataset.program import Program
 from ..dataset.recipe import Recipe
 from ..plan.position import Position
 from ..storage import local_path
@@ -45,11 +46,7 @@ class InProcess:
         if recipe and program and self._threads > 1 and not program.calls_the_user:
             return self._in_background(served, recipe, rank, position, pins)
         (dataset := served()).prepare(rank, position)
-        if program and program.collates_last:
-            return dataset.parcels()
-        # A user's code may fill the same memory again while the loader looks ahead.
-        own = torch.clone if not program or program.runs_user_code else lambda tensor: tensor
-        return ((map_tensors(batch, own), note) for batch, note in dataset.parcels())
+        return _with_tensors(dataset.parcels(), program)
 
     def _in_background(
         self,
@@ -61,7 +58,9 @@ class InProcess:
     ) -> Iterator[Parcel]:
         def start(position: Position) -> Background:
             (dataset := served()).prepare(rank, position)
-            parcels = dataset.parcels() if not pins else _pinned(dataset.parcels(), _cuda_device())
+            parcels = _with_tensors(dataset.parcels(), compile_recipe(recipe))
+            if pins:
+                parcels = _pinned(parcels, _cuda_device())
             return Background(parcels, dataset.interrupt, self._depth)
 
         def identity(position: Position) -> tuple[Any, ...]:
@@ -85,6 +84,20 @@ class InProcess:
                             identity=identity(following), background=start(following)
                         )
                 yield batch, note
+
+
+def _with_tensors(
+    parcels: Generator[Parcel, None, None], program: Program | None
+) -> Generator[Parcel, None, None]:
+    """NumPy numbers become tensors, as they do on their way from a worker."""
+    with closing(parcels):
+        if program and program.collates_last:
+            yield from parcels
+            return
+        # A user's code may fill the same memory again while the loader looks ahead.
+        own = torch.clone if not program or program.runs_user_code else lambda tensor: tensor
+        for batch, note in parcels:
+            yield map_tensors(batch, own), note
 
 
 def _can_read_early(recipe: Recipe) -> bool:

@@ -49,7 +49,7 @@ class IndexedDataset(Dataset[Any]):
         self._epoch = torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()
         shards = self._catalog.urls
         extents = dict(zip(shards, self._catalog.extents or (), strict=False))
-        self._catalog.extents = None  # as lists, their offsets take five times the memory
+        self._catalog.extents = None  # or their offsets would be held twice
         self._bounds = list(
             in_parallel(lambda url: self._frame_bounds(url, extents.get(url)), shards)
         )

@@ -14,6 +14,7 @@ from servers import HttpServer, gcs_bucket, s3_bucket
 from shards import ID, assert_resumes_everywhere, flat, steps, write_shards
 
 import wds_tfrec as wt
+from wds_tfrec.dataset.items import ItemReader
 
 pytestmark = pytest.mark.usefixtures("no_other_warnings")
 SIZES = [300, 0, 3, 197]
@@ -281,3 +282,17 @@ def test_a_filter_that_was_widened_is_found_in_the_blocks_that_it_had_emptied(
     data.select(lambda sample: sample["id"] < 200).counted(tmp_path / "c")
     with pytest.raises(wt.DataError, match="and 0 were counted"):
         data.select(lambda sample: sample["id"] < 800).counted(tmp_path / "c")
+
+
+def test_max_bytes_bounds_the_records_that_are_read_ahead_for_a_function(tmp_path, monkeypatch):
+    with wt.TFRecordWriter(tmp_path / "data") as writer:
+        for number in range(4000):
+            writer.write({"id": number, "unused": bytes(2000)})
+    begun, begun_at_call, start = [], [], ItemReader.start
+    data = wt.TFRecordDataset(tmp_path / "data", features={"id": wt.Feature("int64", (-1,))})
+    data = data.map(lambda sample: begun_at_call.append(len(begun)) or sample)
+    rows = data.pack({"id": 1}).counted(tmp_path / "counts").shuffle(64, max_bytes=100_000)
+    begun_at_call.clear()
+    monkeypatch.setattr(ItemReader, "start", lambda *a, **k: begun.append(1) or start(*a, **k))
+    next(iter(wt.Loader(rows, num_threads=8)))
+    assert 1 <= begun_at_call[0] <= 2  # each block is over max_bytes, though its rows are not

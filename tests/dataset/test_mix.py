@@ -274,3 +274,19 @@ def test_passes_are_not_guessed_where_the_steps_do_not_tell(source):
     loader = wt.Loader(wt.mix([source("late")]).select(lambda s: s["id"] % 2).batched(5))
     assert len(steps(loader)) == 10
     assert loader.stats()["sources"] == {0: {"items": 50, "passes": None}}
+
+
+def test_a_stage_may_give_keys_that_name_no_shard(source):
+    def with_own_keys(samples):
+        return ({**sample, "__key__": "100000:0"} for sample in samples)
+
+    mixed = wt.mix([source("tiny"), source("late")]).compose(with_own_keys).batched(8)
+    assert sorted(flat(steps(wt.Loader(mixed)))) == [*IDS["tiny"], *IDS["late"]]
+
+
+def test_a_feature_may_be_of_a_local_class(source):
+    class Local(wt.Feature):
+        pass
+
+    mixed = wt.mix([source(name, features={"id": Local("int64")}) for name in ("tiny", "late")])
+    assert sorted(flat(steps(wt.Loader(mixed.batched(8))))) == [*IDS["tiny"], *IDS["late"]]

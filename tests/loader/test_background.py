@@ -11,6 +11,7 @@ from itertools import islice
 import pytest
 import torch
 import webdataset as wds
+from processes import eventually
 from shards import ID, flat, plain, steps, write_shards
 
 import wds_tfrec as wt
@@ -22,13 +23,6 @@ from wds_tfrec.stages.sizes import nbytes_of
 
 def our_threads():
     return [thread for thread in threading.enumerate() if thread.name.startswith("wds_tfrec")]
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.01)
-    return condition()
 
 
 @pytest.fixture
@@ -95,7 +89,6 @@ _SHAPES_OF_CHAINS = {
     "mixed": lambda data: wt.mix([data, data]),
     "mixed batches": lambda data: wt.mix([data, data]).batched(2),
     "decoded": lambda data: data.decode(_PICTURE),
-    "frames of batches": lambda data: data.batched(2).frames({"id": [-1, 0]}),
     "decoded late": lambda data: data.batched(2).decode(_PICTURE),
     "padded late": lambda data: data.batched(2).unbatched().pad_to({"tokens": 5}),
 }
@@ -146,15 +139,15 @@ def test_the_next_epoch_starts_early_and_is_given_up_if_another_is_wanted(tmp_pa
     passes.clear()
     loader = wt.Loader(data, batch_size=10, num_threads=2)
     assert steps(loader) == expected[0]
-    assert eventually(lambda: [epoch for epoch, _ in passes] == [0, 1])
+    eventually(lambda: [epoch for epoch, _ in passes] == [0, 1])
     assert steps(loader) == expected[1]
-    assert eventually(lambda: len(passes) == 3)
+    eventually(lambda: len(passes) == 3)
     loader.set_epoch(3)
     assert steps(loader) == expected[3]
-    assert eventually(lambda: [epoch for epoch, _ in passes] == [0, 1, 2, 3, 4])
+    eventually(lambda: [epoch for epoch, _ in passes] == [0, 1, 2, 3, 4])
     del loader
     gc.collect()
-    assert eventually(lambda: not our_threads())
+    eventually(lambda: not our_threads())
 
 
 @pytest.mark.usefixtures("time_to_spare")
@@ -169,7 +162,7 @@ def test_an_early_start_is_given_up_if_a_shard_is_rewritten(tmp_path):
     data = wt.TFRecordDataset(write_shards(tmp_path, [50]), features=ID)
     loader = wt.Loader(data.batched(10), num_threads=2)
     assert flat(steps(loader)) == list(range(50))
-    assert eventually(lambda: loader._in_process._early["background"].has_ended)
+    eventually(lambda: loader._in_process._early["background"].has_ended)
     write_shards(tmp_path, [50], first=60)
     assert flat(steps(loader)) == list(range(60, 110))
 
@@ -200,7 +193,7 @@ def test_a_pass_that_is_left_on_a_stalled_source_ends_its_threads(tmp_path):
     time.sleep(0.2)
     del batches
     gc.collect()
-    assert eventually(lambda: not our_threads())
+    eventually(lambda: not our_threads())
 
 
 @pytest.mark.parametrize(

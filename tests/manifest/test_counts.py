@@ -313,3 +313,11 @@ def test_the_released_count_cache_is_read(tmp_path, data, scans):
     cache.write_text(json.dumps(entries))
     assert everything(urls) == list(range(3007))
     assert scans() == []
+
+
+def test_a_manifest_may_have_keys_of_the_users(tmp_path):
+    write_shards(tmp_path, [3])
+    shard = {"name": "part-000.tfrecord", "records": 3, "format": "tfrecord"}
+    manifest = {"format": "wds_tfrec manifest", "version": 1, "name": "mine", "records": 3}
+    (tmp_path / "m.json").write_text(json.dumps({**manifest, "shards": [shard]}))
+    assert len(wt.TFRecordDataset(tmp_path / "m.json")) == 3

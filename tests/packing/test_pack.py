@@ -341,3 +341,12 @@ def test_a_value_that_fits_no_sample_is_no_error_of_a_record(given):
     dataset = given([{"x": np.ones(1, np.uint16)}], handler=wds.ignore_and_continue)
     with pytest.raises(ValueError, match="-100 does not fit 'x', which is uint16"):
         list(dataset.pack({"x": 2}, value=-100))
+
+
+def test_a_long_row_does_not_keep_its_whole_chunk_alive(tmp_path):
+    with wt.TFRecordWriter(tmp_path / "data") as writer:
+        for _ in range(40):
+            writer.write({"t": np.ones(1 << 16, int)})
+    documents = wt.TFRecordDataset(tmp_path / "data").map(dict)
+    row = next(iter(documents.pack({"t": 1 << 16}, split=True)))["t"]
+    assert row.nbytes <= row.base.nbytes <= 8 << 20

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
+from processes import eventually
 from servers import HttpServer
 
 from wds_tfrec.storage import Storage, remote
@@ -24,14 +25,6 @@ def server(tmp_path):
     with HttpServer(tmp_path) as server:
         yield server
     (tmp_path / "a").unlink()
-
-
-def eventually(condition):
-    for _ in range(3000):
-        if condition():
-            return
-        time.sleep(0.01)
-    pytest.fail("it never happened")
 
 
 def test_open_starts_reading_and_no_byte_is_fetched_twice(server):

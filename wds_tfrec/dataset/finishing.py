@@ -36,7 +36,7 @@ class Finished:
         self._batch, self._are_packed = schedule.program.batch, bool(schedule.program.row_tokens)
         names = [member.name for member in schedule.program.members]
         self._names = np.array(names, object if names and isinstance(names[0], str) else np.int64)
-        self._source_of_shard = schedule.source_of_shard
+        self._sources_of = schedule.sources_of
 
     def open(self, lap: Lap, skip: int) -> Opened:
         skipped, blocks = self._inputs.open(lap, skip)
@@ -54,7 +54,7 @@ class Finished:
     def _finished(self, block: Columns) -> Columns:
         if not len(self._names):
             return Columns(block.values, block.origins)
-        names = self._names[self._source_of_shard[block.origins[:, SHARD]]]
+        names = self._names[self._sources_of(block.origins[:, SHARD])]
         if block.is_uneven:
             pairs = zip(block.values[WHOLE_SAMPLES], names.tolist(), strict=True)
             samples = [{**sample, SOURCE: name} for sample, name in pairs]

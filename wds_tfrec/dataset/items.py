@@ -72,6 +72,7 @@ class ItemReader:
 
         The task reads. Unless it `makes_items` too, that is left to whoever takes the pieces.
         """
+        shard, numbers = self._counts.shards[visit.shard], self._block_numbers(visit)
         first, blocks = self._read(visit)
 
         def pieces() -> Iterable[Made | int]:
@@ -79,7 +80,8 @@ class ItemReader:
                 return list(self._made(visit, first, blocks, lap))
             return self._made(visit, first, iter(list(blocks)), lap)
 
-        return Task(self._counts.shards[visit.shard].item_bytes * len(visit.numbers), pieces)
+        stored = shard.offsets[numbers.stop] - shard.offsets[numbers.start]
+        return Task(max(stored, shard.item_bytes * len(visit.numbers)), pieces)
 
     def stream(self, visit: Visit, lap: Lap) -> Iterator[Made | int]:
         return self._made(visit, *self._read(visit), lap)
@@ -93,9 +95,13 @@ class ItemReader:
         """The number of the first block that holds its items, and the blocks."""
         if not len(visit.numbers):
             return 0, iter(())
+        numbers = self._block_numbers(visit)
+        return numbers.start, self._read_blocks(visit, numbers.start, numbers.stop)
+
+    def _block_numbers(self, visit: Visit) -> range:
         edges, ends = self._counts.edges[visit.shard], [visit.numbers[0], visit.numbers[-1]]
         first, last = (np.searchsorted(edges, ends, side="right") - 1).tolist()
-        return first, self._read_blocks(visit, first, last + 1)
+        return range(first, last + 1)
 
     def _read_blocks(self, visit: Visit, first: int, stop: int) -> Iterator[_Block]:
         shard = self._counts.shards[visit.shard]

@@ -94,8 +94,8 @@ class MixedStream:
                 if is_first:
                     feeds[source] = BlockFeed(sources[source], Columns.concat)
                 for part, count in feeds[source].pieces(len(places)):
-                    if is_first and not (are_encoded or part[:1].is_uneven):
-                        self._check_form(source, part[:1].values)
+                    if is_first and not (are_encoded or (row := part[:1]).is_uneven):
+                        self._check_form(source, row.values)
                     parts.append(part)
                     all_places.append(places[:count])
                     places = places[count:]

@@ -182,7 +182,7 @@ class Run:
             counts["tokens"] += int(rows[:, SIZE].sum())
             counts["slots"] += slots * len(rows)
         if self._schedule.recipe.members:
-            sources = self._schedule.source_of_shard[rows[:, SHARD]]
+            sources = self._schedule.sources_of(rows[:, SHARD])
             for source, items in enumerate(np.bincount(sources).tolist()):
                 counts[f"source {source}"] += items
 

@@ -116,9 +116,12 @@ class Schedule:
         """Where each source's shards start among those of a mix."""
         return list(accumulate([0, *(len(r.catalog.urls) for _, r in self.recipe.members[:-1])]))
 
+    def sources_of(self, shards: np.ndarray) -> np.ndarray:
+        """In a mix. A shard that is unknown, or made up, has the place after the last source."""
+        return self._source_of_shard[np.minimum(shards, len(self._source_of_shard) - 1)]
+
     @cached_property
-    def source_of_shard(self) -> np.ndarray:
-        """In a mix. An unknown shard has the place after the last source."""
+    def _source_of_shard(self) -> np.ndarray:
         shards = [len(source.catalog.urls) for _, source in self.recipe.members]
         return np.repeat(np.arange(len(shards) + 1), [*shards, 1])
 

@@ -36,7 +36,7 @@ def build(schedule: Schedule, consumer: Consumer) -> tuple[Stream, list[OrderedS
         elif program.members:
             steps = [s._replace(label=f"{stock.key}/{s.label}") for s in stock.program.steps]
             inputs.append(Input(stock.name, with_nodes(stream, steps, consumer), sharing))
-    ahead = _bytes_ahead(schedule.sharings[0])
+    ahead = min(map(_bytes_ahead, schedule.sharings))
     if inputs:
         stream = MixedStream(inputs, program, consumer)
     if program.shared_parser:

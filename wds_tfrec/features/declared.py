@@ -6,11 +6,11 @@ absent, records are taken one by one, and only that path words errors.
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
+from cloudpickle import dumps
 
 from ..errors import ParseError
 from ..format import NATIVE, Records
@@ -58,7 +58,7 @@ class DeclaredParser(Parser):
         return DeclaredParser, (self._features, self._padding)
 
     def parses_like(self, other: Parser) -> bool:
-        return isinstance(other, DeclaredParser) and pickle.dumps(self) == pickle.dumps(other)
+        return isinstance(other, DeclaredParser) and dumps(self) == dumps(other)
 
     def padded(self, padding: Padding) -> Parser | None:
         for key in padding.lengths:

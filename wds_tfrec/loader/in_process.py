@@ -42,7 +42,7 @@ class InProcess:
         position: Position,
         pins: bool,
     ) -> Iterator[Parcel]:
-        program = recipe and compile_recipe(recipe)
+        program = compile_recipe(recipe) if recipe else None
         if recipe and program and self._threads > 1 and not program.calls_the_user:
             return self._in_background(served, recipe, rank, position, pins)
         (dataset := served()).prepare(rank, position)

@@ -173,7 +173,7 @@ def _compacted(shard: dict[str, Any]) -> _Entry | dict[str, Any]:
     """
     name, records = shard.get("name"), shard.get("records")
     stride, offsets = shard.get("stride", 1), shard.get("offsets", [])
-    if "format" in shard or not (isinstance(name, str) and isinstance(offsets, list)):
+    if shard.get("format") == FORMAT or not (isinstance(name, str) and isinstance(offsets, list)):
         return shard
     numbers: list[Any] = [records, stride, *offsets]
     if set(map(type, numbers)) != {int} or min(numbers) < 0 or max(numbers) >> 56 or not stride:

@@ -77,8 +77,11 @@ class Pool:
         ready = [item]
         while ready:
             task = self._submit(partial(list, islice(items, 1)))
-            yield ready.pop()
-            ready = self._result(task)
+            try:
+                yield ready.pop()
+                ready = self._result(task)
+            finally:
+                self._give_up([task])
 
     def map(
         self, work: Callable[[Any], T], blocks: Iterator[Any], most_bytes: int = MOST_BYTES_AHEAD
@@ -88,6 +91,18 @@ class Pool:
             yield from map(work, blocks)
             return
         pending: deque[tuple[_Task, int]] = deque()
+        try:
+            yield from self._in_order(work, blocks, most_bytes, pending)
+        finally:
+            self._give_up(task for task, _ in pending)
+
+    def _in_order(
+        self,
+        work: Callable[[Any], T],
+        blocks: Iterator[Any],
+        most_bytes: int,
+        pending: deque[tuple[_Task, int]],
+    ) -> Iterator[T]:
         error: Exception | None = None
         while True:
             try:
@@ -117,12 +132,16 @@ class Pool:
     def close(self) -> None:
         # No waiting: the garbage collector may call this on one of the pool's own threads.
         self._helpers = 0
-        for task in list(self._tasks):
-            if task.take():
-                task.future.cancel()
-        self._tasks.clear()
+        self._give_up(list(self._tasks))
         for _ in range(self._started):
             self._queue.put(None)
+
+    def _give_up(self, tasks: Iterable[_Task]) -> None:
+        """A stream that is left early must not keep what it has read ahead."""
+        for task in tasks:
+            if task.take():
+                task.future.cancel()
+            self._tasks.pop(task, None)
 
     def _submit(self, work: Callable[[], Any]) -> _Task:
         self._tasks[task := _Task(work)] = None

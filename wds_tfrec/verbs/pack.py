@@ -22,6 +22,7 @@ from .each_item import goes_on_after
 from .makes_items import MakesItems
 
 _SAMPLES_A_BLOCK = 64
+_BLOCK_BYTES = 8 << 20  # a later verb may write all rows of a block out at once
 
 
 class Pack(MakesItems):
@@ -74,7 +75,8 @@ class Pack(MakesItems):
                 origins[:, ITEM] = np.arange(made, made + len(origins))
                 origins[:, SIZE] = rows.tokens
                 made += len(origins)
-                yield PackedRows.of(rows, origins)
+                packed, step = PackedRows.of(rows, origins), _BLOCK_BYTES // rows.row_bytes or 1
+                yield from (packed[at : at + step] for at in range(0, len(packed), step))
 
     def _blocks_of(self, node: Node, samples: Iterator[Item]) -> Iterator[Columns]:
         """Gathers samples into what the fast path's parser gives."""

@@ -290,3 +290,18 @@ def test_a_feature_may_be_of_a_local_class(source):
 
     mixed = wt.mix([source(name, features={"id": Local("int64")}) for name in ("tiny", "late")])
     assert sorted(flat(steps(wt.Loader(mixed.batched(8))))) == [*IDS["tiny"], *IDS["late"]]
+
+
+def test_an_epoch_that_fills_no_step_skips_nothing(mixer):
+    def chain(items):
+        return items.shuffle(5).batched(4, partial=False)
+
+    make = mixer({"tiny": 1}, chain)
+    before, state = run_leg(make, 1, None, None)
+    with pytest.warns(UserWarning, match="leaves no steps"):
+        nothing, state = run_leg(make, 2, state, None)
+    after, _ = run_leg(make, 1, state, None)
+    assert nothing == [[], []]
+    unbroken = wt.Loader(make())
+    due = flat(steps(unbroken) + steps(unbroken))
+    assert sorted(flat(steps(before[0] + after[0]))) == sorted(due)

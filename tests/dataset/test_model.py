@@ -63,7 +63,7 @@ def check(job):
             lengths = [length(job, loader) for loader in loaders]
             epochs.append([take(job, loader) for loader in loaders])
             check_steps(job, [len(items) for items in epochs[-1]], lengths)
-            check_rows(job, [job.layout], epochs[-1], totals(loaders))
+            check_rows(job, [job.layout], epochs[-1], totals(loaders), len(epochs) == 1)
             check_accounts(job, epochs[-1], totals(loaders))
     check_repeatable(job, epochs)
     check_resumes(job, epochs)
@@ -138,7 +138,7 @@ def real_ids(passes):
     return Counter(row.id for row in rows(passes) if row.is_real is not False)
 
 
-def check_rows(job, layouts, passes, stats):
+def check_rows(job, layouts, passes, stats, is_first_epoch=True):
     """Exactly once, but for what the chain and the plan may repeat or leave out."""
     stream, seen = job.stream, real_ids(passes)
     marks = {row.is_real for row in rows(passes)}
@@ -155,6 +155,8 @@ def check_rows(job, layouts, passes, stats):
     is_planned = job.by_records and stream.forms and "unbatched" not in stream.verbs
     if "with_epoch" not in stream.verbs and (not evens_out or (is_planned and not stream.may_drop)):
         assert not extra, f"once: {dict(extra)} came again for no reason"
+    if "with_epoch" in stream.verbs and job.by_records and not is_first_epoch:
+        extra -= stream.due  # it may span two passes; test_model_lines.py follows those
     assert extra.total() <= stats["repeats"], f"once: {dict(extra)} came again, with {stats}"
     is_padded = stream.has_mask and not (stream.drops_tail or stream.drops_unknown)
     is_padded &= not {"repeat", "with_epoch"} <= set(stream.verbs)  # which cuts, padded or not

@@ -136,3 +136,17 @@ def test_an_epoch_that_sees_only_the_heads_of_shards_warns(tmp_path, options, cu
     data = wt.TFRecordDataset(write_shards(tmp_path, [300] * 4), features=ID, **options)
     with pytest.warns(UserWarning, match=f"never seen.*{cure}"):
         list(islice(wt.Loader(data.shuffle(20).batched(10).with_epoch(5)), 9))
+
+
+def test_repeats_are_reported_after_a_change_of_layout(tmp_path):
+    paths = write_shards(tmp_path, [8])
+
+    def loader(ranks):
+        data = wt.TFRecordDataset(paths, features=ID, rank=0, world_size=ranks)
+        return wt.Loader(data.shuffle(4).with_epoch(6))
+
+    first, second = loader(1), loader(2)
+    next(iter(first))
+    second.load_state_dict(first.state_dict())
+    assert len(list(second)) == 5
+    assert second.stats()["repeats"] == 1 + 2 * 5 - 8

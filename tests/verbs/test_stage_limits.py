@@ -130,3 +130,12 @@ def test_select_and_map_draw_apart_and_anew_in_each_round(dataset):
 def test_a_cut_within_the_first_rounds_last_batch_warns(dataset):
     with pytest.warns(UserWarning, match="same records"):
         list(dataset.repeat(2).batched(4).with_epoch(15))
+
+
+def test_a_resume_does_not_take_its_trial_of_a_stage_for_an_empty_stream(tmp_path):
+    data = wt.TFRecordDataset(write_shards(tmp_path, [2000]), features=ID)
+    batches = data.batched(1000).repeat().compose(lambda batches: batches)
+    first, second = wt.Loader(batches), wt.Loader(batches)
+    next(iter(first))
+    second.load_state_dict(first.state_dict())
+    assert next(iter(second))["id"].tolist() == list(range(1000, 2000))

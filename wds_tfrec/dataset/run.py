@@ -169,9 +169,9 @@ class Run:
     def _count_stretch(self) -> None:
         """The first consumer reports how far a short epoch is from the passes that were written."""
         schedule, layout, times = self._schedule, self._layout, self._schedule.written_times
-        is_first = not (layout.rank or layout.worker or schedule.position.earlier)
+        is_first = not (layout.rank or layout.worker)
         if is_first and schedule.continues and schedule.recipe.weights is None:
-            surplus = schedule.total * (times or 1) - schedule.stretch
+            surplus = schedule.total * (times or 1) - schedule.trail.delivered - schedule.stretch
             repeats = max(-surplus, 0) if times else 0
             self.tally.counts.update(dropped=max(surplus, 0), repeats=repeats)
 

@@ -166,7 +166,7 @@ class Schedule:
         if trail.epoch == epoch:
             return trail
         whole = trail._replace(steps=0, delivered=0)
-        phase = trail.phase + self._size(trail) + (epoch - trail.epoch - 1) * self._size(whole)
+        phase = trail.phase + self._passed(trail) + (epoch - trail.epoch - 1) * self._passed(whole)
         weights, places = self._weights(whole), dict(trail.places)
         for source, stock in enumerate(self.stocks):
             start, stop = (count_before(weights, source, at) for at in (trail.phase, phase))
@@ -195,7 +195,10 @@ class Schedule:
     @property
     def stretch(self) -> int:
         """The items that one lap has for all consumers."""
-        return self._size(self.trail) if self.recipe.by_records else self.total
+        if not self.recipe.by_records:
+            return self.total
+        # Data that fills no step is still shared out, so that it is reported as dropped.
+        return self._passed(self.trail) or (0 if self.trail.steps else self._size(self.trail))
 
     @cached_property
     def total(self) -> int:
@@ -274,7 +277,7 @@ class Schedule:
 
     def _size(self, trail: Trail) -> int:
         """The positions in a lap of the leg that starts at this trail."""
-        program, batcher = self._written, self._written.batcher
+        program = self._written
         if self.continues and program.epoch:
             return self.layout.ranks * (program.epoch_rows - trail.steps * program.batch)
         size = self.total
@@ -282,9 +285,13 @@ class Schedule:
             size = sum(self._weights(trail))
         elif trail.steps and (times := program.times):
             size = max(size * times - trail.delivered, 0)
-        if self.continues and batcher and not batcher.partial:  # the tail opens the next epoch
-            whole = size - size % (self.layout.ranks * batcher.size)
-            return whole if whole or trail.steps else size
+        return size
+
+    def _passed(self, trail: Trail) -> int:
+        """Those positions, less a tail that opens the next epoch."""
+        size, batcher = self._size(trail), self._written.batcher
+        if self.continues and not self._written.epoch and batcher and not batcher.partial:
+            return size - size % (self.layout.ranks * batcher.size)
         return size
 
     def _weights(self, trail: Trail) -> tuple[int, ...]:

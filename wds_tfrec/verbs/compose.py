@@ -115,12 +115,15 @@ class Compose(Verb):
             pickled = cloudpickle.dumps(self.stage)
         except Exception:
             return  # running the stage itself could disturb a state that it keeps
-        results = []
+        results: list[list[Any]] = []
         for items in tee(node.inputs.open(lap, 0)[1]):
             values = (copy.copy(value) if type(value) is dict else value for _, value in items)
             with seeded_aside(node.consumer.seed_for(lap, "trial")):
                 outputs = _run(cloudpickle.loads(pickled), values, node, lap)
-                results.append([_mark(value) for value in islice(outputs, _COMPARED_OUTPUTS)])
+                results.append([])
+                for value in islice(outputs, _COMPARED_OUTPUTS):
+                    results[-1].append(_mark(value))
+                    node.consumer.progress += 1  # or a `repeat` would take its laps for idle
         if results[0] != results[1]:
             raise ValueError(
                 "Can't resume exactly: a stage in compose gives other samples each time it runs. "

@@ -156,3 +156,16 @@ def test_only_the_compiler_asks_for_the_type_of_a_verb():
         if set(types_asked_for(tree)) & verbs & (verbs if part_of(module) == "verbs" else known):
             asking.add(module)
     assert asking == COMPILERS
+
+
+def test_no_generator_pauses_while_it_handles_an_exception():
+    """Python 3.10 can crash when it collects such a one, if the error was raised again later."""
+    found = [
+        f"{name}:{node.lineno}"
+        for name, tree in TREES.items()
+        for handler in ast.walk(tree)
+        if isinstance(handler, ast.ExceptHandler)
+        for node in ast.walk(handler)
+        if isinstance(node, (ast.Yield, ast.YieldFrom))
+    ]
+    assert not found

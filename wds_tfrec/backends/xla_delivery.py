@@ -74,7 +74,10 @@ def _shipments(batches: Iterator[tuple[Any, Any]], sharding: InputSharding) -> I
     except GeneratorExit:
         raise
     except BaseException as error:
-        yield _Shipment(number, error=error)
+        failure = _Shipment(number, error=error)
+    else:
+        return
+    yield failure
 
 
 class _Carrier(ParallelLoader):

@@ -94,23 +94,21 @@ class Source:
                 together = 1 if parser.heavy else int(self._task_bytes / (batch * cost))
                 wanted = batch * min(max(together, 1), most)
 
-        def parse(records: Records) -> Iterator[Columns | DataError]:
+        def parse(records: Records) -> list[Columns | DataError]:
             origins = origins_of(records.places(), lap)
             seeds = self._seeds(lap, origins) if parser.random else None
             try:
-                yield Columns(parser.columns(records, seeds), origins)
+                return [Columns(parser.columns(records, seeds), origins)]
             except ParseError as error:
-                if error.row:
-                    yield from parse(records[: error.row])
-                yield parse_failure(error, origins[error.row].tolist(), self._consumer.names)
-                # In halves, so that many bad records don't nest too deep.
-                rest = records[error.row + 1 :]
-                for half in (rest[: len(rest) // 2], rest[len(rest) // 2 :]):
-                    if len(half):
-                        yield from parse(half)
+                place, names = origins[error.row].tolist(), self._consumer.names
+                failure, row = parse_failure(error, place, names), error.row
+            # In halves, so that many bad records don't nest too deep.
+            before, rest = records[:row], records[row + 1 :]
+            halves = filter(len, (rest[: len(rest) // 2], rest[len(rest) // 2 :]))
+            return [*(parse(before) if row else ()), failure, *chain(*map(parse, halves))]
 
         pool = self._consumer.pool
-        for blocks in pool.map(lambda records: list(parse(records)), inputs(), self._bytes_ahead):
+        for blocks in pool.map(parse, inputs(), self._bytes_ahead):
             for block in blocks:
                 if not isinstance(block, DataError):
                     self._rows += len(block)

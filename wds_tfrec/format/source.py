@@ -79,16 +79,18 @@ def _read_steps(readinto: Callable[[memoryview], int], head: memoryview) -> Iter
     step = memoryview(bytearray(_INPUT_STEP))
     size = len(head)
     step[:size] = head
+    failure = None
     try:
         while count := readinto(step[size:]):
             size += count
             if size == len(step):
                 yield step
                 size = 0
-    except OSError:
-        yield step[:size]
-        raise
+    except OSError as error:
+        failure = error
     yield step[:size]
+    if failure:
+        raise failure
 
 
 def _inflate(steps: Iterator[memoryview], compression: str) -> Iterator[bytes]:

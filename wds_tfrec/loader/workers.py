@@ -64,9 +64,10 @@ class WorkerDataset(IterableDataset[Any]):
             for origin, batch in run or self._foreign(rank, position.epoch):
                 yield batch, note(has_batch=True, origin=origin)
         except Exception as error:
-            yield None, note(error=error)
+            last = note(error=error)
         else:
-            yield None, note()
+            last = note()
+        yield None, last
 
     def _foreign(self, rank: Rank, epoch: int) -> Iterator[tuple[None, Any]]:
         if hasattr(self._dataset, "set_epoch"):

@@ -162,6 +162,7 @@ class ShardReader:
         self, visit: Visit, opened: _Opened | None, share: int, mark: Mark | None = None
     ) -> Generator[Piece, None, None]:
         rest: Visit | None = visit
+        failure = None
         try:
             while rest:
                 stream, reader = opened or self._open(rest, mark if rest is visit else None)
@@ -174,8 +175,9 @@ class ShardReader:
                     reader.close()
         except OSError as error:
             name_file(error, self._catalog.names[visit.shard])
-            if not self._is_closed:
-                yield error
+            failure = error
+        if failure and not self._is_closed:
+            yield failure
 
     def _notices(self, reader: RecordReader, visit: Visit, share: int) -> Iterator[str]:
         if reader.compression == "none":
@@ -197,13 +199,15 @@ class ShardReader:
         reader.skip(first - reader.number)
         last = None
         while reader.number < stop:
-            start = reader.number
+            start, damage = reader.number, None
             try:
                 records = reader.read(stop - start)
             except DataError as error:
                 self._refuse_if_stale(visit.shard)
-                if error.record is None or error.record in visit.numbers:
-                    yield error
+                damage = error
+            if damage:
+                if damage.record is None or damage.record in visit.numbers:
+                    yield damage
                 continue
             if not len(records):
                 break

@@ -93,14 +93,15 @@ class Pack(MakesItems):
         for origin, sample in samples:
             if isinstance(origin, np.ndarray):
                 raise ValueError("pack takes samples, so put it before batched or after unbatched")
+            failure = None
             try:
                 gathered.append((origin, reader.read(sample)))
             except ParseError as error:
+                failure = error
+            if failure or len(gathered) == _SAMPLES_A_BLOCK:
                 yield from flush()  # first, so that errors come in the order of their records
-                if not goes_on_after(error, origin, node, self._handler):
-                    return
-            if len(gathered) == _SAMPLES_A_BLOCK:
-                yield from flush()
+            if failure and not goes_on_after(failure, origin, node, self._handler):
+                return
         yield from flush()
 
     def _usable(self, node: Node, blocks: Iterator[Columns]) -> Iterator[Columns]:

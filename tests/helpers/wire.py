@@ -24,7 +24,7 @@ def _map(name, value):
 
 
 @functools.cache
-def sequence_example_class():
+def message_classes():
     member = {"more": "oneof_index: 0"}
     source = f"""name: "oracle.proto" syntax: "proto3"
         message_type {{ name: "BytesList" {_field("value", 1, "BYTES", "REPEATED")} }}
@@ -39,7 +39,8 @@ def sequence_example_class():
         message_type {{ name: "SequenceExample"
             {_field("context", 1, "Features")} {_field("feature_lists", 2, "FeatureLists")} }}"""
     file = text_format.Parse(source, descriptor_pb2.FileDescriptorProto())
-    return message_factory.GetMessages([file], descriptor_pool.DescriptorPool())["SequenceExample"]
+    # All are kept, since protobuf 4 crashes on a nested message whose class has been freed.
+    return message_factory.GetMessages([file], descriptor_pool.DescriptorPool())
 
 
 def protobuf_values(payload):
@@ -51,7 +52,7 @@ def protobuf_values(payload):
         items = list(feature.bytes_list.value)
         return items[0] if len(items) == 1 else items
 
-    message = sequence_example_class().FromString(payload)
+    message = message_classes()["SequenceExample"].FromString(payload)
     lists = message.feature_lists.map
     return (
         {name: values(feature) for name, feature in message.context.map.items()},

@@ -73,7 +73,7 @@ def test_bytes_messages_and_tensors(tmp_path):
     payload = wire.example({"x": wire.ints(1)})
     with TFRecordWriter(path := tmp_path / "new" / "folder") as writer:
         writer.write(b"any bytes")
-        writer.write(wire.sequence_example_class().FromString(payload))
+        writer.write(wire.message_classes()["SequenceExample"].FromString(payload))
         writer.write({"f": torch.ones(2, requires_grad=True).bfloat16(), "b": torch.tensor(True)})
     assert read(path)[:2] == [b"any bytes", payload]
     expected = {"f": np.float32([1, 1]), "b": np.int64([1])}

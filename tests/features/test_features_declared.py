@@ -234,7 +234,7 @@ def test_other_forms_of_parse():
     payload = example({"x": ints(5)})
     assert make_parser(None, "raw").sample(payload, 0) == {"record": payload}
     assert make_parser(None, lambda data: {"n": len(data)}).sample(b"abc", 0) == {"n": 3}
-    messages = make_parser(None, wire.sequence_example_class())
+    messages = make_parser(None, wire.message_classes()["SequenceExample"])
     assert messages.sample(payload, 0)["record"].context.map["x"].int64_list.value == [5]
     assert make_parser(messages) is messages
     for parser, words in [

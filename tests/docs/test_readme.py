@@ -12,7 +12,7 @@ from conftest import ROOT
 import wds_tfrec as wt
 from wds_tfrec.cli import main
 
-TRAIN, EVALUATE, UNDECLARED = re.findall(
+TRAIN, EVALUATE, MIXED, UNDECLARED = re.findall(
     r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S
 )
 
@@ -51,6 +51,18 @@ def test_inspect_train_resume_and_evaluate(capsys):
     exec(TRAIN + EVALUATE, names)
     assert [sorted(np.concatenate(epoch)) for epoch in (seen[:4], seen[4:])] == [[*range(200)]] * 2
     assert names["correct"] == [True] * 70
+
+
+def test_a_packed_mix():
+    for token, name in enumerate(["web", "code"], 1):
+        with wt.ShardWriter(f"{name}/%d") as writer:
+            for _ in range(160):
+                writer.write({"input_ids": [token] * 1024})
+    names = {"wt": wt}
+    exec(MIXED, names)
+    rows = torch.cat([batch["input_ids"] for batch in wt.Loader(names["rows"])])
+    assert rows.shape == (160, 2048)
+    assert [int((rows == token).all(1).sum()) for token in (1, 2)] == [128, 32]
 
 
 def test_without_declarations():

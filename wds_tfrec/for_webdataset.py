@@ -19,6 +19,7 @@ from .manifest import Catalog
 from .plan.runs import UNCOUNTED, Visit
 from .reading.samples import key_of, sample_of
 from .reading.shards import ShardReader
+from .stages.seeded_keys import SeededKey
 from .stages.splitting import SplitByCore
 from .stages.tally import Handler, Tally
 from .storage import Storage
@@ -81,5 +82,6 @@ def _samples_or_errors(
                     seed = random.getrandbits(64) if parser.random else 0
                     sample = sample_of(parser, payload, seed, place, catalog.names)
                     if isinstance(sample, dict):
-                        sample["__key__"] = key_of(shard, place[1])
+                        key = key_of(shard, place[1])
+                        sample["__key__"] = SeededKey(key, seed) if parser.random else key
                     yield sample

@@ -6,6 +6,7 @@ import cloudpickle
 import numpy as np
 import PIL.Image
 import pytest
+import torch
 import wire
 from code_paths import each_path, records_of  # noqa: F401
 from wire import example, floats, ints, plain, texts
@@ -195,7 +196,8 @@ def test_images_get_their_seeds_and_parsers_pickle():
     assert parser.random and parser.heavy and parser.batchable
     columns = parser.columns(records_of([payload] * 2), np.uint64([11, 2**63]))
     for row, seed in enumerate([11, 2**63]):
-        expected = image.sample("image", png.getvalue(), seed) | {"label": np.int64(3)}
+        picture = image.sample("image", png.getvalue(), seed)["image"]
+        expected = {"image": torch.from_numpy(picture), "label": np.int64(3)}
         assert plain(parser.sample(payload, seed)) == plain(expected)
         assert plain({key: column[row] for key, column in columns.items()}) == plain(expected)
 

@@ -27,7 +27,8 @@ def main(path):
             writer.write({**sample, "padding": bytes(30_000 * (number % 40 == 0))})
     with RecordReader(open(path, "rb", buffering=0), path) as reader:
         offsets = reader.scan().offsets
-    pictures = make_parser({"id": Feature("int64"), "image": Image(32, crop="random")}, "example")
+    pictures = make_parser({"id": Feature("int64"), "image": Feature("bytes")}, "example")
+    image = Image(32, crop="random")  # apart from the parser, which would make tensors of them
     tokens = make_parser({"ids": Feature("int32", (-1,))}, "example").ragged(["ids"])
     shared = [Records([])] * 4  # so that one thread frees what another has read
 
@@ -39,7 +40,8 @@ def main(path):
         with RecordReader(open(path, "rb", buffering=0), path) as reader:
             records = Records.concat([records, reader.read(8), shared[seed % 4][:8]])
         shared[seed % 4] = records = records.take(rng.permutation(len(records)))
-        columns = pictures.columns(records, np.arange(len(records), dtype=np.uint64))
+        columns = pictures.columns(records, None)
+        image.columns("image", columns["image"], np.arange(len(records), dtype=np.uint64))
         assert columns["id"].tolist() == records.places()[:, 1].tolist()
         documents = tokens.columns(records, None)
         chunk = Chunk(Packing({"ids": 64}, seed % 2 == 0, 0, "error"), documents)

@@ -238,6 +238,7 @@ def test_the_pixel_limit_can_be_set(format, monkeypatch):
         ({"crop": "centre"}, "crop must"),
         ({"size": None, "crop": "random"}, "needs a size"),
         ({"flip": 0.5}, "flip must"),
+        ({"seed": None}, "seed must"),
         ({"mode": "rgb"}, "mode must"),
         ({"filter": "lanczos"}, "filter must"),
         ({"filter": "lanczos3", "mode": "mask"}, "filter needs"),

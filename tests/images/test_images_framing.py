@@ -8,6 +8,7 @@ import zlib
 import numpy as np
 import PIL.Image
 import pytest
+import torch
 from pictures import encode, noise
 
 import wds_tfrec as wt
@@ -107,12 +108,14 @@ def test_the_documented_function_moves_boxes_with_the_picture(decoder, options):
         assert np.abs(move_boxes(sample)["boxes"][0] - seen).max() <= 0.6
 
 
-def test_the_documented_line_makes_torchvision_transform_the_picture():
-    pytest.importorskip("torchvision")
+def test_the_documented_function_makes_torchvision_transform_a_picture_and_its_mask():
     augment = documented("Further augmentation")["augment"]
-    picture = Image(8).sample("x", encode(noise("u1", 3)), 0)["x"]
-    result = augment({"image": picture.copy()})["image"]
-    assert result.shape == picture.shape and not np.array_equal(result, picture)
+    labels = np.kron(np.eye(4, dtype=np.uint8), np.ones((16, 16), np.uint8))
+    image, mask = (torch.from_numpy(each[None]) for each in (labels * 200, labels))
+    torch.manual_seed(0)
+    results = [augment({"image": image, "labels": mask}) for _ in range(4)]
+    assert not all(torch.equal(result["labels"], mask) for result in results)
+    assert all(torch.equal(result["image"] > 80, result["labels"] == 1) for result in results)
 
 
 @pytest.mark.parametrize(

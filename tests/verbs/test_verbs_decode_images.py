@@ -61,7 +61,7 @@ def test_pixels_are_pillows_in_the_shape_of_the_lists(samples, threads):
     (batch,) = wt.Loader(samples.decode(images).batched(COUNT), num_threads=threads)
     for row, (stored, decoded) in enumerate(zip(samples, samples.decode(images), strict=True)):
         for key in images:
-            assert type(decoded[key]) is np.ndarray and decoded[key].dtype == np.uint8
+            assert decoded[key].dtype == torch.uint8
             assert np.array_equal(decoded[key], pixels_of(stored[key]))
             assert np.array_equal(batch[key][row], decoded[key])
     assert batch["clip"].shape == (COUNT, 3, 2, 3, 40, 48)

@@ -26,7 +26,7 @@ from ..plan.runs import UNCOUNTED
 from ..plan.steps import Layout
 from ..plan.subsets import Fold, Narrowing, Slice
 from ..stages.collation import collate
-from ..stages.decoding import Decoder, SampleDecoder
+from ..stages.decoding import Decoder, SampleDecoder, split_specs
 from ..stages.tally import Handler, is_strict
 from ..storage import Storage
 from ..verbs.base import Verb
@@ -49,7 +49,7 @@ from ..verbs.shuffle import Shuffle
 from ..verbs.to_tuple import ToTuple
 from ..verbs.unbatched import Unbatched
 from ..verbs.with_epoch import WithEpoch
-from .compiler import compile_recipe, counts_itself
+from .compiler import compile_recipe, counts_itself, earlier_draws
 from .counting import item_counts
 from .epochs import EpochKeeper
 from .hooks import Hook, places_chosen
@@ -170,16 +170,9 @@ class TFRecordDataset(WebDatasetNames):
 
         Given a dict of `Image`, it applies those to their keys instead.
         """
-        others = [spec for spec in specs if not isinstance(spec, Mapping)]
-        if (
-            specs
-            and isinstance(specs[0], Mapping)
-            and len(specs) == 1
-            and not (pre or post or only)
-        ):
-            return self._then(DecodeImages(handler, dict(specs[0])))
-        if len(others) < len(specs):
-            raise ValueError("A dict of Image needs a decode of its own, with no other decoder.")
+        images, others = split_specs(specs, pre, post, only)
+        if images:
+            return self._then(DecodeImages(handler, images, earlier_draws(self._recipe)))
         decoder = SampleDecoder(others, pre, post, only, partial)
         custom = bool(pre or post) or not all(isinstance(spec, str) for spec in specs)
         return self._then(Decode(handler, decoder, custom))

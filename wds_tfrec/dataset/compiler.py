@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from ..features import Parser
 from ..stages.collation import collate
+from ..stages.draws import EarlierDraws
 from ..verbs.base import Verb
 from ..verbs.batched import Batched
 from ..verbs.compose import Compose
@@ -17,6 +18,7 @@ from ..verbs.decode_images import DecodeImages
 from ..verbs.each_item import EachItem
 from ..verbs.flat_map import FlatMap
 from ..verbs.makes_items import MakesItems
+from ..verbs.map import Map
 from ..verbs.pack import Pack
 from ..verbs.pad_to import PadTo
 from ..verbs.rename import Rename
@@ -49,6 +51,23 @@ def counts_itself(recipe: Recipe) -> bool:
     """Whether the items so far depend on nothing but local files and our own verbs."""
     is_plain = recipe.catalog.is_local and not (recipe.members or recipe.parser_is_user_code)
     return is_plain and all(_suits_head(v) and not v.traits.runs_user_code for v in recipe.verbs)
+
+
+def earlier_draws(recipe: Recipe) -> EarlierDraws:
+    draws = EarlierDraws().after_decoding(recipe.parser.picture_seeds)
+    for _, source in recipe.members:
+        draws = draws.mixed_with(earlier_draws(source))
+    levels = 0  # of batching; the user's code may move the rows of a batch unseen
+    for verb in recipe.verbs:
+        levels += isinstance(verb, Batched) - isinstance(verb, Unbatched)
+        moves_rows = isinstance(verb, (Map, FlatMap, Batched)) and verb.traits.runs_user_code
+        if isinstance(verb, DecodeImages):
+            draws = draws.after_decoding(verb.picture_seeds)
+        elif isinstance(verb, Compose) or levels < 0 or (levels and moves_rows):
+            draws, levels = draws.after_hidden_stage(), max(levels, 0)
+        elif isinstance(verb, MakesItems):
+            draws = draws.after_new_items()
+    return draws
 
 
 def _compile(recipe: Recipe, is_released_order: bool, ends_in_columns: bool) -> Program:

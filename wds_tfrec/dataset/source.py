@@ -12,11 +12,10 @@ import numpy as np
 from ..errors import DataError, ParseError
 from ..format import Records
 from ..plan.position import Lap
-from ..plan.seeds import record_seeds
 from ..reading.samples import parse_failure, sample_of
 from ..stages.columns import Columns
 from ..stages.feeds import BlockFeed
-from ..stages.origins import NUMBER, PASS, SHARD, Item, origins_of, seeds_of
+from ..stages.origins import Item, origins_of, picture_seeds
 from ..stages.tally import is_strict
 from ..stages.threads import MOST_BYTES_AHEAD
 from ..verbs.base import Consumer, Opened, replayed
@@ -65,8 +64,8 @@ class Source:
         parser, names, pool = self._recipe.parser, self._consumer.names, self._consumer.pool
 
         def parse(records: Records) -> Iterator[Item]:
-            origins = origins_of(records.places(), lap)
-            seeds = self._seeds(lap, origins).tolist() if parser.random else [0] * len(origins)
+            origins = self._origins(records, lap)
+            seeds = picture_seeds(origins).tolist() if parser.random else [0] * len(origins)
             for origin, payload, seed in zip(origins.tolist(), records, seeds, strict=True):
                 yield origin, sample_of(parser, payload, seed, origin, names)
 
@@ -95,8 +94,8 @@ class Source:
                 wanted = batch * min(max(together, 1), most)
 
         def parse(records: Records) -> list[Columns | DataError]:
-            origins = origins_of(records.places(), lap)
-            seeds = self._seeds(lap, origins) if parser.random else None
+            origins = self._origins(records, lap)
+            seeds = picture_seeds(origins) if parser.random else None
             try:
                 return [Columns(parser.columns(records, seeds), origins)]
             except ParseError as error:
@@ -117,11 +116,8 @@ class Source:
                 elif not self._goes_on_after(block, lap):
                     return
 
-    def _seeds(self, lap: Lap, origins: np.ndarray) -> np.ndarray:
-        seed = self._consumer.seed_for(lap, "record")
-        seeds = record_seeds(seed, origins[:, SHARD], origins[:, NUMBER])
-        is_own_pass = origins[:, PASS] == lap.number  # one lap may hold a record in many
-        return seeds if is_own_pass.all() else np.where(is_own_pass, seeds, seeds_of(seed, origins))
+    def _origins(self, records: Records, lap: Lap) -> np.ndarray:
+        return origins_of(records.places(), lap, self._consumer.seed_for(lap, "record"))
 
     def _goes_on_after(self, error: DataError, lap: Lap) -> bool:
         self._consumer.tally.counts["lost"] += not lap.is_spare

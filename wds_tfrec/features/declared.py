@@ -16,7 +16,8 @@ from ..errors import ParseError
 from ..format import NATIVE, Records
 from ..format.core import loops
 from ..format.example import decode_example
-from ..images import Image
+from ..images import Image, seeds_drawn_by
+from .dtypes import as_tensors
 from .feature import Feature
 from .field import Field, pads_natively
 from .padding import LENGTH_SUFFIX, Padding
@@ -51,7 +52,7 @@ class DeclaredParser(Parser):
             for field in self._fields
         ]
         self._unfinished = [pair for pair in enumerate(self._fields) if not pair[1].array_is_final]
-        self.random = any(image.random for image in self._images.values())
+        self.picture_seeds = seeds_drawn_by(self._images.values())
         self.heavy = bool(self._images)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -86,15 +87,15 @@ class DeclaredParser(Parser):
         return DeclaredParser(stored, self._padding) if self._images else self
 
     def sample(self, payload: bytes, seed: int) -> dict[str, Any]:
-        sample = {key: column[0] for key, column in self._parse(Records([payload])).items()}
-        for key, image in self._images.items():
-            sample.update(image.sample(key, sample[key], seed))
-        return sample
+        seeds = np.array([seed], np.uint64) if self.random else None
+        return {key: column[0] for key, column in self.columns(Records([payload]), seeds).items()}
 
     def columns(self, records: Records, seeds: np.ndarray | None) -> dict[str, Any]:
         columns = self._parse(records)
         for key, image in self._images.items():
             columns.update(image.columns(key, columns[key], seeds))
+            # torchvision's transforms would pass over NumPy arrays in silence.
+            columns[key] = as_tensors(columns[key])
         return columns
 
     def _parse(self, records: Records) -> dict[str, Any]:

@@ -55,7 +55,12 @@ def _bfloat16_bits(values: np.ndarray) -> np.ndarray:
     return rounded.astype(np.uint16).reshape(values.shape)
 
 
-def bfloat16_tensor(values: np.ndarray) -> Any:
+def as_tensors(values: Any, *, is_bfloat16: bool = False) -> Any:
+    """An array, or each in nested lists, as a tensor that shares its memory."""
     import torch
 
-    return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
+    if isinstance(values, list):
+        return [as_tensors(value, is_bfloat16=is_bfloat16) for value in values]
+    if is_bfloat16:
+        return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(values)

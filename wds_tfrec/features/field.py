@@ -58,9 +58,7 @@ class Field:
     def _hand_out(self, values: Any) -> Any:
         if self.feature.dtype != "bfloat16":
             return values
-        if isinstance(values, list):
-            return [self._hand_out(value) for value in values]
-        return dtypes.bfloat16_tensor(values)
+        return dtypes.as_tensors(values, is_bfloat16=True)
 
     def _describe_absence(self, payload: bytes) -> str:
         features, feature_lists = decode_example(payload)

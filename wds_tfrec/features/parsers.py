@@ -19,9 +19,14 @@ WHOLE_SAMPLES = "\ud800samples"
 class Parser:
     """Turns payloads into samples. A parser can be pickled, and shared by threads."""
 
-    random = False  # whether seeds matter
+    picture_seeds: frozenset[int] = frozenset()  # the `seed=` of each `Image` that draws
     heavy = False  # whether `sample` decodes images and runs no user code, so is worth a thread
     batchable = False  # whether there is `columns`
+
+    @property
+    def random(self) -> bool:
+        """Whether seeds matter."""
+        return bool(self.picture_seeds)
 
     def sample(self, payload: bytes, seed: int) -> dict[str, Any]:
         raise NotImplementedError

@@ -1,7 +1,7 @@
 """Encoded pictures to arrays: the `Image` declaration, and the decoders with our limits."""
 
 from .compiled import active_paths
-from .declaration import Image
+from .declaration import Image, seeds_drawn_by
 from .pillow import open_image, sniff
 from .pixels import read_layout, read_pixels, read_stored
 
@@ -12,5 +12,6 @@ __all__ = [
     "read_layout",
     "read_pixels",
     "read_stored",
+    "seeds_drawn_by",
     "sniff",
 ]

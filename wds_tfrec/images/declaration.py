@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from numbers import Integral, Real
@@ -19,11 +20,12 @@ from .resizing import FILTERS, cut_out
 _SCALE = (0.08, 1.0)
 _RATIO = (3 / 4, 4 / 3)
 _MAX_SIDE = 16384
+_SEED_STEP = 0xD1342543DE82EF95  # odd, so that no two seeds give the same draws
 
 
 @dataclass(frozen=True)
 class Image:
-    """An encoded picture, given as an array of channels x height x width.
+    """An encoded picture, given as a tensor of channels x height x width.
 
     Args:
         size: The side, or (height, width), of the result. None keeps the stored size.
@@ -44,8 +46,8 @@ class Image:
         filter: "bilinear" or "lanczos3", both antialiased.
         missing: For a picture that is absent or `b""`: "error", or "zeros", which also gives
             `name + "/present"`.
-
-    Pictures of one record that have the same stored size and options get the same box and flip.
+        seed: The pictures of a sample share their draws, wherever in the chain each is decoded,
+            so equal options give them the same box and flip. Another seed gives other draws.
     """
 
     size: int | tuple[int, int] | None = None
@@ -60,6 +62,7 @@ class Image:
     fill: int = 0
     filter: str = "bilinear"
     missing: str = "error"
+    seed: int = 0
 
     def __post_init__(self) -> None:
         if self.size is not None and not all(
@@ -77,6 +80,8 @@ class Image:
             raise ValueError(f"crop={self.crop!r} needs a size, as in Image(224, crop=...)")
         if self.flip not in (False, True):
             raise ValueError(f"flip must be True or False, not {self.flip!r}")
+        if not isinstance(self.seed, Integral):
+            raise ValueError(f"seed must be an integer, not {self.seed!r}")
         _check_range("scale", self.scale)
         _check_range("ratio", self.ratio)
         if not (isinstance(self.crop_fraction, Real) and 0.0 < float(self.crop_fraction) <= 1.0):
@@ -114,7 +119,7 @@ class Image:
         """
         if seeds is None:
             seeds = np.zeros(len(datas), np.uint64)
-        seeds = np.ascontiguousarray(seeds, np.uint64)
+        seeds = np.asarray(seeds, np.uint64) ^ np.uint64(int(self.seed) * _SEED_STEP % 2**64)
         cuts = np.zeros((len(datas), boxes.CUT_LENGTH), np.int64)
         try:
             if compiled.jpeg and self.size is not None and self.mode in ("RGB", "L"):
@@ -204,6 +209,10 @@ class Image:
             left, top, right, bottom = cut[boxes.WINDOW]
             pictures[row, :, top:bottom, left:right] = part
         return pictures
+
+
+def seeds_drawn_by(images: Iterable[Image]) -> frozenset[int]:
+    return frozenset(int(image.seed) for image in images if image.random)
 
 
 def _check_alike(picture: np.ndarray, first: np.ndarray, row: int) -> None:

@@ -21,7 +21,7 @@ def permutation(seed: int, size: int) -> np.ndarray:
     return np.random.RandomState(np.random.PCG64(seed)).permutation(size)
 
 
-def record_seeds(seed: int, shards: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+def record_seeds(seed: int | np.ndarray, shards: np.ndarray, numbers: np.ndarray) -> np.ndarray:
     return _mix(_mix(shards.astype(np.uint64) ^ np.uint64(seed)) ^ numbers.astype(np.uint64))
 
 

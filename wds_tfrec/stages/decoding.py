@@ -6,7 +6,7 @@ import copy
 import gzip
 import io
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -17,7 +17,9 @@ from webdataset import autodecode
 
 from ..errors import DataError, ParseError
 from ..features import paths
-from ..images import open_image, sniff
+from ..images import Image, open_image, seeds_drawn_by, sniff
+from .pictures import decode_pictures, encoded_pictures, has_many_keys, with_pictures
+from .seeded_keys import seeds_in_key, with_seeded_key
 from .tally import Handler
 
 Decoder = Callable[[str, bytes], Any]
@@ -32,7 +34,7 @@ _IMAGE_EXTENSIONS = {"jpg", "jpeg", "png", "webp", "ppm", "pgm", "pbm", "bmp", "
 
 
 def decode(
-    *specs: str | Decoder,
+    *specs: str | Decoder | Mapping[str, Image],
     pre: list[Decoder] | None = None,
     post: list[Decoder] | None = None,
     only: str | Iterable[str] | None = None,
@@ -40,19 +42,56 @@ def decode(
     handler: Handler = wds.reraise_exception,
 ) -> Any:
     """A stage for `wds.DataPipeline` that decodes as `TFRecordDataset.decode` does."""
-    decoder = SampleDecoder(specs, pre, post, only, partial)
+    images, others = split_specs(specs, pre, post, only)
+    decoder = SampleDecoder(others, pre, post, only, partial)
 
     def located(sample: dict[str, Any]) -> dict[str, Any]:
         try:
-            return decoder(sample)
+            return _with_images(sample, images) if images else decoder(sample)
         except ParseError as error:
             reason = f"sample {sample.get('__key__')!r}: {error}"
             raise DataError(reason, sample.get("__url__")) from error
 
     def stage(samples: Iterable[Any]) -> Iterator[Any]:
+        if seeds_drawn_by(images.values()):
+            samples = map(with_seeded_key, samples)
         return wds.map(located, handler=handler)(decoder.watched(samples, warnings.warn))
 
     return stage
+
+
+def split_specs(
+    specs: Sequence[str | Decoder | Mapping[str, Image]], *options: Any
+) -> tuple[dict[str, Image], list[str | Decoder]]:
+    """The dict of `Image` that `decode` was given, or else its other decoders."""
+    others = [spec for spec in specs if not isinstance(spec, Mapping)]
+    dicts = [dict(spec) for spec in specs if isinstance(spec, Mapping)]
+    if not dicts:
+        return {}, others
+    if len(specs) > 1 or any(options):
+        raise ValueError("A dict of Image needs a decode of its own, with no other decoder.")
+    (images,) = dicts
+    if not (images and all(isinstance(k, str) and isinstance(i, Image) for k, i in images.items())):
+        raise TypeError(f'decode takes a dict such as {{"image": wt.Image(224)}}; got {images!r}')
+    return images, []
+
+
+def _with_images(item: dict[str, Any], images: Mapping[str, Image]) -> dict[str, Any]:
+    _check_is_dict(item)
+    is_batch, seeds = has_many_keys(item), seeds_in_key(item)
+    for key, image in images.items():
+        datas = encoded_pictures(item, key)
+        if is_batch and datas.shape[:1] != seeds.shape:
+            raise ParseError(f"the batch has {len(seeds)} keys, and {key!r} has no row for each")
+        each = datas.size // max(len(seeds), 1)
+        columns = decode_pictures(image, key, datas, seeds.repeat(each), None)
+        item = with_pictures(item, key, columns, is_batch=is_batch)
+    return item
+
+
+def _check_is_dict(sample: Any) -> None:
+    if not isinstance(sample, dict):
+        raise TypeError(f"decode needs dict samples, not {type(sample).__name__}: put it earlier")
 
 
 class SampleDecoder:
@@ -75,10 +114,7 @@ class SampleDecoder:
         self._only = None if keys is None else list(dict.fromkeys(keys))
 
     def __call__(self, sample: dict[str, Any]) -> dict[str, Any]:
-        if not isinstance(sample, dict):
-            raise TypeError(
-                f"decode needs dict samples, not {type(sample).__name__}: put it earlier"
-            )
+        _check_is_dict(sample)
         decoded = dict(sample.items())
         if self._only is None:
             chosen: list[paths.Path] = [(key,) for key in sample]

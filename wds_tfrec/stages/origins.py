@@ -13,8 +13,9 @@ from ..reading.shards import TURN_SHIFT
 
 # For a sample, a list with these columns. For a batch, an array with a row for each real sample.
 # PASS is the pass over the data, and a packed row's SIZE is its number of real tokens.
+# DRAW seeds the record's pictures, so that they get one crop wherever each is decoded.
 Origin = Any
-SHARD, NUMBER, OFFSET, SIZE, ITEM, PASS, IS_REPEAT = range(WIDTH := 7)
+SHARD, NUMBER, OFFSET, SIZE, ITEM, PASS, IS_REPEAT, DRAW = range(WIDTH := 8)
 Item = tuple[Origin, Any]
 
 SOURCE = "__source__"  # the key under which an item of a mix has its source's name
@@ -23,13 +24,15 @@ NO_ITEM = -1  # the sample is a whole record
 NO_ROWS = np.empty((0, WIDTH), np.int64)
 
 
-def origins_of(places: np.ndarray, lap: Lap) -> np.ndarray:
-    """From `Records.places()`."""
+def origins_of(places: np.ndarray, lap: Lap, seed: int) -> np.ndarray:
+    """From `Records.places()`, and the lap's seed for pictures."""
     columns = np.empty((WIDTH, len(places)), np.int64)  # NumPy is slow on short rows
     columns[:ITEM] = places.T
     columns[ITEM], columns[IS_REPEAT] = NO_ITEM, lap.is_spare
     np.right_shift(columns[SHARD], TURN_SHIFT, out=columns[PASS])
     columns[SHARD] &= (1 << TURN_SHIFT) - 1
+    # One lap may hold a record in many passes, and each needs a seed of its own.
+    columns[DRAW] = (columns[PASS] - lap.number) << 32 ^ np.uint64(seed).view(np.int64)
     return columns.T
 
 
@@ -85,12 +88,20 @@ def digest(origin: Origin) -> int:
     return derive(identity(origin)) >> 32
 
 
-def seeds_of(seed: int, origins: np.ndarray) -> np.ndarray:
+def seeds_of(seed: int | np.ndarray, origins: np.ndarray) -> np.ndarray:
     """A seed for each row, which differs between records, their items and passes."""
     seeds = record_seeds(seed, origins[:, SHARD], origins[:, NUMBER])
     for column in (SIZE, ITEM, PASS):  # after `compose`, SIZE holds a serial number
         seeds = record_seeds(0, seeds, origins[:, column])
     return seeds
+
+
+def picture_seeds(origins: np.ndarray, *, by_record: bool = False) -> np.ndarray:
+    """A seed for each row, from its origin alone. Items have their own, unless `by_record`."""
+    seeds = record_seeds(origins[:, DRAW], origins[:, SHARD], origins[:, NUMBER])
+    if by_record:
+        return seeds
+    return np.where(origins[:, ITEM] == NO_ITEM, seeds, record_seeds(0, seeds, origins[:, ITEM]))
 
 
 def recovered(value: Any, serial: int, source: Origin) -> Origin:
@@ -99,7 +110,7 @@ def recovered(value: Any, serial: int, source: Origin) -> Origin:
     `source` is the origin of the input that it was made from, or of the latest one.
     """
     rows = as_rows(source)
-    marks = rows[-1, PASS:].tolist() if len(rows) else [0, 0]
+    marks = rows[-1, PASS:].tolist() if len(rows) else [0] * (WIDTH - PASS)
     key = value.get("__key__") if isinstance(value, dict) else None
     shard, _, number = key.partition(":") if isinstance(key, str) else ("", "", "")
     if shard.isdecimal() and number.isdecimal() and len(key or "") < 19:

@@ -1,27 +1,37 @@
-"""Nested lists of encoded pictures to arrays, on threads. A ParseError's row counts pictures."""
+"""Nested lists of encoded pictures to tensors, on threads. A ParseError's row counts pictures."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from ..backends.tensors import as_tensor
 from ..errors import ParseError
+from ..features.paths import own_holder, required, value_at
 from ..images import Image
 from .threads import Pool
 
 _PICTURES_A_TASK = 4  # a few milliseconds of work, whose pixels are still cached when copied
 
 
-def encoded_pictures(key: str, value: Any) -> np.ndarray:
+def has_many_keys(item: Mapping[str, Any]) -> bool:
+    """Where there is no origin, only this tells a batch from a sample."""
+    key = item.get("__key__")
+    return isinstance(key, Sequence) and not isinstance(key, str | bytes)
+
+
+def encoded_pictures(item: Mapping[str, Any], key: str) -> np.ndarray:
     """An object array of bytes, shaped like the lists."""
+    value = value_at(item, required(item, key))
     found = {type(value)}
     # Batching turns a tuple inside out, so one would mean something else on each side of it.
     if isinstance(value, bytes | list):
         try:
             datas = np.array(value, object)
-            found = set(map(type, datas.flat)) - {bytes}
+            found = {kind for kind in set(map(type, datas.flat)) if not issubclass(kind, bytes)}
         except ValueError:
             found = {np.ndarray}
         if not found:
@@ -34,8 +44,23 @@ def encoded_pictures(key: str, value: Any) -> np.ndarray:
     )
 
 
+def with_pictures(
+    item: Mapping[str, Any], key: str, columns: dict[str, Any], *, is_batch: bool
+) -> dict[str, Any]:
+    """A copy with the result of `decode_pictures`. A sample's boxes stay NumPy, as its numbers."""
+    if taken := sorted((columns.keys() - {key}) & item.keys()):
+        raise ValueError(f"decode would overwrite {taken}; rename that first.")
+    decoded, path = dict(item), required(item, key)
+    for name, column in columns.items():
+        if name == key:
+            own_holder(decoded, path)[path[-1]] = as_tensor(column)
+        else:
+            decoded[name] = as_tensor(column) if is_batch else column
+    return decoded
+
+
 def decode_pictures(
-    image: Image, key: str, datas: np.ndarray, seeds: np.ndarray, pool: Pool
+    image: Image, key: str, datas: np.ndarray, seeds: np.ndarray, pool: Pool | None
 ) -> dict[str, Any]:
     """As `Image.columns`, with the shape of `datas` in place of the first axis."""
     flat, columns = datas.ravel().tolist(), None

@@ -102,12 +102,13 @@ class Leaf:
         """Gives the true dtype to a value, or to arrays or lists of them."""
         if self.dtype == "str":
             return _as_text(values)
-        is_bits = self.dtype == "uint64" or (self.dtype == "bfloat16" and self.is_itemwise)
-        if not is_bits:
+        if self.dtype == "bfloat16" and self.is_itemwise:
+            return dtypes.as_tensors(values, is_bfloat16=True)
+        if self.dtype != "uint64":
             return values
         if isinstance(values, list):
             return [self.finish(value) for value in values]
-        return values.view("uint64") if self.dtype == "uint64" else dtypes.bfloat16_tensor(values)
+        return values.view("uint64")
 
     def read(self, columns: dict[str, Any], row: int) -> Any:
         """The value for one record. Sequences but the innermost are lists."""

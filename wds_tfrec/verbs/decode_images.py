@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import get_worker_info
 
-from ..backends.tensors import as_tensor
 from ..errors import DataError, ParseError
-from ..features.paths import own_holder, required, value_at
-from ..images import Image
+from ..images import Image, seeds_drawn_by
 from ..plan.position import Lap
 from ..plan.seeds import derive, record_seeds
+from ..stages.draws import EarlierDraws
 from ..stages.masks import MASK
-from ..stages.origins import OFFSET, UNKNOWN, Item, Origin, as_rows, located, seeds_of
-from ..stages.pictures import decode_pictures, encoded_pictures
+from ..stages.origins import (
+    DRAW,
+    OFFSET,
+    UNKNOWN,
+    Item,
+    Origin,
+    as_rows,
+    located,
+    picture_seeds,
+    seeds_of,
+)
+from ..stages.pictures import decode_pictures, encoded_pictures, has_many_keys, with_pictures
 from ..stages.tally import Handler, is_strict
 from .base import Count, Node, Opened, Traits, Verb
 from .each_item import goes_on_after
@@ -42,16 +51,22 @@ class DecodeImages(Verb):
     decodes_pictures = True
     handler: Handler
     images: Mapping[str, Image]
+    earlier: EarlierDraws
     looks_ahead: bool = False  # set by compiling: its inputs are our batches, and none is dropped
 
     def __post_init__(self) -> None:
-        is_named = all(isinstance(key, str) for key in self.images)
-        if not (
-            self.images and is_named and all(isinstance(i, Image) for i in self.images.values())
-        ):
-            raise TypeError(
-                f'decode takes a dict such as {{"image": wt.Image(224)}}; got {self.images!r}'
-            )
+        for key, image in self.images.items():
+            if image.random and image.seed in self.earlier.lost:
+                raise ValueError(
+                    f"{key!r} can't get the crop and flip of the pictures that are decoded "
+                    "earlier: a stage between them hides which sample is which. Decode them all "
+                    "on one side of it. If they need not match, give its Image another seed than "
+                    f"{image.seed}."
+                )
+
+    @property
+    def picture_seeds(self) -> frozenset[int]:
+        return seeds_drawn_by(self.images.values())
 
     @property
     def traits(self) -> Traits:
@@ -68,9 +83,9 @@ class DecodeImages(Verb):
 
     def open(self, node: Node, lap: Lap, skip: int) -> Opened:
         skipped, items = node.inputs.open(lap, skip)
-        return skipped, node.timed(self._outputs(node, lap, items))
+        return skipped, node.timed(self._outputs(node, items))
 
-    def _outputs(self, node: Node, lap: Lap, items: Iterator[Item]) -> Iterator[Item]:
+    def _outputs(self, node: Node, items: Iterator[Item]) -> Iterator[Item]:
         def decode(job: _Job) -> tuple[Origin, Any]:
             origin, value = job.item
             if not isinstance(value, Mapping):
@@ -79,7 +94,7 @@ class DecodeImages(Verb):
                 )
             try:
                 for key in self.images:
-                    value = self._decoded(key, value, origin, node, lap)
+                    value = self._decoded(key, value, origin, node)
             except (ParseError, DataError) as error:
                 return origin, error
             return origin, value
@@ -97,45 +112,33 @@ class DecodeImages(Verb):
                 return
 
     def _decoded(
-        self, key: str, value: Mapping[str, Any], origin: Origin, node: Node, lap: Lap
+        self, key: str, value: Mapping[str, Any], origin: Origin, node: Node
     ) -> dict[str, Any]:
-        is_batch, origins = _is_batch(origin, value), as_rows(origin)
-        seeds, is_by_row = _seeds(origins, node, lap), True
+        image, origins = self.images[key], as_rows(origin)
+        is_batch = isinstance(origin, np.ndarray) or has_many_keys(value)
+        follows_record = image.seed in self.earlier.for_records
+        seeds, is_by_row = _seeds(origins, node, follows_record), True
         try:
-            path = required(value, key)
-            datas = encoded_pictures(key, value_at(value, path))
+            datas = encoded_pictures(value, key)
         except ParseError as error:
             raise _at(error, origins[:1], node) from None
         if is_batch:
             seeds, is_by_row = _seeds_by_row(seeds, datas.shape, MASK in value)
         each = datas.size // max(len(seeds), 1)
         try:
-            columns = decode_pictures(
-                self.images[key], key, datas, seeds.repeat(each), node.consumer.pool
-            )
+            columns = decode_pictures(image, key, datas, seeds.repeat(each), node.consumer.pool)
         except ParseError as error:
             row = min(error.row // max(each, 1), len(origins) - 1)
             raise _at(error, origins[row:] if is_by_row else origins[:0], node) from None
-        if is_batch:
-            columns = {name: as_tensor(column) for name, column in columns.items()}
-        decoded = dict(value)
-        own_holder(decoded, path)[path[-1]] = columns.pop(key)
-        if taken := sorted(columns.keys() & decoded.keys()):
-            raise ValueError(f"decode would overwrite {taken}; rename that first.")
-        return decoded | columns
+        return with_pictures(value, key, columns, is_batch=is_batch)
 
 
-def _is_batch(origin: Origin, value: Mapping[str, Any]) -> bool:
-    key = value.get("__key__")  # after `compose`, nothing else tells
-    has_many_keys = isinstance(key, Sequence) and not isinstance(key, str | bytes)
-    return isinstance(origin, np.ndarray) or has_many_keys
-
-
-def _seeds(origins: np.ndarray, node: Node, lap: Lap) -> np.ndarray:
-    seeds = seeds_of(node.consumer.seed_for(lap, node.label), origins)
+def _seeds(origins: np.ndarray, node: Node, by_record: bool) -> np.ndarray:
+    seeds = picture_seeds(origins, by_record=by_record)
     is_unknown = origins[:, OFFSET] == UNKNOWN
     if is_unknown.any():  # then other consumers have the same origins for other samples
-        seeds[is_unknown] = seeds_of(node.consumer.own_seed(lap, node.label), origins[is_unknown])
+        own, rows = np.uint64(node.consumer.own_seed(Lap(), "pictures")), origins[is_unknown]
+        seeds[is_unknown] = seeds_of(rows[:, DRAW].astype(np.uint64) ^ own, rows)
     return seeds
 
 

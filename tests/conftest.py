@@ -7,6 +7,9 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 
+# Lightning asks torch_xla for the TPU's version, which would ask a metadata server.
+os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_ACCELERATOR_TYPE="v4-8")
+
 
 @pytest.fixture(autouse=True)
 def private_count_cache(tmp_path_factory, monkeypatch):

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 from conftest import ROOT
+from own_to import expected_on
 from processes import HELPERS, XLA, need, need_xla, python
 from shards import UNEVEN, flat, write_shards
 
@@ -127,6 +128,14 @@ def test_spmd_on_one_host_may_replicate(spmd):
     assert spmd["host, scalar"] == 7
 
 
+def test_sharded_values_keep_their_types(spmd):
+    assert spmd["host, types"] == {
+        "shardings": ["{devices=[8]0,", "{devices=[8,1]"],
+        "types": ["BatchEncoding", "torch.uint16", "XYWH"],
+        "halves": [20_000] * 8,
+    }
+
+
 def test_spmd_names_a_batch_that_does_not_fit(spmd):
     error, arrived = spmd["uneven"]
     assert "115 rows does not divide among this host's 8 devices" in error
@@ -162,7 +171,7 @@ def test_len_is_a_hosts_before_the_runtime_starts_too(spmd):
     assert spmd["lengths"] == [32] * 4
 
 
-def test_a_worker_that_cannot_know_its_host_warns(spmd):
+def test_a_worker_that_cannot_know_its_host_raises(spmd):
     assert "can't tell which host" in spmd["forked early"]
 
 
@@ -182,6 +191,24 @@ def test_a_failed_transfer_leaves_no_gap(one_core):
     error, arrived = one_core["failed_transfer"]
     assert error != "no error"
     assert arrived == list(range(9))
+
+
+def test_an_object_arrives_as_its_own_to_gives_it(one_core):
+    assert one_core["own_to"] == [expected_on("xla")] * 2
+
+
+@pytest.mark.parametrize("bits", [8, 16, 32, 64])
+def test_unsigned_types_arrive_unsigned(one_core, bits):
+    dtype, values, halves = one_core["unsigned"][f"uint{bits}"]
+    assert (dtype, values) == (f"torch.uint{bits}", [1, 2**bits - 1])
+    assert halves == pytest.approx([0.5, (2**bits - 1) / 2])
+
+
+def test_any_error_of_a_stock_loader_gets_past_mp_device_loader(one_core):
+    seen = one_core["errors_of_a_stock_loader"]
+    assert ["checksum" in error for error in seen["persistent"] + seen["spawned"]] == [True] * 3
+    assert ["equal size" in e or "resize" in e for e in seen["collation"]] == [True] * 2
+    assert seen["sound"] == ["no error"]
 
 
 def test_gather_puts_its_tensors_on_the_backends_device(one_core):

@@ -47,6 +47,12 @@ def test_eight_xla_cores_of_two_workers_are_clean(urls):
     assert printed.endswith("All examples unique.\n")
 
 
+def test_one_host_under_spmd_is_clean(urls):
+    need_xla()
+    report = json.loads(python(SCRIPT, *urls, "--spmd", "--id-feature", "id", "--json").stdout)
+    assert (report["unique"], report["missing"], report["steps_per_rank"]) == (1011, 0, [32])
+
+
 @pytest.mark.parametrize(
     "flag, copies, ranks, workers",
     [("--no-split-per-core", 8, 8, 1), ("--no-split-per-worker", 2, 1, 2)],

@@ -13,8 +13,8 @@ HELPERS = Path(__file__).parent
 XLA = {"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": "8", "XLA_THREAD_POOL_SIZE": "16"}
 
 
-def python(*arguments, status=0, **environment):
-    path = os.pathsep.join(map(str, [ROOT / "tests", HELPERS, HELPERS / "jobs", ROOT]))
+def python(*arguments, status=0, packages=(), **environment):
+    path = os.pathsep.join(map(str, [ROOT / "tests", HELPERS, HELPERS / "jobs", ROOT, *packages]))
     environment = {**os.environ, "PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo", **environment}
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
@@ -48,8 +48,8 @@ def need_xla():
     need("torch_xla")
 
 
-def eventually(condition):
-    deadline = time.monotonic() + 30
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)

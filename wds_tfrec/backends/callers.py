@@ -37,17 +37,6 @@ def mp_device_loader() -> Any:
     return next(callers_in("torch_xla.distributed.parallel_loader"), None)
 
 
-def past_mp_device_loader(error: Exception) -> Exception:
-    """Returns the error, and sees that an MpDeviceLoader raises it in the training loop.
-
-    It takes an error in its thread for the end of the epoch, but does raise what is in its queue.
-    """
-    errors = getattr(mp_device_loader(), "_exception_queue", None)
-    if errors is not None:
-        errors.put(error)
-    return error
-
-
 def refuse_state_behind(parallel_loader: Any) -> None:
     """Raises if this ParallelLoader may hold batches that the training loop has not received."""
     if parallel_loader is None:
@@ -75,4 +64,4 @@ def accelerate_splits() -> bool:
 
 
 def second_split_error() -> Exception:
-    return past_mp_device_loader(RuntimeError(_SECOND_SPLIT))
+    return RuntimeError(_SECOND_SPLIT)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from .ranks import xla_replica
-from .tensors import map_tensors
+from .tensors import has_own_to, map_tensors, sent_to
 from .versions import check_torch_xla
 
 Note = TypeVar("Note")
@@ -68,17 +68,22 @@ def to_torch_device(
 ) -> Generator[tuple[Any, Note], None, None]:
     overlaps = device is not None and device.type in _PINNING
     pin = pins(device, pin)
-    moves = pin or (device is not None and device.type != "cpu")
 
-    def move(tensor: torch.Tensor) -> torch.Tensor:
-        if pin and tensor.is_cpu:
-            tensor = tensor.pin_memory()
-        return tensor.to(device, non_blocking=overlaps)
+    def pinned(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.pin_memory() if tensor.is_cpu else tensor
+
+    def moved(part: Any) -> Any:
+        assert device is not None
+        if not isinstance(part, torch.Tensor):
+            return sent_to(part, device)
+        return part if part.device == device else part.to(device, non_blocking=overlaps)
 
     asked = perf_counter()
     for batch, note in batches:
-        if moves:
-            batch = map_tensors(batch, move)
+        if pin:
+            batch = map_tensors(batch, pinned)
+        if device is not None:
+            batch = map_tensors(batch, moved, has_own_to)
         waited(perf_counter() - asked)
         yield batch, note
         asked = perf_counter()

@@ -1,4 +1,4 @@
-"""Runs a function once on every XLA core or gloo rank of this host, and returns its result."""
+"""Runs a function once on every XLA core, SPMD host or gloo rank, and returns its result."""
 
 from __future__ import annotations
 
@@ -20,18 +20,23 @@ Work = Callable[[torch.device], Any]
 
 
 def on_xla_cores(work: Work, cores: int | None, say: Callable[[str], None]) -> Any:
-    check_torch_xla()
-    os.environ.setdefault("PJRT_DEVICE", "TPU" if _has_tpu() else "CPU")
+    cores = _choose_xla_devices(cores, say)
     import torch_xla
 
-    if torch_xla.runtime.device_type() == "CPU":
-        cores = cores or int(os.environ.get("CPU_NUM_DEVICES", "8"))
-        say(f"No TPU: using {cores} of XLA's CPU devices.")
-        # A collective holds one thread for each device, and waits for ever if there are fewer.
-        os.environ.update(CPU_NUM_DEVICES=str(cores), XLA_THREAD_POOL_SIZE=str(2 * cores + 2))
     with tempfile.TemporaryDirectory() as folder:
         torch_xla.launch(_xla_replica, (work, folder, cores), debug_single_process=cores == 1)
         return _result(folder)
+
+
+def on_spmd_host(work: Work, cores: int | None, say: Callable[[str], None]) -> Any:
+    """In this process, which drives all the devices of its host."""
+    cores = _choose_xla_devices(cores, say)
+    import torch_xla
+
+    torch_xla.runtime.use_spmd()
+    if cores not in (None, present := torch_xla.runtime.global_runtime_device_count()):
+        raise ValueError(f"SPMD runs on all {present} cores, not on {cores}.")
+    return work(torch_xla.device())
 
 
 def on_gloo_ranks(work: Work, ranks: int) -> Any:
@@ -54,6 +59,20 @@ def in_process_group(work: Work, **options: Any) -> Any:
         return work(torch.device("cpu"))
     finally:
         dist.destroy_process_group()
+
+
+def _choose_xla_devices(cores: int | None, say: Callable[[str], None]) -> int | None:
+    """A TPU's, or else so many CPU devices. Returns their number, if it is fixed."""
+    check_torch_xla()
+    os.environ.setdefault("PJRT_DEVICE", "TPU" if _has_tpu() else "CPU")
+    import torch_xla
+
+    if torch_xla.runtime.device_type() == "CPU":
+        cores = cores or int(os.environ.get("CPU_NUM_DEVICES", "8"))
+        say(f"No TPU: using {cores} of XLA's CPU devices.")
+        # A collective holds one thread for each device, and waits for ever if there are fewer.
+        os.environ.update(CPU_NUM_DEVICES=str(cores), XLA_THREAD_POOL_SIZE=str(2 * cores + 2))
+    return cores
 
 
 def _has_tpu() -> bool:

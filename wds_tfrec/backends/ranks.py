@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import sys
 import threading
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -13,7 +12,9 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
-from .callers import accelerate_splits, frames_in, past_mp_device_loader, second_split_error
+from .callers import accelerate_splits, frames_in, second_split_error
+from .jax_processes import jax_process
+from .parallel_loader import is_in_stock_loader, pass_errors_on
 
 _UNKNOWN = (
     "This process runs several XLA replicas, and this dataset can't tell which of them it feeds, "
@@ -25,6 +26,11 @@ _SPMD_NOT_STARTED = (
     "This worker was forked before the XLA runtime started, so it can't tell which host it is on. "
     "On a pod, every host would get the same samples. Put the model on the device first, or use "
     "wds_tfrec.Loader."
+)
+_WOULD_REPLICATE = (
+    "Under SPMD each host loads its own rows, but MpDeviceLoader takes any tensor that its spec "
+    "does not fit for the same on all hosts, so most records would never be trained on. Use "
+    'wds_tfrec.Loader(dataset, device="xla") in its place.'
 )
 _thread = threading.local()
 
@@ -48,18 +54,21 @@ class RankFinder:
             self.given = Rank(int(rank), int(world_size))
         self._builder = xla_replica()
         self._parent: Rank | RuntimeError | None = None
-        self._sent_by_accelerate = False
+        self._sent_by_accelerate = self._sent_to_replicate = False
 
     def find(self, loader_replica: Rank | None = None) -> Rank:
+        pass_errors_on()
         known = self.given or loader_replica or getattr(_thread, "rank", None) or self._builder
         found = known or _running() or (self._parent if get_worker_info() else None)
         if isinstance(found, RuntimeError):
-            raise past_mp_device_loader(found)
+            raise found
         if not found and _spmd_runtime():
-            warnings.warn(_SPMD_NOT_STARTED, stacklevel=2)
+            raise RuntimeError(_SPMD_NOT_STARTED)
         found = found or _from_environment()
         if found.ranks > 1 and (self._sent_by_accelerate or accelerate_splits()):
             raise second_split_error()
+        if found.ranks > 1 and (self._sent_to_replicate or _would_replicate()):
+            raise RuntimeError(_WOULD_REPLICATE)
         return found
 
     def refuse_second_split(self) -> None:
@@ -68,9 +77,15 @@ class RankFinder:
             self.find()
 
     def __getstate__(self) -> dict[str, Any]:
+        pass_errors_on()
         # A spawned worker has no runtime and no process group to ask.
         parent = None if self.given or self._builder else _running()
-        return {**vars(self), "_parent": parent, "_sent_by_accelerate": accelerate_splits()}
+        return {
+            **vars(self),
+            "_parent": parent,
+            "_sent_by_accelerate": accelerate_splits(),
+            "_sent_to_replicate": _would_replicate(),
+        }
 
 
 @contextmanager
@@ -106,6 +121,12 @@ def xla_replicas_here() -> int:
     return xla.runtime.addressable_device_count() if xla and _replicated(xla) else 1
 
 
+def is_spmd_pod() -> bool:
+    """Whether an XLA tensor is one for several hosts, of which each has loaded a part."""
+    runtime = _spmd_runtime()
+    return bool(runtime and _started_xla() and runtime.process_count() > 1)
+
+
 def process_group() -> Rank | None:
     if dist.is_available() and dist.is_initialized():
         return Rank(dist.get_rank(), dist.get_world_size())
@@ -118,8 +139,16 @@ def _running() -> Rank | RuntimeError | None:
         return Rank(runtime.process_index(), runtime.process_count())
     xla = _started_xla()
     if (replica := xla_replica()) or xla is None or not _replicated(xla):
-        return replica or process_group()
+        return replica or process_group() or _jax_rank()
     return RuntimeError(_UNKNOWN)
+
+
+def _jax_rank() -> Rank | None:
+    return Rank(*found) if (found := jax_process()) else None
+
+
+def _would_replicate() -> bool:
+    return is_spmd_pod() and is_in_stock_loader()
 
 
 def _spmd_runtime() -> Any:

@@ -7,11 +7,14 @@ loaded its own rows that is false, and most rows would never be trained on.
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 import torch_xla.distributed.spmd as xs
 from torch_xla import runtime
+
+from .tensors import has_own_to
 
 _WHOLE_BATCH = "Or let every host load the whole batch, with rank=0, world_size=1 on the dataset."
 
@@ -30,11 +33,26 @@ class InputSharding:
                 f"the rows are then spread over all devices, which suits any mesh. {_WHOLE_BATCH}"
             )
 
-    def spec_for(self, key: Any, tensor: torch.Tensor) -> Any:
-        """The spec to send this tensor with, or None to replicate it."""
+    def moves_itself(self, value: Any) -> bool:
+        """A mapping such as a BatchEncoding is opened to be sharded, which its `.to` can't do."""
+        shards = self._hosts_differ or self._given is not None
+        return has_own_to(value) and not (shards and isinstance(value, Mapping))
+
+    def spec_for(self, key: Any, part: Any) -> Any:
+        """The spec to send this part of a batch with, or None to replicate it."""
+        if isinstance(part, torch.Tensor):
+            return self._spec_for_tensor(key, part)
+        if self._hosts_differ:
+            raise ValueError(
+                f"The batch's {key!r} is a {type(part).__name__}, whose own .to can't shard it by "
+                f"rows, and the hosts' values differ. Give its tensors in a dict. {_WHOLE_BATCH}"
+            )
+        return None
+
+    def _spec_for_tensor(self, key: Any, tensor: torch.Tensor) -> Any:
         if self._hosts_differ:
             _check_rows(key, tensor)
-            return _by_rows(tensor.ndim)
+            return by_rows(tensor.ndim)
         if isinstance(self._given, dict) and key not in self._given:
             raise KeyError(f"input_sharding has no spec for {key!r}.")
         spec = self._given[key] if isinstance(self._given, dict) else self._given
@@ -43,11 +61,11 @@ class InputSharding:
         if spec.can_apply(tensor) and tensor.ndim:
             _check_rows(key, tensor)
         # This host has the whole batch, so it is true to call the rest replicated.
-        return _by_rows(tensor.ndim) if _rows_divide(tensor) else None
+        return by_rows(tensor.ndim) if _rows_divide(tensor) else None
 
 
 @functools.cache
-def _by_rows(dimensions: int) -> Any:
+def by_rows(dimensions: int) -> Any:
     """All devices on the batch axis, which is the only layout that minibatch=True can load.
 
     They are in their own order, not that of the user's mesh. torch_xla gives the n-th part to the

@@ -19,7 +19,7 @@ import torch_xla.core.xla_model as xm
 from torch_xla.distributed.parallel_loader import ParallelLoader
 
 from .sharding import InputSharding
-from .tensors import join, split, top_level_keys
+from .tensors import join, sent_to, split, top_level_keys, with_class_of
 
 Note = TypeVar("Note")
 
@@ -31,9 +31,16 @@ class _Shipment:
     number: int
     skeleton: Any = None
     note: Any = None
-    tensors: list[torch.Tensor] = field(default_factory=list)
-    specs: list[Any] = field(default_factory=list)  # one for each tensor
+    parts: list[Any] = field(default_factory=list)
+    specs: list[Any] = field(default_factory=list)  # one for each part
+    originals: dict[int, torch.Tensor] = field(default_factory=dict)  # of those that lost a type
     error: BaseException | None = None
+
+    def batch(self) -> Any:
+        """The transfer takes only plain tensors, and labels the bits of unsigned ones as signed."""
+        for place, original in self.originals.items():
+            self.parts[place] = with_class_of(original, self.parts[place].to(original.dtype))
+        return join(self.skeleton, self.parts)
 
 
 def to_xla_device(
@@ -53,7 +60,7 @@ def to_xla_device(
         for shipment in carrier.per_device_loader(device):
             if shipment.error:
                 raise shipment.error
-            yield join(shipment.skeleton, shipment.tensors), shipment.note
+            yield shipment.batch(), shipment.note
     finally:
         carrier.close()
         atexit.unregister(carrier.stop_at_exit)
@@ -63,13 +70,10 @@ def _shipments(batches: Iterator[tuple[Any, Any]], sharding: InputSharding) -> I
     number = 0
     try:
         for batch, note in batches:
-            skeleton, tensors = split(batch)
+            skeleton, parts = split(batch, sharding.moves_itself)
             keys = top_level_keys(skeleton)
-            tensors = [tensor.as_subclass(torch.Tensor) for tensor in tensors]
-            specs = [
-                sharding.spec_for(keys.get(i, f"tensor {i}"), t) for i, t in enumerate(tensors)
-            ]
-            yield _Shipment(number, skeleton, note, tensors, specs)
+            specs = [sharding.spec_for(keys.get(i, f"part {i}"), p) for i, p in enumerate(parts)]
+            yield _Shipment(number, skeleton, note, parts, specs)
             number += 1
     except GeneratorExit:
         raise
@@ -98,16 +102,22 @@ class _Carrier(ParallelLoader):
     def send_cpu_data_to_device(self, shipments: list[_Shipment], device: torch.device) -> Any:
         """Runs in the transfer threads. Tensors with the same spec go in one transfer."""
         groups = defaultdict(list)
-        for shipment in shipments:
-            for place, spec in enumerate(shipment.specs):
-                groups[id(spec)].append((shipment, place))
         try:
+            for shipment in shipments:
+                for place, spec in enumerate(shipment.specs):
+                    if spec is None and type(shipment.parts[place]) is not torch.Tensor:
+                        shipment.parts[place] = sent_to(shipment.parts[place], device)
+                    else:
+                        groups[id(spec)].append((shipment, place))
             for group in groups.values():
                 first, place = group[0]
-                tensors = [shipment.tensors[place] for shipment, place in group]
+                tensors = [each.parts[place].as_subclass(torch.Tensor) for each, place in group]
                 moved = xm.send_cpu_data_to_device(tensors, device, first.specs[place])
                 for (shipment, place), tensor in zip(group, moved, strict=True):
-                    shipment.tensors[place] = tensor
+                    original = shipment.parts[place]
+                    if (type(tensor), tensor.dtype) != (type(original), original.dtype):
+                        shipment.originals[place] = original
+                    shipment.parts[place] = tensor
         except Exception as error:
             shipments[0].error = error
         return shipments

@@ -21,9 +21,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_data_arguments(parser, required=False)
     add = parser.add_argument
     add("--backend", choices=["xla", "torch"], help="default: xla, if torch_xla is installed")
+    add("--spmd", action="store_true", help="one process drives all XLA cores of each host")
     add("--num-cores", type=int, metavar="N", help="default: all TPU cores, or else 8")
     add("--num-workers", type=int, default=2, metavar="N", help="for each core (default: 2)")
-    add("--batch-size", type=int, default=32, metavar="N", help="default: 32")
+    add("--batch-size", type=int, default=32, metavar="N", help="for each rank (default: 32)")
     add("--num-iters", type=int, metavar="N", help="stop after N steps, and not after an epoch")
     identity = parser.add_mutually_exclusive_group().add_argument
     identity("--id-feature", metavar="NAME", help="know a sample by this feature, not by position")
@@ -60,6 +61,8 @@ def _launch(arguments: Namespace) -> tuple[Any, bool]:
     from ..check.job import check_on_rank
 
     work = partial(check_on_rank, arguments)
+    if arguments.spmd:
+        return launching.on_spmd_host(work, arguments.num_cores, _say), True
     if launching.is_under_torchrun() and arguments.backend != "xla":
         return launching.in_process_group(work), os.environ["RANK"] == "0"
     if arguments.backend != "torch" and find_spec("torch_xla"):
@@ -101,6 +104,8 @@ def _validate(arguments: Namespace) -> None:
         raise ValueError(f"--pipeline takes MODULE:FUNCTION, not {arguments.pipeline!r}.")
     if arguments.pipeline and (breaks_split or arguments.by_content):
         raise ValueError("--by-content and the --no-split flags don't apply to a --pipeline.")
+    if arguments.spmd and arguments.backend == "torch":
+        raise ValueError("--spmd runs on XLA, so leave --backend torch out.")
     if arguments.no_split_per_core and arguments.num_cores == 1:
         raise ValueError("--no-split-per-core shows nothing on one core.")
     if arguments.no_split_per_worker and arguments.num_workers < 2:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import pickle
 import traceback
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from typing import Any
 import cloudpickle
 import torch
 
-from ..backends.tensors import join, split
+from ..backends.tensors import map_tensors
 from ..features import recycling
 from ..plan.steps import ceil_div
 
@@ -57,9 +58,8 @@ class Packer:
     def pack(self, parcel: Parcel) -> tuple[Any, ...]:
         batch, note = parcel
         try:
-            skeleton, tensors = split(batch)
             # Pickled here: the queue's thread would only print an error, and the loop would hang.
-            pickled = pickle.dumps(skeleton)
+            pickled, tensors = _TensorsApart.dumps(batch)
         except Exception as error:
             pickled, tensors, note = pickle.dumps(None), [], Note(note.worker, error=error)
         slots, (piped_size, shared_size) = _lay_out(tensors)
@@ -105,7 +105,43 @@ class Unpacker:
         if failure:
             note.error = cloudpickle.loads(failure[0])
             note.error.__cause__ = WorkerTraceback(f"in worker {note.worker}:\n{failure[1]}")
-        return join(pickle.loads(pickled), _views(piped, shared, slots)), note
+        return _TensorsBack(pickled, _views(piped, shared, slots)).load(), note
+
+
+class _TensorsApart(pickle.Pickler):
+    """Leaves out the tensors of any object, which is then rebuilt by its own rules."""
+
+    _tensors: list[torch.Tensor]
+
+    @classmethod
+    def dumps(cls, batch: Any) -> tuple[bytes, list[torch.Tensor]]:
+        pickler = cls(file := io.BytesIO())
+        pickler._tensors = []
+        # A tensor that stands under two keys becomes two, so that each may be changed in place.
+        pickler.dump(map_tensors(batch, lambda tensor: tensor.detach()))
+        return file.getvalue(), pickler._tensors
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return NotImplemented
+        self._tensors.append(value)
+        return _tensor_at, (len(self._tensors) - 1,)
+
+
+class _TensorsBack(pickle.Unpickler):
+    def __init__(self, pickled: bytes, tensors: list[torch.Tensor]) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._tensors = tensors
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == (__name__, _tensor_at.__name__):
+            return self._tensors.__getitem__
+        return super().find_class(module, name)
+
+
+def _tensor_at(place: int) -> torch.Tensor:
+    """A name for pickles, in whose place `_TensorsBack` puts the batch's tensors."""
+    raise pickle.UnpicklingError(f"Tensor {place} of this batch travels apart.")
 
 
 def _lay_out(tensors: list[torch.Tensor]) -> tuple[list[Any], list[int]]:

@@ -5,7 +5,6 @@ There is one host. For a pod, the runtime is made to say that this is the second
 
 import json
 import sys
-import warnings
 from functools import partial
 from unittest import mock
 
@@ -16,6 +15,8 @@ import torch_xla.distributed.spmd as xs
 from outcomes import error_of
 from shards import flat
 from torch.utils.data import DataLoader
+from torchvision import tv_tensors
+from transformers import BatchEncoding
 
 import wds_tfrec as wt
 
@@ -56,11 +57,17 @@ def step_with_a_model_axis():
 
 
 def first_of_a_forked_worker():
-    def warnings_raise(_):
-        warnings.filterwarnings("error", module="wds_tfrec")
+    return next(iter(DataLoader(dataset, num_workers=1)))
 
-    loader = DataLoader(dataset, num_workers=1, worker_init_fn=warnings_raise)
-    return next(iter(loader))
+
+def sharded_with_their_types():
+    boxes = tv_tensors.BoundingBoxes(torch.ones(8, 4), format="XYWH", canvas_size=(9, 9))
+    (batch,) = load(rows, [BatchEncoding({"depth": np.full(8, 40_000, np.uint16), "boxes": boxes})])
+    return {
+        "shardings": [torch_xla._XLAC._get_xla_sharding_spec(t)[:14] for t in batch.values()],
+        "types": [type(batch).__name__, str(batch["depth"].dtype), batch["boxes"].format.name],
+        "halves": (batch["depth"] / 2).cpu().tolist(),
+    }
 
 
 torch_xla.runtime.use_spmd()
@@ -87,6 +94,7 @@ sound = {
 }
 result["host"] = {name: describe(sharding) for name, sharding in sound.items()}
 result["host, not minibatch"] = describe(xs.ShardingSpec(grid, ("data", None)))
+result["host, types"] = sharded_with_their_types()
 result["host, scalar"] = load(rows, [{"step": torch.tensor(7)}])[0]["step"].item()
 result["host, missing key"] = error_of(partial(load, {"id": rows}))
 arrived = []

@@ -8,6 +8,7 @@ from itertools import count
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
@@ -15,12 +16,15 @@ from lightning.pytorch.accelerators import XLAAccelerator
 from lightning.pytorch.strategies import XLAStrategy
 from lightning_runs import fit
 from outcomes import error_of, with_our_warnings
+from own_to import Objects, described
 from process_groups import simulated_ranks
 from shards import ID
+from torch.utils.data import DataLoader
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
 import wds_tfrec as wt
 
+UNSIGNED = "uint8", "uint16", "uint32", "uint64"
 folder = Path(sys.argv[1])
 records = wt.TFRecordDataset(f"{folder}/uneven/*", features={**ID, "name": wt.Feature("str")})
 damaged = wt.TFRecordDataset(f"{folder}/damaged").map(lambda sample: {"id": 0}).batched(1)
@@ -61,6 +65,32 @@ def wrapped_by_hand():
     result["epoch after"] = other.epoch
     failing = MpDeviceLoader(wt.Loader(damaged), torch_xla.device())
     return {**result, "damaged": error_of(lambda: list(failing))}
+
+
+def own_to():
+    loaders = [wt.Loader(Objects(), device="xla", num_workers=workers) for workers in (0, 1)]
+    return [described(batch) for loader in loaders for batch in loader]
+
+
+def unsigned():
+    batch = {name: np.array([1, np.iinfo(name).max], name) for name in UNSIGNED}
+    (batch,) = wt.Loader([batch], device="xla")
+    return {k: [str(v.dtype), v.cpu().tolist(), (v / 2).cpu().tolist()] for k, v in batch.items()}
+
+
+def errors_of_a_stock_loader():
+    def epochs(dataset, count=1, **options):
+        loader = MpDeviceLoader(DataLoader(dataset, **options), torch_xla.device())
+        return [error_of(partial(list, loader)) for _ in range(count)]
+
+    uneven = records.map(lambda sample: np.ones(1 + (sample["id"] == 9)))
+    batches = {"batch_size": None, "num_workers": 1}
+    return {
+        "persistent": epochs(damaged, 2, persistent_workers=True, **batches),
+        "spawned": epochs(damaged, multiprocessing_context="spawn", **batches),
+        "collation": epochs(uneven, batch_size=4) + epochs(uneven, batch_size=4, num_workers=1),
+        "sound": epochs(records.to_tuple("id").batched(500), **batches),
+    }
 
 
 class CpuDevice(XLAAccelerator):
@@ -104,5 +134,7 @@ def backend_for_one_device():
 
 
 if __name__ == "__main__":
-    jobs = (backend_for_one_device, transfer_threads, failed_transfer, wrapped_by_hand, lightning)
+    # First, since it shows that no earlier use of a dataset is needed.
+    jobs = [errors_of_a_stock_loader, backend_for_one_device, transfer_threads, failed_transfer]
+    jobs += [wrapped_by_hand, lightning, own_to, unsigned]
     print(json.dumps({job.__name__: job() for job in jobs}))

@@ -51,7 +51,8 @@ def _standard_loader(arguments: Namespace, device: torch.device) -> tuple[Any, I
         **options,
     )
     # Without counts, steps can't be equal. That is reported, and hangs nothing here.
-    dataset._recipe = replace(dataset._recipe, equal_steps=dataset._recipe.can_count)
+    if not arguments.spmd:  # where reading a batch back takes all hosts
+        dataset._recipe = replace(dataset._recipe, equal_steps=dataset._recipe.can_count)
     dataset = dataset.shuffle(64).map(
         partial(_identify, arguments.id_feature, arguments.by_content)
     )

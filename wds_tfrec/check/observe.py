@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
+from ..backends.collectives import as_loaded
 from ..dataset import TFRecordDataset
 from ..dataset.schedule import Schedule
 from ..loader import Loader
@@ -66,7 +67,7 @@ class Observation:
 
         with closing(self._arrivals(loader)) as arrivals:
             for batch, origin, worker in islice(arrivals, num_iters):
-                self._note(batch, origin, worker)
+                self._note(as_loaded(batch), origin, worker)
                 self.steps += 1
             self.is_whole_epoch = next(arrivals, None) is None
         self.sightings = np.frombuffer(self._rows, np.int64).reshape(-1, WIDTH)

@@ -14,7 +14,6 @@ import cloudpickle
 import webdataset as wds
 from torch.utils.data import get_worker_info
 
-from ..backends.callers import past_mp_device_loader
 from ..backends.ranks import Rank, RankFinder
 from ..features import Padding, make_parser
 from ..format import MAX_RECORD_SIZE
@@ -337,13 +336,9 @@ class TFRecordDataset(WebDatasetNames):
         program = compile_recipe(self._recipe)
         is_watched = bool(program.window or program.shuffles_shards or self._recipe.weights)
         with self._epochs.passing(is_watched and not (layout.rank or layout.worker)) as one_pass:
-            try:
-                for _, item in self._run(layout, Position(one_pass.epoch)):
-                    one_pass.count_item()
-                    yield item
-            except Exception as error:
-                past_mp_device_loader(error)
-                raise
+            for _, item in self._run(layout, Position(one_pass.epoch)):
+                one_pass.count_item()
+                yield item
 
     def __len__(self) -> int:
         """The items that this rank gets in an epoch."""

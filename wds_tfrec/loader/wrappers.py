@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..backends import callers
+from ..backends.parallel_loader import pass_errors_on
 from ..plan.position import Position
 from . import lightning
 from .parcels import Parcel
@@ -90,13 +91,11 @@ class Wrappers:
         self, begin: Callable[[], Iterator[Parcel]], queues: Any
     ) -> Iterator[Any]:
         # A generator, since an error in `iter()` itself makes MpDeviceLoader hang.
-        try:
-            parcels = begin()
-            self._queues = queues
-            for batch, _ in parcels:
-                yield batch
-        except Exception as error:
-            callers.past_mp_device_loader(error)
+        pass_errors_on()
+        parcels = begin()
+        self._queues = queues
+        for batch, _ in parcels:
+            yield batch
 
     def _is_within_epoch(self) -> bool:
         position = self._trained_up_to or self._progress.position

@@ -4,6 +4,8 @@
 def packed_rows(documents, lengths, split=False, overflow="error", value=None, chunk_rows=512):
     if overflow == "truncate" and not split:
         documents = [{key: each[key][:n] for key, n in lengths.items()} for each in documents]
+    if overflow == "drop" and not split:
+        documents = [d for d in documents if all(len(d[key]) <= n for key, n in lengths.items())]
     chunks = [[]]
     totals = dict.fromkeys(lengths, 0)
     for document in documents:

@@ -81,6 +81,7 @@ CASES = {
     "whole": (documents_of(1300, x=16), {"x": 16}, {}),
     "truncated": (documents_of(900, x=24), {"x": 16}, {"overflow": "truncate"}),
     "mostly cut off": (documents_of(40, x=200), {"x": 16}, {"overflow": "truncate"}),
+    "dropped": (documents_of(1300, x=24, y=5), {"x": 16, "y": 4}, {"overflow": "drop"}),
     "split": (documents_of(1300, x=40), {"x": 16}, {"split": True}),
     "rows of one": (documents_of(500, x=3), {"x": 1}, {"split": True}),
     "labels": (
@@ -210,7 +211,14 @@ def test_a_state_knows_what_decides_the_rows():
     assert described({"a": 4, "b": 2}) == described({"b": 2, "a": np.int32(4)}, value=1)
     others = [described({"a": 5}), described({"b": 4}), described({"a": 4}, split=True)]
     others += [described({"a": 4}, overflow="truncate"), described({"a": 4})]
-    assert len(set(others)) == 5
+    assert len({*others, described({"a": 4}, overflow="drop")}) == 6
+    # Stored states and files of counts hold these words.
+    assert others[2:] == [
+        "pack({'a': 4}, split=True)",
+        "pack({'a': 4}, overflow='truncate')",
+        "pack({'a': 4})",
+    ]
+    assert described({"a": 4}, split=True, overflow="truncate") == others[2]
 
 
 @pytest.mark.parametrize("kind", [list, tuple, np.array, torch.tensor])
@@ -250,7 +258,7 @@ def test_empty_documents_are_counted_and_take_no_segment(source):
     loader = wt.Loader(source(documents).pack({"a": 2, "b": 2}))
     (row,) = listed(loader)
     assert (row["a/segments"], row["b/segments"]) == ([2, 0], [1, 2])
-    assert loader.stats()["filtered"] == 2
+    assert loader.stats()["empty_documents"] == 2
     assert not listed(source(documents[:1]).pack({"a": 2}, split=True))
 
 
@@ -286,12 +294,13 @@ def test_a_bad_feature_that_is_not_packed_still_loses_its_record(source):
     [
         ({"y": [1]}, r"there is no 'x'; the sample has \['y'"),
         ({"x": "some text"}, "Tokenise text"),
-        ({"x": [b"a"]}, "sequences of numbers"),
+        ({"x": ["a", 1]}, "sequences of numbers"),
+        ({"x": ["a"]}, "is str, but was int64"),
         ({"x": 3}, "sequences of numbers"),
         ({"x": [2**70]}, "sequences of numbers"),
         ({"x": np.zeros((2, 0))}, "sequences of numbers"),
         ({"x": [[1], [1, 2]]}, "can't make one NumPy array"),
-        ({"x": torch.ones(2, dtype=torch.bfloat16)}, "can't make one NumPy array"),
+        ({"x": torch.ones(2, dtype=torch.bfloat16)}, "is bfloat16, but was int64"),
         ({"x": [[1, 2]]}, "batch axis"),
         ({"x": [0.5]}, "is float64, but was int64"),
         (([1],), "needs dict samples"),
@@ -324,8 +333,9 @@ def test_batches_are_refused(stored):
         ({"x": 4, "x/positions": 4}, {}, "would overwrite 'x/positions'"),
         ({"x": 4, "y": 2}, {"split": True}, "need one length"),
         ({"x": 4}, {"split": "no"}, "True or False"),
-        ({"x": 4}, {"overflow": "drop"}, "overflow must be"),
-        ({"x": 4}, {"value": "0"}, "must be a number"),
+        ({"x": 4}, {"overflow": "skip"}, "overflow must be"),
+        ({"x": 4}, {"value": None}, "must be a number"),
+        ({"x": 4}, {"value": "0"}, "does not fit 'x', which is int32"),
         ({"x": 4}, {"value": {"y": 1}}, "value names 'y'"),
         ({"x": 4}, {"value": 0.5}, "does not fit 'x', which is int32"),
         ({"x": 4}, {"value": 2**40}, "does not fit 'x', which is int32"),

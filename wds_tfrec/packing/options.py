@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import numbers
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 
 from ..errors import ParseError
 from ..features import dtypes
+from .dtypes import name_of
 
 SEGMENTS, POSITIONS = "/segments", "/positions"
 
@@ -25,8 +27,8 @@ class Packing:
         _check_lengths(lengths)
         if not isinstance(split, (bool, np.bool_)):
             raise TypeError(f"split must be True or False; got {split!r}")
-        if overflow not in ("error", "truncate"):
-            raise ValueError(f'overflow must be "error" or "truncate"; got {overflow!r}')
+        if overflow not in ("error", "truncate", "drop"):
+            raise ValueError(f'overflow must be "error", "truncate" or "drop"; got {overflow!r}')
         if split and len(set(lengths.values())) > 1:
             raise ValueError(
                 f"split=True cuts all keys at the same places, so they need one length; got "
@@ -35,25 +37,31 @@ class Packing:
         self.lengths = {key: int(length) for key, length in lengths.items()}
         self.capacities = np.array(list(self.lengths.values()), np.int64)
         self.split = bool(split)
-        self.truncates = overflow == "truncate" and not split
+        self.overflow = "error" if split else overflow  # a document that is split always fits
         self._values = _padding_values(value, list(lengths))
         rows = np.clip(_CHUNK_TOKENS // self.capacities.max(), LEAST_ROWS, _MOST_ROWS)
         self.chunk_tokens = rows * self.capacities  # a chunk ends once a key has so many
 
     def __repr__(self) -> str:
         """Without the padding, which decides nothing, and whatever the order of the keys."""
-        mode = ", split=True" if self.split else ", overflow='truncate'" if self.truncates else ""
+        mode = "" if self.overflow == "error" else f", overflow={self.overflow!r}"
+        mode += ", split=True" if self.split else ""
         return f"pack({dict(sorted(self.lengths.items()))}{mode})"
 
-    def padding(self, key: str, dtype: np.dtype) -> np.ndarray:
-        value = self._values[key]
-        try:
-            return dtypes.cast(np.array(value), dtype.name)
-        except (ParseError, OverflowError, TypeError):
-            raise ValueError(
-                f"pack's value {value!r} does not fit {key!r}, which is {dtype}. Use a wider "
-                'dtype, or give each key its own value, as in value={"labels": -100}.'
-            ) from None
+    def padding(self, key: str, values: np.ndarray) -> np.ndarray:
+        """The value that fills rows of these values. For text, 0 stands for the empty word."""
+        value, dtype = self._values[key], name_of(values)
+        if dtype in dtypes.TEXT:
+            kind = bytes if dtype == "bytes" else str
+            if isinstance(value, kind) or value == 0:
+                return np.array(value or kind(), object)
+        elif not isinstance(value, (str, bytes)):
+            with contextlib.suppress(ParseError, OverflowError, TypeError):
+                return dtypes.cast(np.array(value), dtype).view(values.dtype)
+        raise ValueError(
+            f"pack's value {value!r} does not fit {key!r}, which is {dtype}. Use a wider dtype, or "
+            'give each key its own value, as in value={"labels": -100}.'
+        )
 
     def are_unfit(self, lengths: np.ndarray) -> np.ndarray:
         if self.split:
@@ -71,7 +79,7 @@ class Packing:
         key = next(key for key in found if found[key] > self.lengths[key])
         return (
             f"{key!r} has length {found[key]}, but pack's rows hold {self.lengths[key]}; "
-            'raise that length, or pass overflow="truncate" or split=True'
+            'raise that length, or pass split=True, overflow="truncate" or overflow="drop"'
         )
 
 
@@ -96,6 +104,8 @@ def _padding_values(value: Any, keys: list[str]) -> dict[str, Any]:
     for key, each in values.items():
         if key not in keys:
             raise ValueError(f"pack's value names {key!r}, but the packed keys are {keys}")
-        if not isinstance(each, (numbers.Real, np.bool_)):
-            raise TypeError(f"pack's value must be a number, or a dict of them; got {each!r}")
+        if not isinstance(each, (numbers.Real, np.bool_, str, bytes)):
+            raise TypeError(
+                f"pack's value must be a number or a word, or a dict of them; got {each!r}"
+            )
     return {key: values.get(key, 0) for key in keys}

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from ..features.ragged import Ragged
 from ..features.recycling import empty
 from ..format import NATIVE
+from . import fallback
+from .dtypes import handed_out
 from .options import POSITIONS, SEGMENTS, Packing
 
 if TYPE_CHECKING:
     from . import _loops as loops
 else:
-    from . import fallback as loops
+    loops = fallback
 
     if NATIVE:
         with contextlib.suppress(ImportError):
@@ -47,25 +49,26 @@ class Chunk:
         for place, (key, column) in enumerate(documents.items()):
             starts = column.starts[pieces.documents] + pieces.offsets
             shape = (packing.lengths[key], *column.values.shape[1:])
-            padding = np.full(shape, packing.padding(key, column.values.dtype))
+            padding = np.full(shape, packing.padding(key, column.values))
             lengths = pieces.lengths[:, place].copy()
             self.pieces[key] = column.values, starts, lengths, pieces.bounds, padding
             self.form[key] = shape, padding.dtype
             self.row_bytes += padding.nbytes + shape[0] * (_SEGMENT.itemsize + _POSITION.itemsize)
 
 
-def written(chunks: list[Chunk], numbers: np.ndarray) -> dict[str, np.ndarray]:
+def written(chunks: list[Chunk], numbers: np.ndarray) -> dict[str, Any]:
     """The columns of some rows, from each row's chunk and its number in that."""
     places = {chunk: place for place, chunk in enumerate(dict.fromkeys(chunks))}
     owners = np.fromiter(map(places.__getitem__, chunks), np.int64, len(chunks))
-    columns = dict[str, np.ndarray]()
+    columns = dict[str, Any]()
     for key, (shape, dtype) in chunks[0].form.items():
         slots = len(chunks), shape[0]
         rows = empty((len(chunks), *shape), dtype)
         segments, positions = empty(slots, _SEGMENT), empty(slots, _POSITION)
         pieces = tuple(chunk.pieces[key] for chunk in places)
-        loops.fill_rows(pieces, owners, np.ascontiguousarray(numbers), rows, segments, positions)
-        columns |= {key: rows, key + SEGMENTS: segments, key + POSITIONS: positions}
+        fill_rows = fallback.fill_rows if dtype.hasobject else loops.fill_rows  # C copies bytes
+        fill_rows(pieces, owners, np.ascontiguousarray(numbers), rows, segments, positions)
+        columns |= {key: handed_out(rows), key + SEGMENTS: segments, key + POSITIONS: positions}
     return columns
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import ParseError
+from .dtypes import held, is_packable, name_of
 
 
 class DocumentReader:
@@ -53,14 +54,14 @@ def _as_array(key: str, value: Any) -> np.ndarray:
     if isinstance(value, (list, tuple)) and not value:
         return np.empty(0, np.int64)
     try:
-        array = np.array(value.numpy(force=True) if hasattr(value, "numpy") else value)
+        array = held(value)
     except (ValueError, TypeError) as error:
         raise ParseError(f"pack can't make one NumPy array of {key!r}: {error}") from None
-    if array.dtype.kind not in "biuf" or not array.ndim or 0 in array.shape[1:]:
+    if not is_packable(array) or not array.ndim or 0 in array.shape[1:]:
         raise ParseError(
-            f"pack takes sequences of numbers, but {key!r} is a {type(value).__name__} that gives "
-            f"{array.dtype} of shape {array.shape}. Tokenise text in a map before pack, and "
-            "declare stored tokens with the shape (-1,)"
+            f"pack takes sequences of numbers or of words, but {key!r} is a "
+            f"{type(value).__name__} that gives {array.dtype} of shape {array.shape}. Tokenise "
+            "text in a map before pack, and declare stored tokens with the shape (-1,)"
         )
     return array
 
@@ -73,6 +74,6 @@ def _check_alike(key: str, array: np.ndarray, earlier: np.ndarray) -> None:
         )
     if array.dtype != earlier.dtype:
         raise ParseError(
-            f"{key!r} is {array.dtype}, but was {earlier.dtype} in earlier samples; "
+            f"{key!r} is {name_of(array)}, but was {name_of(earlier)} in earlier samples; "
             "give it one dtype before pack"
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -60,7 +61,7 @@ class Pack(MakesItems):
         ragged = parser.ragged(list(self._packing.lengths))
         if ragged:  # it knows the dtypes, so a value that fits none fails where it is written
             for key, column in ragged.columns(Records([]), None).items():
-                self._packing.padding(key, column.values.dtype)
+                self._packing.padding(key, column.values)
         return ragged
 
     def outputs(self, node: Node, lap: Lap, inputs: Iterator[Any]) -> Iterator[Columns]:
@@ -68,8 +69,8 @@ class Pack(MakesItems):
         made = 0
         for chunk in self._chunks(self._usable(node, blocks)):
             # Repeats that fill an epoch get rows of their own, so that a mask can tell them apart.
-            is_repeat = chunk.origins[:, IS_REPEAT] != 0
-            for documents in filter(len, (_where(chunk, ~is_repeat), _where(chunk, is_repeat))):
+            are_due = _are_due(chunk)
+            for documents in filter(len, (_where(chunk, are_due), _where(chunk, ~are_due))):
                 rows = Chunk(self._packing, documents.values)
                 origins = documents.origins[rows.first_documents]
                 origins[:, ITEM] = np.arange(made, made + len(origins))
@@ -105,19 +106,26 @@ class Pack(MakesItems):
         yield from flush()
 
     def _usable(self, node: Node, blocks: Iterator[Columns]) -> Iterator[Columns]:
-        """Truncates, leaves out empty documents, and takes unfit ones to the handler."""
-        packing = self._packing
+        """Truncates or drops long documents, leaves out empty ones, and counts all of these."""
+        packing, counts = self._packing, node.consumer.tally.counts
+
+        def without(documents: Columns, are_out: np.ndarray, counter: str) -> Columns:
+            counts[counter] += int((are_out & _are_due(documents)).sum())
+            return _where(documents, ~are_out)
 
         def with_tokens(documents: Columns) -> Columns:
-            is_empty = lengths_of(documents.values).sum(axis=1) == 0
-            node.consumer.tally.remove("filtered", documents.origins[is_empty])
-            return _where(documents, ~is_empty)
+            are_empty = lengths_of(documents.values).sum(axis=1) == 0
+            return without(documents, are_empty, "empty_documents")
 
         for block in blocks:
-            values = {key: block.values[key] for key in packing.lengths}  # in this order
-            if packing.truncates:
-                values = {key: values[key].truncated(n) for key, n in packing.lengths.items()}
-            block, lengths, start = Columns(values, block.origins), lengths_of(values), 0
+            # In the order of the capacities.
+            block = Columns({key: block.values[key] for key in packing.lengths}, block.origins)
+            if packing.overflow == "truncate":
+                block = self._truncated(block, counts)
+            elif packing.overflow == "drop":
+                are_long = packing.are_unfit(lengths_of(block.values))
+                block = without(block, are_long, "dropped_documents")
+            lengths, start = lengths_of(block.values), 0
             for unfit in np.flatnonzero(packing.are_unfit(lengths)).tolist():
                 yield with_tokens(block[start:unfit])
                 error = ParseError(packing.why_unfit(lengths[unfit]))
@@ -125,6 +133,14 @@ class Pack(MakesItems):
                     return
                 start = unfit + 1
             yield with_tokens(block[start:])
+
+    def _truncated(self, documents: Columns, counts: Counter[str]) -> Columns:
+        packing = self._packing
+        excess = (lengths_of(documents.values) - packing.capacities).clip(min=0).sum(axis=1)
+        counts["truncated_documents"] += int(np.count_nonzero(excess[_are_due(documents)]))
+        counts["truncated_tokens"] += int(excess[_are_due(documents)].sum())
+        values = {key: documents.values[key].truncated(n) for key, n in packing.lengths.items()}
+        return Columns(values, documents.origins)
 
     def _chunks(self, blocks: Iterator[Columns]) -> Iterator[Columns]:
         """Each ends with the document that brings some key to its share of tokens."""
@@ -143,6 +159,11 @@ class Pack(MakesItems):
                 yield chunk
         if parts:
             yield _concat(parts)
+
+
+def _are_due(documents: Columns) -> np.ndarray:
+    """Not so the repeats that fill an epoch."""
+    return documents.origins[:, IS_REPEAT] == 0
 
 
 def _where(documents: Columns, mask: np.ndarray) -> Columns:

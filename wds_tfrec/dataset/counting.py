@@ -7,6 +7,7 @@ import hashlib
 import multiprocessing
 import os
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
@@ -145,6 +146,7 @@ def _count_shard(recipe: Recipe, head: Head, shard: int) -> ShardItems:
     seed_for = partial(_seed_for, recipe)
     make = partial(make_block, recipe, head, lap=Lap(), names=catalog.names, seed_for=seed_for)
     starts, items, end, nbytes, wanted_records = list[list[int]](), list[int](), [0, 0], 0, 0
+    left_out = Counter[str]()
     with contextlib.closing(reader):
         feed = BlockFeed(_sound_records(recipe, known, reader, shard, tally), Records.concat)
         total, records = 0, _take(feed, _FIRST_RECORDS, _BYTES_A_BLOCK // 4)
@@ -157,6 +159,8 @@ def _count_shard(recipe: Recipe, head: Head, shard: int) -> ShardItems:
                 records = Records.concat([records, feed.take(max(more, 1))])
                 continue
             tally.add_block(its_tally)
+            if not len(made):
+                left_out += its_tally.losses
             first, last = records[:1].places()[0].tolist(), records[-1:].places()[0].tolist()
             starts.append(first[1:3])
             items.append(len(made))
@@ -168,7 +172,8 @@ def _count_shard(recipe: Recipe, head: Head, shard: int) -> ShardItems:
             most = _MOST_BYTES_A_BLOCK if grown > wanted else _BYTES_A_BLOCK
             records = _take(feed, wanted_records, UNCOUNTED if head.least_items else most)
     numbers, offsets = map(list, zip(*starts, end, strict=True))
-    return ShardItems(numbers, [] if reader.inflates else offsets, items, nbytes // (total or 1))
+    offsets = [] if reader.inflates else offsets
+    return ShardItems(numbers, offsets, items, nbytes // (total or 1), dict(left_out) or None)
 
 
 def _sound_records(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -171,6 +172,11 @@ class ItemReader:
                 for old in list(self._cut)[:-2]:
                     with suppress(KeyError):  # another thread may have taken it
                         del self._cut[old]
+            # A block may be made many times in a pass, so its losses go with its first item.
+            if not len(wanted) or wanted[0] or lap.is_spare:
+                tally.losses = Counter()
+            elif not start:
+                tally.losses += self._counts.left_out[visit.shard]
             yield Made(items if len(wanted) == len(items) else items.take(wanted - given), tally)
 
     def _stale(self, shard: int, block: int, found: int) -> StaleError:

@@ -23,7 +23,7 @@ _spare = {
 
 def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     count = math.prod(shape)
-    if not SMALLEST <= (nbytes := count * dtype.itemsize) <= LARGEST:
+    if not SMALLEST <= (nbytes := count * dtype.itemsize) <= LARGEST or dtype.hasobject:
         return np.empty(shape, dtype)
     size = 1 << (nbytes - 1).bit_length()
     try:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..plan.position import Position
 from ..stages.origins import digest
-from ..stages.tally import COUNTERS
+from ..stages.tally import COUNTERS, PACK_COUNTERS
 from .parcels import Note
 
 
@@ -85,6 +85,7 @@ class Progress:
             "batches": self._batches,
             **{counter: self.total(counter) for counter in COUNTERS},
             "skips": self.total("skips") + self.total("counted_skips"),
+            **{name: self.total(name) for name in PACK_COUNTERS if slots or self.total(name)},
             **({"token_share": self.total("tokens") / slots} if slots else {}),
             "stage_seconds": dict(seconds),
             "wait_seconds": self._waited,

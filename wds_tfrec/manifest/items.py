@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -28,6 +29,7 @@ class ShardItems(NamedTuple):
     offsets: list[int]  # none in a compressed shard
     items: list[int]
     item_bytes: int  # about how much memory one takes
+    left_out: dict[str, int] | None = None  # the counters of the blocks that gave no item
 
 
 class ItemCounts:
@@ -38,6 +40,11 @@ class ItemCounts:
         self.edges = [np.cumsum([0, *shard.items], dtype=np.int64) for shard in shards]
         self.counts = np.array([edges[-1] for edges in self.edges], np.int64)
         self.digest = derive([(shard.records, shard.items) for shard in shards])
+        # No plan leads to a block without items, so its counters go with the first item of its
+        # shard, or else of a shard that has one.
+        self.left_out = [Counter(shard.left_out) for shard in shards]
+        for empty in np.flatnonzero(self.counts == 0) if self.counts.any() else ():
+            self.left_out[self.counts.argmax()] += self.left_out[empty]
 
     @property
     def cure(self) -> str:
@@ -77,7 +84,7 @@ class ItemCounts:
     def write(self, storage: Storage, catalog: Catalog) -> None:
         head = {"format": FORMAT, "version": VERSION, "verbs": self.made_by}
         lines = [
-            json.dumps({**facts, **shard._asdict()}, separators=(",", ":"))
+            json.dumps({**facts, **_stored(shard)}, separators=(",", ":"))
             for facts, shard in zip(_facts(catalog), self.shards, strict=True)
         ]
         text = json.dumps({**head, "subset": _describe_subset(catalog)})[:-1]
@@ -104,6 +111,10 @@ def _facts(catalog: Catalog) -> list[dict[str, Any]]:
     ]
 
 
+def _stored(shard: ShardItems) -> dict[str, Any]:
+    return {field: value for field, value in shard._asdict().items() if value is not None}
+
+
 def _describe_subset(catalog: Catalog) -> str | None:
     if (subset := catalog.subset) is None:
         return None
@@ -118,6 +129,8 @@ def _is_sound(entry: Any) -> bool:
         case {"records": records, "offsets": offsets, "items": items, "item_bytes": int()}:
             return (
                 all(map(are_counts, (records, offsets, items)))
+                and isinstance(left_out := entry.get("left_out", {}), dict)
+                and are_counts(list(left_out.values()))
                 and len(records) == len(items) + 1
                 and len(offsets) in (0, len(records))
                 and all(a < b for each in (records, offsets) for a, b in pairwise(each))

@@ -16,6 +16,8 @@ T = TypeVar("T")
 Handler = Callable[[Exception], bool]
 
 COUNTERS = ("records", "bytes", "skips", "lost", "filtered", "repeats", "padded", "dropped")
+PACK_COUNTERS = ("empty_documents", "dropped_documents", "truncated_documents", "truncated_tokens")
+_LOSSES = ("skips", *PACK_COUNTERS)  # what the items of a counted block no longer show
 
 
 def is_strict(handler: Handler) -> bool:
@@ -51,13 +53,24 @@ class Tally:
         self._check_skips(error)
         return goes_on
 
+    @property
+    def losses(self) -> Counter[str]:
+        return +Counter({name: self.counts[name] for name in _LOSSES})
+
+    @losses.setter
+    def losses(self, losses: Counter[str]) -> None:
+        for name in _LOSSES:
+            self.counts[name] = losses[name]
+        self.skips_in_lap = min(self.skips_in_lap, losses["skips"])
+
     def add_block(self, block: Tally) -> None:
         """What a counted block left out is in its count already, and shifts nothing."""
         self.counts.update(records=block.counts["records"], bytes=block.counts["bytes"])
+        for name, count in block.losses.items():
+            self.counts["counted_skips" if name == "skips" else name] += count
         for message in sorted(block._warned):
             self.warn(message)
         if block._last_error:
-            self.counts["counted_skips"] += block.counts["skips"]
             self.skips_in_lap += block.skips_in_lap
             self._check_skips(block._last_error)
 

@@ -31,7 +31,9 @@ def write_shards(folder: Path) -> None:
     rng = np.random.default_rng(0)
     centres = rng.normal(size=(CLASSES, WIDTH))
     for split, count in {"train": 768, "test": 203}.items():
-        with wt.ShardWriter(folder / f"{split}-%02d.tfrecord", maxcount=150) as writer:
+        with wt.ShardWriter(
+            folder / f"{split}-%02d.tfrecord", maxcount=150, overwrite=True
+        ) as writer:
             for number in range(count):
                 label = number * CLASSES // count  # sorted by class, as shards often are
                 x = rng.normal(centres[label]).astype(np.float32)

@@ -26,7 +26,7 @@ def write_corpora(data: Path) -> None:
     """A document counts upwards, by a stride that depends on its corpus."""
     rng = np.random.default_rng(0)
     for stride, name in enumerate(WEIGHTS, 1):
-        with wt.ShardWriter(f"{data}/{name}-%d.tfrecord", maxcount=1000) as writer:
+        with wt.ShardWriter(f"{data}/{name}-%d.tfrecord", maxcount=1000, overwrite=True) as writer:
             for _ in range(3000):
                 tokens = rng.integers(VOCABULARY) + stride * np.arange(rng.integers(8, 40))
                 writer.write({"input_ids": tokens % VOCABULARY})

@@ -3,7 +3,6 @@ import gzip
 import json
 import os
 import random
-import resource
 import signal
 import subprocess
 import sys
@@ -14,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import wire
+from disks import full_disk
 from servers import HttpServer
 
 from wds_tfrec.cli import main
@@ -159,15 +159,52 @@ def test_bad_input_leaves_nothing(capsys, options, last_shard, words):
     assert os.listdir("out") == []
 
 
-def test_a_full_disk_leaves_nothing(capsys):
-    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, usual[1]))
-    try:
-        status = reshard()
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
-    assert status == 2 and "File too large" in capsys.readouterr().err
+@pytest.mark.parametrize(("shards", "name"), [(4, "out/train-00"), (500, "out/train.json")])
+def test_a_full_disk_leaves_nothing_and_names_the_file(capsys, shards, name):
+    with full_disk(20_000):
+        status = reshard(shards=shards)
+    assert status == 2 and f"File too large: '{name}'" in capsys.readouterr().err
     assert os.listdir("out") == []
+
+
+SIGNAL_AT_AN_EVENT = """
+import os, runpy, sys
+event, count, number = sys.argv.pop(1), int(sys.argv.pop(1)), int(sys.argv.pop(1))
+def watch(name, arguments, seen=[]):
+    if name == event and "/out/." in os.path.abspath(str(arguments[0])):
+        seen.append(name)
+        if len(seen) == count:
+            os.kill(os.getpid(), number)
+sys.addaudithook(watch)
+runpy.run_module("wds_tfrec", run_name="__main__")
+"""
+
+
+def stopped_at(event, count, stop, *arguments):
+    command = [sys.executable, "-c", SIGNAL_AT_AN_EVENT, event, str(count), str(int(stop))]
+    return subprocess.run([*command, *arguments], capture_output=True).returncode
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize(("event", "names"), [("open", 0), ("os.rename", 7)])
+def test_a_signal_leaves_all_or_nothing(stop, event, names):
+    status = stopped_at(event, 4, stop, "reshard", "in-*", "-o", "out/%d", "--shards", "6")
+    assert (status, len(os.listdir("out"))) == (128 + stop, names)
+    assert not list(Path("out").glob(".*"))
+
+
+@pytest.mark.parametrize(("command", "name"), [("index", "m.json"), ("preview", "sheet.png")])
+def test_the_other_commands_write_all_or_nothing_too(data, capsys, command, name):
+    os.mkdir("out")
+    arguments = [command, f"{data}/images.tfrecord", "-o", f"out/{name}"]
+    assert main(arguments) == 0
+    before = files()
+    with full_disk(50):
+        status = main(arguments)
+    assert status == 2 and f"File too large: 'out/{name}'" in capsys.readouterr().err
+    assert files() == before
+    assert stopped_at("os.rename", 1, signal.SIGTERM, *arguments) in (143, -signal.SIGTERM)
+    assert files() == before
 
 
 def test_sigterm_leaves_nothing():

@@ -49,6 +49,14 @@ def test_a_glob_gets_a_warning_about_its_own_splits(zoo, gap, capsys, command):
     assert capsys.readouterr().err == ""
 
 
+@pytest.mark.parametrize("command", ["inspect", "verify"])
+def test_the_last_version_is_found_by_its_numbers(zoo, capsys, command):
+    shutil.copytree(zoo, zoo.with_name("1.10.0"))
+    next(zoo.glob("*train*")).unlink()
+    zoo.rename(zoo.with_name("1.9.0"))
+    assert main([command, str(zoo.parent)]) == 0
+
+
 def test_a_folder_with_no_shard_at_all(zoo, capsys):
     for shard in zoo.glob("*.tfrecord-*"):
         shard.unlink()

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import shutil
 import struct
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -179,6 +180,20 @@ def test_idx_files_give_counts_and_offsets(tmp_path, scans):
     first.write_text("0 40\n41 40\n")
     with pytest.raises(ValueError, match="line 2"):
         wt.TFRecordDataset(urls[0], index=first)
+
+
+@pytest.mark.parametrize("filling", [b"x", b" ", b"1 2\n"])
+def test_a_wrong_idx_file_is_refused_from_its_first_line(tmp_path, filling):
+    urls = write_shards(tmp_path, [1])
+    (tmp_path / "wrong").write_bytes(filling * 8_000_000)
+    wt.TFRecordDataset(urls)  # for the imports
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="wrong, line 1: expected the offset 0"):
+            wt.TFRecordDataset(urls, index=tmp_path / "wrong")
+        assert tracemalloc.get_traced_memory()[1] < 4_000_000
+    finally:
+        tracemalloc.stop()
 
 
 def test_an_idx_file_of_a_compressed_shard_is_not_seeked_by(tmp_path):

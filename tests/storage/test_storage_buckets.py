@@ -78,6 +78,54 @@ def test_globs(place, pattern, expected):
     assert [read(storage, found) for found in storage.expand(f"{url}/{pattern}")] == expected
 
 
+@pytest.mark.parametrize("kind", ["gs", "s3"])
+def test_a_glob_sees_past_marker_objects(buckets, kind):
+    bucket, shards = (
+        buckets[kind],
+        ["day=1/part", "day=2/part", "day=3/part", "day=4", "day=4/part"],
+    )
+    for name in shards:
+        bucket.put(f"marked/{name}", b"data")
+    for name in ("day=2", "day=3_$folder$"):
+        bucket.put(f"marked/{name}", b"")
+    if kind == "s3":
+        bucket.fs.call_s3("put_object", Bucket="shards", Key="marked/day=1/")
+    expand = Storage(storage_options=bucket.storage_options).expand
+    urls = [f"{bucket.url}/marked/{name}" for name in shards]
+    assert expand(f"{bucket.url}/marked/**") == urls
+    assert expand(f"{bucket.url}/marked/*/part") == [url for url in urls if "part" in url]
+
+
+def test_a_numbered_set_with_a_gap_is_refused(place, folder, buckets):
+    storage, url = place
+    for number in (0, 1, 3):
+        name = f"gap/a-{number}-of-4"
+        if url.startswith("http"):
+            (folder / "gap").mkdir(exist_ok=True)
+            (folder / name).touch()
+        else:
+            buckets[url.partition(":")[0]].put(f"d/{name}", b"data")
+    with pytest.raises(FileNotFoundError, match="lacks a-2-of-4"):
+        storage.expand(f"{url}/gap/a-*")
+
+
+def test_a_version_of_an_s3_object(buckets, tmp_path):
+    bucket = buckets["s3"]
+    bucket.fs.call_s3("create_bucket", Bucket="versions")
+    enabled = {"VersioningConfiguration": {"Status": "Enabled"}}
+    bucket.fs.call_s3("put_bucket_versioning", Bucket="versions", **enabled)
+    storage = Storage(storage_options=bucket.storage_options, cache_dir=tmp_path)
+    versions = {
+        body: bucket.fs.call_s3("put_object", Bucket="versions", Key="a", Body=body)["VersionId"]
+        for body in (b"old", b"newer")
+    }
+    for body, version in [*versions.items()] * 2:
+        [url] = storage.expand(f"s3://versions/a?versionId={version}")
+        assert read(storage, url) == body
+    with pytest.raises(OSError, match="a glob can't have one"):
+        storage.expand(f"s3://versions/*?versionId={version}")
+
+
 def test_a_name_with_wildcards_that_exists_is_literal(place):
     storage, url = place
     assert storage.expand(resolve(f"{url}/t", ODD_NAME)) == [resolve(f"{url}/t", ODD_NAME)]

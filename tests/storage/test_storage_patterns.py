@@ -9,6 +9,7 @@ import pytest
 from braceexpand import braceexpand
 
 from wds_tfrec.storage import Storage, local_path, parent, patterns, redact, resolve
+from wds_tfrec.storage.urls import identity
 
 expand = Storage().expand
 
@@ -116,7 +117,7 @@ def test_braces_are_counted_as_they_expand():
     for _ in range(3000):
         pattern = "".join(generator.choices(pieces, k=7))
         try:
-            count = patterns._count_names(pattern)
+            count = patterns._count_names(pattern, pattern)
         except ValueError:
             continue
         assert count == len(list(braceexpand(pattern, escape=False))), pattern
@@ -140,6 +141,18 @@ def test_local_streams_are_seekable():
         ("ftp://me:SE/CR@ET@h/a", "ftp://h/a"),
         ("abfs://box@account/a?sig=SECRET", "abfs://box@account/a"),
         ("gs://b/a-?????", "gs://b/a-?????"),
+        ("pipe:/usr/bin/curl -b SECRET x", "pipe:curl"),
+        ("pipe:A=SECRET get x", "pipe:..."),
+    ],
+)
+def test_redact(url, expected):
+    assert redact(url) == expected
+
+
+@pytest.mark.parametrize(
+    ("url", "expected"),
+    [
+        ("https://me:SECRET@h/a?SECRET", "https://h/a"),
         ("pipe:curl 'https://u:SECRET@h/a?s=SECRET&t=1' | cat", "pipe:curl 'https://h/a' | cat"),
         ('pipe:curl -H "Authorization: Bearer SECRET" x', 'pipe:curl -H "Authorization: ***" x'),
         ("pipe:curl -u me:SECRET x", "pipe:curl -u *** x"),
@@ -148,8 +161,8 @@ def test_local_streams_are_seekable():
         ("pipe:cat /d/key=1/a-?", "pipe:cat /d/key=1/a-?"),
     ],
 )
-def test_redact(url, expected):
-    assert redact(url) == expected
+def test_what_the_fingerprints_of_stored_states_cover(url, expected):
+    assert identity(url) == expected
 
 
 @pytest.mark.parametrize(
@@ -166,6 +179,8 @@ def test_redact(url, expected):
         ("/d/m.json", "simplecache::gs://b/a", "/d/simplecache::gs://b/a"),
         ("https://h/d/m.json?sig=1/2", "a #?%", "https://h/d/a%20%23%3F%25?sig=1/2"),
         ("pipe:cat m.json", "gs://b/a", "gs://b/a"),
+        ("s3://b/m.json?versionId=7", "a", "s3://b/a"),
+        ("https://h/m.json?generation=7&sig=1", "a", "https://h/a?sig=1"),
     ],
 )
 def test_resolve(listed_in, name, expected):

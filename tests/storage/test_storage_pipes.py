@@ -26,22 +26,25 @@ def test_much_stderr_blocks_nothing():
 
 
 @pytest.mark.parametrize(
-    ("command", "message"),
+    ("command", "stderr", "message"),
     [
-        ("printf abcd; echo broken >&2; exit 7", "exit status 7\n  broken"),
-        ("(printf abcd; exit 3) | cat", "exit status 3"),
-        ("printf abcd; kill -9 $$", "killed by signal 9"),
+        ("printf abcd; cat said >&2; exit 7", "broken", "exit status 7\n  broken"),
+        ("(printf abcd; exit 3) | cat", "", "exit status 3"),
+        ("printf abcd; kill -9 $$", "", "killed by signal 9"),
         (
-            "(echo denied >&2; false) || true",
+            "(cat said >&2; false) || true",
+            "denied",
             "wrote nothing, though its exit status was 0\n  denied",
         ),
-        ("printf a", "wrote 1 bytes, and byte 2 was expected"),
-        ("no-such-program", "exit status 127"),
-        (r"printf '\033[2J' >&2; false", r"\x1b[2J"),
-        ("echo 'https://u:SECRET@h/a?sig=SECRET' >&2; false", "\n  https://h/a"),
+        ("printf a", "", "wrote 1 bytes, and byte 2 was expected"),
+        ("no-such-program", "", "exit status 127"),
+        ("cat said >&2; false", "\033[2J", r"\x1b[2J"),
+        ("cat said >&2; false", "https://u:SECRET@h/a?sig=SECRET", "\n  https://h/a"),
     ],
 )
-def test_failures(command, message):
+def test_failures(tmp_path, monkeypatch, command, stderr, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "said").write_text(stderr)
     with pytest.raises(OSError, match=r"^pipe:") as caught:
         read(f"pipe:{command}", 2)
     text = str(pickle.loads(pickle.dumps(caught.value)))

@@ -3,11 +3,13 @@
 import asyncio
 import datetime
 import email.utils
+import gzip
 import json
 import pickle
 import random
 import time
 import types
+from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 from servers import HttpServer, gcs_options, s3_options
@@ -120,6 +122,106 @@ def test_credentials_stay_with_their_origin(server, other, given_as):
     assert read(Storage(storage_options=options), f"{home}/link") == CONTENT
     assert [headers_of(r).get("authorization") for r in server.log] == ["Basic bWU6cHc="] * 2
     assert {headers_of(r).get("authorization") for r in other.log} == {None}
+
+
+@pytest.mark.parametrize("of_session", [False, True])
+@pytest.mark.parametrize("kind", ["headers", "cookies"])
+def test_no_header_of_the_users_follows_a_redirect_to_another_origin(
+    server, other, kind, of_session
+):
+    options = {kind: {"X-Anything": "hunter2"}}
+    storage = Storage(storage_options={"client_kwargs": options} if of_session else options)
+    server.routes.update({"/link": redirect("/hop"), "/hop": redirect(f"{other.url}/b/a")})
+    assert read(storage, f"{server.url}/link") == CONTENT
+    assert ["hunter2" in str(request.headers) for request in server.log] == [True] * 2
+    assert other.log and "hunter2" not in str(other.log)
+
+
+def test_a_cookie_that_the_server_sets_follows_its_redirect(server):
+    server.routes["/link"] = lambda _: (302, {"Location": "/b/a", "Set-Cookie": "seen=1"}, b"")
+    assert read(Storage(), f"{server.url}/link".replace("127.0.0.1", "localhost")) == CONTENT
+    assert headers_of(server.log[1])["cookie"] == "seen=1"
+
+
+REASON = "me@example.com lacks storage.objects.get on this key: ask its owner"
+REFUSALS = {
+    "json": ({}, json.dumps({"error": {"code": 400, "message": REASON}}).encode()),
+    "text": ({}, REASON.encode()),
+    "gzip": ({"Content-Encoding": "gzip"}, gzip.compress(REASON.encode())),
+    "xml": (
+        {},
+        f"<Error><Code>No</Code><Message>{REASON}</Message><A>hunter2</A></Error>".encode(),
+    ),
+}
+
+
+@pytest.mark.parametrize("status", [400, 403, 404, 503])
+@pytest.mark.parametrize(
+    ("scheme", "form"),
+    [("gs", "json"), ("gs", "text"), ("gs", "gzip"), ("s3", "xml"), ("http", "xml")],
+)
+def test_a_refusal_keeps_its_reason(server, scheme, form, status):
+    server.routes["/b/a"] = lambda request: (status, *REFUSALS[form])
+    url, options = server.reached_by(scheme, "b/a")
+    with pytest.raises(OSError, match=REASON) as caught:
+        read(Storage(storage_options=options, retries=0), url)
+    assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "path", "form"), [("gs", "/storage/v1/b/b/o", "json"), ("s3", "/b", "xml")]
+)
+def test_a_refused_listing_keeps_its_reason(server, scheme, path, form):
+    server.routes[path] = lambda request: (403, *REFUSALS[form])
+    url, options = server.reached_by(scheme, "b/*")
+    with pytest.raises(PermissionError, match=REASON):
+        Storage(storage_options=options).expand(url)
+
+
+def test_a_refusal_that_quotes_the_request_shows_no_secret(server):
+    server.routes["/b/a"] = lambda request: (403, {}, f"Not valid: {request}".encode())
+    storage = Storage(storage_options={"headers": {"X-Anything": "Word hunter2"}})
+    with pytest.raises(PermissionError, match="Not valid") as caught:
+        read(storage, f"{server.url}/b/a?anything=hunter3")
+    assert "hunter" not in str(caught.value)
+
+
+def paged_listing(scheme, names):
+    """Answers as GCS and S3 do, with 10 names a page."""
+
+    def answer(request):
+        query = dict(parse_qsl(urlsplit(request.path).query))
+        found = [name for name in names if name.startswith(query["prefix"])]
+        first = int(query.get("pageToken") or query.get("continuation-token") or 0)
+        page, token = found[first : first + 10], str(first + 10) * (first + 10 < len(found))
+        if scheme == "gs":
+            items = [{"name": name, "size": "1"} for name in page]
+            return json_answer({"items": items, "nextPageToken": token})(request)
+        items = "".join(f"<Contents><Key>{name}</Key><Size>1</Size></Contents>" for name in page)
+        rest = f"<IsTruncated>true</IsTruncated><NextContinuationToken>{token}"
+        rest = f"{rest}</NextContinuationToken>" * bool(token)
+        return 200, {}, f"<ListBucketResult>{items}{rest}</ListBucketResult>".encode()
+
+    return answer
+
+
+@pytest.mark.parametrize(("scheme", "path"), [("gs", "/storage/v1/b/b/o"), ("s3", "/b")])
+@pytest.mark.parametrize(
+    ("pattern", "requests"), [("val-*", 10), ("val-[0-9]*", 10), ("val-{00..99}*", 26)]
+)
+def test_a_glob_lists_all_pages_of_its_prefix_and_no_more(server, scheme, path, pattern, requests):
+    wanted = [f"d/val-{number:02}" for number in range(100)]
+    server.routes[path] = paged_listing(scheme, [f"d/train-{n}" for n in range(999)] + wanted)
+    url, options = server.reached_by(scheme, f"b/d/{pattern}")
+    assert Storage(storage_options=options).expand(url) == [f"{scheme}://b/{n}" for n in wanted]
+    assert len(server.log) == requests
+
+
+def test_a_folder_without_an_index_page_is_not_passed_over(server):
+    (server.folder / "c").mkdir()
+    server.routes["/c/"] = lambda request: (404, {}, b"")
+    with pytest.raises(FileNotFoundError, match="/c/ is in its folder's listing but can't be"):
+        Storage().expand(f"{server.url}/*/a")
 
 
 @pytest.mark.parametrize(

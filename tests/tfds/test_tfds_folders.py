@@ -76,25 +76,38 @@ def test_a_missing_shard_fails_at_the_start_if_it_is_selected(zoo):
     assert {sample["text"] for sample in dataset} == set(TEXTS[:2])
 
 
-@pytest.mark.parametrize(
-    ("split", "count", "words"),
-    [
-        ("train[:90%]", 4, "90% of 4 records.*selects all"),
-        ("train[10%:]", 4, "90% of 4 records.*selects all"),
-        ("train[-10%:]", 4, "10% of 4 records.*selects all"),
-        ("train[-10%:75%]", 3, "0% of 4 records.*selects 3"),
-    ],
-)
-def test_a_percent_slice_that_rounding_distorts_warns(zoo, split, count, words):
-    with pytest.warns(UserWarning, match=words):
-        assert len(wt.from_tfds(zoo, split)) == count
+@pytest.mark.parametrize("bounds", ["-10%:", ":-10%", "-10%:75%", "-0.5%:"])
+def test_a_negative_percent_that_rounds_to_no_record_is_refused(zoo, bounds):
+    with pytest.raises(ValueError, match=r"% of 4 records rounds to none.*'train\[-1:\]'"):
+        wt.from_tfds(zoo, f"test+train[{bounds}]")
 
 
-def test_other_percent_slices_do_not_warn(zoo):
+def test_a_slice_that_ends_before_the_first_shard_is_not_the_whole_split(zoo):
+    with pytest.raises(ValueError, match="ends before the first shard"):
+        wt.from_tfds(zoo, "train[:0shard]")
+
+
+def test_other_percent_slices_round_to_the_nearest_record(zoo):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        bounds = [":100%", "0%:", "-100%:", ":80%", "-30%:", "30%:-30%"]
-        assert [len(wt.from_tfds(zoo, f"train[{b}]")) for b in bounds] == [4, 4, 4, 3, 1, 2]
+        bounds = [":100%", "0%:", "-100%:", ":90%", ":80%", "-30%:", "30%:-30%"]
+        assert [len(wt.from_tfds(zoo, f"train[{b}]")) for b in bounds] == [4, 4, 4, 4, 3, 1, 2]
+    with pytest.raises(ValueError, match="selects no records"):  # so it can't overlap [:90%]
+        wt.from_tfds(zoo, "train[90%:]")
+
+
+def test_a_missing_remote_shard_fails_at_the_start(zoo):
+    (shard := next(zoo.glob("*train*00001-of*"))).unlink()
+    with servers.HttpServer(zoo) as server, pytest.raises(FileNotFoundError, match=shard.name):
+        wt.from_tfds(server.url, "train")
+
+
+def test_a_description_leads_to_no_other_server(zoo):
+    with servers.HttpServer(zoo) as other:
+        edit_info(zoo, {"filepathTemplate": other.url + "/{SHARD_X_OF_Y}"})
+        with pytest.raises(ValueError, match="outside its folder"):
+            wt.from_tfds(zoo, "train", storage_options={"headers": {"X-Key": "dummy"}})
+    assert not other.log
 
 
 def test_over_http(zoo, names):

@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+import re
 from pathlib import Path
 
 import numpy as np
@@ -156,8 +157,12 @@ def test_slices_select_what_tfds_selects(root, expected):
                 (f"flat-{name}.tfrecord-{number:05d}-of-00007", records.start, len(records))
                 for name, number, records in select(split, shards)
             ]
-        except ValueError:
+        except ValueError as error:
             ours = []
+            if "rounds to none" in str(error) or "before the first shard" in str(error):
+                # TFDS takes such a bound for one at the other end of the split.
+                assert re.search(r"[\[:]-(0\.1|1)%|:0shard", split)
+                continue
         assert ours == parts, split
     assert sum(map(bool, expected["slices"].values())) > 500
 

@@ -35,9 +35,11 @@ def run(arguments: argparse.Namespace) -> int:
     from ..manifest import Catalog, count_shards, write_manifest
     from ..manifest.counting import in_parallel
     from ..manifest.queries import Query
+    from .shards import warn_of_gap
 
     with stoppable_storage(arguments.storage_options) as storage:
         urls = Catalog.build(storage, arguments.urls).urls
+        warn_of_gap(arguments.urls)
         path = output_path(arguments.output, (".json",), urls)
         _check_files(path, urls)
         try:

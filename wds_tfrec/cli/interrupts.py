@@ -1,4 +1,4 @@
-"""Lets Ctrl-C stop threads that are in the middle of long shards."""
+"""Lets Ctrl-C and SIGTERM stop threads that are in the middle of long shards, and clean up."""
 
 from __future__ import annotations
 
@@ -11,13 +11,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..storage import Storage
+from ..storage.staging import STOP_SIGNALS
 
 
 class _StoppableStorage(Storage):
     def __init__(self, options: dict[str, Any] | None) -> None:
         super().__init__(storage_options=options)
         self._streams: weakref.WeakSet[io.RawIOBase] = weakref.WeakSet()
-        self._lock, self.stopped = threading.RLock(), False
+        self._lock = threading.RLock()
+        self.stopped: BaseException | None = None
 
     def open(self, url: str, offset: int = 0, *, stop: int | None = None) -> io.RawIOBase:
         stream = super().open(url, offset, stop=stop)
@@ -27,23 +29,28 @@ class _StoppableStorage(Storage):
                 stream.close()
         return stream
 
-    def stop(self, *signal_arguments: object) -> None:
+    def stop(self, number: int, frame: object) -> None:
         with self._lock:
-            self.stopped = True
+            is_ctrl_c = number == signal.SIGINT
+            self.stopped = KeyboardInterrupt() if is_ctrl_c else SystemExit(128 + number)
             for stream in self._streams:
                 stream.close()
-        raise KeyboardInterrupt
+        raise self.stopped
 
 
 @contextlib.contextmanager
 def stoppable_storage(options: dict[str, Any] | None) -> Iterator[Storage]:
     """A thread pool waits for its running jobs, so they are made to fail by closing their files."""
     storage = _StoppableStorage(options)
-    previous = signal.signal(signal.SIGINT, storage.stop)
+    # nohup has a program ignore SIGHUP, and that must hold.
+    is_under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    numbers = [n for n in STOP_SIGNALS if not (n == signal.SIGHUP and is_under_nohup)]
+    previous = {number: signal.signal(number, storage.stop) for number in numbers}
     try:
         yield storage
     finally:
-        signal.signal(signal.SIGINT, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)
         # Python drops an interrupt that lands in a finalizer. The closed files are no damage.
         if storage.stopped:
-            raise KeyboardInterrupt
+            raise storage.stopped

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import io
 import warnings
 
 from ..errors import printable
+from ..storage.access import Access
+from ..storage.staging import replace_file
 from .common import add_data_arguments, counted, output_path, print_json
 
 _MOST_PICTURES, _TILE_SIZES = 400, range(32, 513)
@@ -38,7 +41,9 @@ def run(arguments: argparse.Namespace) -> int:
     image, labels, tiles, damage = pick_tiles(
         catalog, arguments.image, arguments.label, arguments.count, arguments.size
     )
-    draw_sheet(tiles, arguments.size).save(path)
+    sheet = io.BytesIO()
+    draw_sheet(tiles, arguments.size).save(sheet, "PNG" if path[-4:].lower() == ".png" else "JPEG")
+    replace_file(path, sheet.getvalue(), access=Access.of_sources(catalog.urls))
     problems = [str(error) for error in (*damage, *(tile.error for tile in tiles)) if error]
     for problem in problems:
         warnings.warn(problem, stacklevel=1)

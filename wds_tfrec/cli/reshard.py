@@ -7,15 +7,14 @@ import array
 import contextlib
 import itertools
 import os
-import re
-import signal
-import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from ..errors import DataError, printable
 from ..storage import local_path
+from ..storage.access import Access
+from ..storage.staging import Staging
 from .common import add_data_arguments, counted, output_path, print_json
 from .interrupts import stoppable_storage
 
@@ -40,18 +39,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..manifest import Catalog, write_manifest
+    from ..manifest import Catalog
     from .shards import warn_of_gap
 
     _check_numbers(arguments)
     with stoppable_storage(arguments.storage_options) as storage, contextlib.ExitStack() as stack:
-        # A scheduler's SIGTERM would otherwise leave a hidden copy of the data behind.
-        previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-        stack.callback(signal.signal, signal.SIGTERM, previous)
         catalog = Catalog.build(storage, arguments.urls)
-        warn_of_gap(catalog)
+        warn_of_gap(arguments.urls)
         output = _Output(arguments)
-        staging = stack.enter_context(_hidden_folder(output.folder))
+        staging = stack.enter_context(Staging(Access.of_sources(catalog.urls)))
         payloads: Iterable[bytes]
         if arguments.shuffle:
             from .disk_shuffle import DiskShuffle
@@ -69,13 +65,12 @@ def run(arguments: argparse.Namespace) -> int:
             payloads = itertools.chain.from_iterable(_read(catalog))
         if total < arguments.shards:
             raise ValueError(f"--shards {arguments.shards} is more than the {total:,} records.")
-        extents = output.stage(iter(payloads), total, staging)
-        output.publish(staging)
-        write_manifest(output.manifest, output.paths, extents)
+        output.stage(iter(payloads), total, staging)
+        staging.publish()
     if arguments.json:
         print_json({"manifest": output.manifest, "shards": output.paths, "records": total})
     else:
-        totals = f"{counted(total, 'record')} in {counted(len(extents), 'shard')}"
+        totals = f"{counted(total, 'record')} in {counted(arguments.shards, 'shard')}"
         print(f"Wrote {totals}, and their manifest {printable(output.manifest)}.")
     return 0
 
@@ -109,22 +104,23 @@ class _Output:
     """The files to write. None may exist, so no input is overwritten, whatever its URL."""
 
     def __init__(self, arguments: argparse.Namespace) -> None:
-        from ..writers import check_pattern, choose_compression, other_shards
+        from ..writers.names import ShardNames
+        from ..writers.shard_file import choose_compression
 
         if (pattern := local_path(arguments.output)) is None:
             raise ValueError("-o takes local files. Write them here, then copy them to the store.")
-        check_pattern(pattern)
-        self.paths = [pattern % number for number in range(arguments.shards)]
+        names = ShardNames(pattern)
+        self.paths = [names[number] for number in range(arguments.shards)]
         wanted = None if arguments.compression == "none" else arguments.compression
         self._compression = choose_compression(pattern, wanted)
         if self._compression and arguments.compression == "none":
             raise ValueError(f"-o {pattern} promises {self._compression}; drop --compression none.")
-        start = re.split(r"%[^%]", pattern.replace("%%", "\0"))[0].replace("\0", "%")
-        self.folder = os.path.dirname(start) or "."
-        stem = os.path.basename(start).rstrip("-_. ") or "manifest"
-        manifest = arguments.manifest or os.path.join(os.path.dirname(start), f"{stem}.json")
-        names = [*self.paths, *other_shards(pattern, []), local_path(manifest) or ""]
-        if taken := next(filter(os.path.lexists, names), None):
+        folder, start = os.path.split(names.start)
+        self.folder = folder or "."
+        stem = start.rstrip("-_. ") or "manifest"
+        manifest = arguments.manifest or os.path.join(folder, f"{stem}.json")
+        wanted_free = [*self.paths, *names.existing(), local_path(manifest) or ""]
+        if taken := next(filter(os.path.lexists, wanted_free), None):
             raise FileExistsError(
                 f"{taken} exists, and reshard replaces nothing and writes beside no older shards. "
                 "Delete it, or choose another name with -o or --manifest."
@@ -132,39 +128,34 @@ class _Output:
         os.makedirs(self.folder, exist_ok=True)
         self.manifest = output_path(manifest, (".json",), [], option="--manifest")
 
-    def stage(self, payloads: Iterator[bytes], total: int, staging: str) -> list[Extent]:
-        """Writes all shards under `staging`, with counts that differ by at most one."""
+    def stage(self, payloads: Iterator[bytes], total: int, staging: Staging) -> None:
+        """Writes all shards, with counts that differ by at most one, and then their manifest."""
+        from ..manifest.files import manifest_text
+
         each, larger = divmod(total, len(self.paths))
         with _progress("Writing", total) as bar:
             extents = [
-                self._write(f"{staging}/{n}", itertools.islice(payloads, each + (n < larger)), bar)
-                for n in range(len(self.paths))
+                self._write(staging, path, itertools.islice(payloads, each + (n < larger)), bar)
+                for n, path in enumerate(self.paths)
             ]
         for _ in payloads:  # there are none, unless reading to the end shows a count to be wrong
             pass
-        return extents
+        staging.add(self.manifest, manifest_text(self.manifest, self.paths, extents).encode())
 
-    def publish(self, staging: str) -> None:
-        for number, path in enumerate(self.paths):
-            os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-            os.replace(f"{staging}/{number}", path)
-
-    def _write(self, path: str, payloads: Iterable[bytes], bar: Any) -> Extent:
+    def _write(self, staging: Staging, path: str, payloads: Iterable[bytes], bar: Any) -> Extent:
         import numpy as np
 
-        from ..format.frames import OVERHEAD
         from ..manifest import Extent
-        from ..writers import TFRecordWriter
+        from ..writers.shard_file import ShardFile
 
-        offsets, end = array.array("q"), 0
-        with TFRecordWriter(path, compression=self._compression) as writer:
-            for payload in payloads:
-                writer.write(payload)
-                offsets.append(end)
-                end += len(payload) + OVERHEAD
-                bar.update()
+        shard, offsets = ShardFile(staging, path, self._compression), array.array("q")
+        for payload in payloads:
+            offsets.append(shard.size)
+            shard.write(payload)
+            bar.update()
+        shard.finish()
         compression = self._compression or "none"
-        return Extent.of(np.frombuffer(offsets, np.int64), end, compression, len(self.paths))
+        return Extent.of(np.frombuffer(offsets, np.int64), shard.size, compression, len(self.paths))
 
 
 def _hidden_folder(parent: str) -> tempfile.TemporaryDirectory[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 import warnings
 from typing import NamedTuple
@@ -10,6 +11,8 @@ from typing import NamedTuple
 from ..errors import DataError
 from ..manifest import Catalog, Extent
 from ..storage import Storage, parent, redact, resolve
+from ..storage.globs import Disk, Match
+from ..storage.numbered_sets import numbered_sets
 from ..tfds.info import INFO, describe_gap, missing_shards, read_info, shard_url
 
 _TFDS_SHARD = re.compile(r"-(\w+)\.tfrecord-\d+-of-\d+$")
@@ -35,21 +38,19 @@ def locate(storage: Storage, urls: list[str]) -> Shards:
         if len(urls) == 1 and (folder := _find_folder(storage, urls[0])):
             return _of_folder(storage, folder)
         raise
-    warn_of_gap(catalog)
+    warn_of_gap(urls)
     return Shards(catalog, [])
 
 
-def warn_of_gap(catalog: Catalog) -> None:
-    """A glob over a TFDS folder can't match the shards that are missing from it."""
-    if not (splits := tfds_splits(catalog)):
-        return
-    folder = parent(catalog.urls[0])
-    try:
-        listed = _listed(catalog.storage, folder, splits)
-    except (OSError, ValueError):  # the shards are of use without it
-        return
-    if missing := missing_shards(catalog.storage, folder, listed):
-        warnings.warn(describe_gap(folder, missing), stacklevel=1)
+def warn_of_gap(urls: list[str]) -> None:
+    """A glob that the shell has expanded looks like a list, which may be a chosen part."""
+    files = [Match(url, *os.path.split(url)) for url in urls if os.path.isfile(url)]
+    for _, found in numbered_sets(files) if len(files) > 1 else ():
+        folder = found.members[0].match.folder
+        absent = found.absent(Disk())
+        if missing := [name for name in absent if not os.path.exists(os.path.join(folder, name))]:
+            warnings.warn(f"The list {found.describe_gap(missing)}", stacklevel=1)
+            return
 
 
 def tfds_splits(catalog: Catalog) -> list[str]:
@@ -67,15 +68,16 @@ def _find_folder(storage: Storage, url: str) -> str | None:
     with contextlib.suppress(OSError):
         if storage.exists(resolve(url, INFO)):
             return url
-        return parent(storage.expand(f"{url.rstrip('/')}/*/{INFO}")[-1])
+        folders = map(parent, storage.expand(f"{url.rstrip('/')}/*/{INFO}"))
+        return max(folders, key=lambda name: (list(map(int, re.findall(r"\d+", name))), name))
     return None
 
 
 def _of_folder(storage: Storage, folder: str) -> Shards:
     try:
-        listed = _listed(storage, folder, None)
+        listed = _listed(storage, folder)
     except ValueError as error:
-        warnings.warn(f"{error} Missing shards will go unnoticed.", stacklevel=1)
+        warnings.warn(f"{error} The shards are found by name, with no counts.", stacklevel=1)
         return Shards(Catalog.build(storage, f"{folder.rstrip('/')}/*.tfrecord-*"), [])
     missing = missing_shards(storage, folder, listed)
     for url in missing:
@@ -89,12 +91,11 @@ def _of_folder(storage: Storage, folder: str) -> Shards:
     return Shards(catalog, [DataError(reason, redact(url)) for url in missing], INFO)
 
 
-def _listed(storage: Storage, folder: str, splits: list[str] | None) -> dict[str, int]:
+def _listed(storage: Storage, folder: str) -> dict[str, int]:
     """The record count of each shard, by its URL."""
     info = read_info(storage, folder)
     return {
         shard_url(folder, info, split, number): count
         for split, facts in sorted(info["splits"].items())
-        if splits is None or split in splits
         for number, count in enumerate(facts["shard_lengths"])
     }

@@ -19,8 +19,10 @@ from ..plan.blocks import Blocks
 from ..plan.subsets import Narrowing, Subset
 from ..storage import Storage, local_path, redact
 from ..storage.mounts import warn_of_counting_a_mounted_bucket
+from ..storage.urls import identity
 from .counting import Extent, count_shards, in_parallel
-from .files import Manifest, file_name, read_idx
+from .files import Manifest, file_identity, file_name
+from .idx import read_idx
 from .marks import Marks
 
 CURES = 'Write a manifest with `wds-tfrec index`, or pass counts= (a list, a function or "scan")'
@@ -164,10 +166,10 @@ class Catalog:
             facts += [_local_facts(url, place % probed == 0) for place, url in enumerate(self.urls)]
         elif self.is_given and self.extents:
             facts += [
-                [file_name(u), e.records] for u, e in zip(self.urls, self.extents, strict=True)
+                [file_identity(u), e.records] for u, e in zip(self.urls, self.extents, strict=True)
             ]
         else:
-            facts += self.names
+            facts += map(identity, self.urls)
         return hashlib.sha256(ascii(facts).encode()).hexdigest()[:24]
 
 

@@ -7,7 +7,6 @@ import fcntl
 import hashlib
 import json
 import os
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,6 +16,7 @@ import numpy as np
 
 from ..format import MAX_RECORD_SIZE, RecordReader
 from ..storage import Storage, local_path, redact
+from ..storage.staging import replace_file
 
 T = TypeVar("T")
 
@@ -225,13 +225,3 @@ def host_lock(path: Path | None) -> Iterator[None]:
                 # Closing is not enough: a worker that was forked meanwhile would keep the lock.
                 stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)
         yield
-
-
-def replace_file(path: Path, text: str) -> None:
-    """Writes so that readers see the old file or the new one, never a part."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        partial.write_text(text, encoding="utf-8")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -1,26 +1,24 @@
-"""Counts that are stored in files: our manifests, and the `.idx` files of DALI and `tfrecord`."""
+"""Manifests: files that list shards, with their counts and some offsets."""
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 import posixpath
 from array import array
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-import numpy as np
-
 from ..errors import printable
 from ..storage import MAX_JSON_BYTES, Storage, local_path, parent, redact, resolve
-from ..storage.urls import is_http, shown, split_query
-from .counting import Extent, replace_file
+from ..storage.staging import replace_file
+from ..storage.urls import identity, is_http, shown, split_query
+from .counting import Extent
 from .queries import Query, plain_query, with_query
 
 FORMAT, VERSION = "wds_tfrec manifest", 1
-MAX_IDX_BYTES = 1 << 30
 
 
 def write_manifest(
@@ -30,6 +28,18 @@ def write_manifest(
     *,
     queries: Sequence[Query] = (),
 ) -> None:
+    replace_file(path, manifest_text(path, urls, extents, queries=queries))
+
+
+def manifest_text(
+    path: str | os.PathLike[str],
+    urls: Sequence[str],
+    extents: Sequence[Extent],
+    *,
+    queries: Sequence[Query] = (),
+) -> str:
+    """For a manifest that will lie at `path`."""
+    home = os.path.dirname(os.path.abspath(path))
     queries = queries or [Query(plain_query(url)) for url in urls]
     paths = [local_path(url) for url in urls]
     places = [os.path.abspath(p) if p else redact(u) for p, u in zip(paths, urls, strict=True)]
@@ -39,11 +49,12 @@ def write_manifest(
         folder = ""
     head = {"format": FORMAT, "version": VERSION, "folder": folder}
     if all(paths):
-        head["relative_folder"] = os.path.relpath(folder, os.path.dirname(os.path.abspath(path)))
-    shards = [
-        json.dumps(_entry(_unescaped(place[len(folder) :], folder), extent, query))
-        for place, extent, query in zip(places, extents, queries, strict=True)
-    ]
+        head["relative_folder"] = os.path.relpath(folder, home)
+    names = [_unescaped(place[len(folder) :], folder) for place in places]
+    is_shadowed = any(os.path.exists(os.path.join(home, name)) for name in (names[0], names[-1]))
+    if is_shadowed and folder and head.get("relative_folder") != ".":
+        head["not_beside_in"] = os.path.realpath(home)
+    shards = [json.dumps(_entry(*each)) for each in zip(names, extents, queries, strict=True)]
     # One line a shard, so that people can read it and diff it.
     text = json.dumps(head)[:-1] + ', "shards": [\n' + ",\n".join(shards) + "\n]}\n"
     if len(text) > MAX_JSON_BYTES:
@@ -51,7 +62,7 @@ def write_manifest(
             f"The manifest would have {len(text):,} bytes, and none over {MAX_JSON_BYTES:,} is "
             "read. Write several, each for some of the shards, and pass them all as urls."
         )
-    replace_file(Path(path), text)
+    return text
 
 
 def _entry(name: str, extent: Extent, query: Query) -> dict[str, Any]:
@@ -63,7 +74,7 @@ def _entry(name: str, extent: Extent, query: Query) -> dict[str, Any]:
 
 class Manifest(NamedTuple):
     url: str
-    folders: list[str]  # where the shards may be, as seen from the manifest
+    folders: list[str]  # where to look for the shards, in turn, as seen from the manifest
     names: list[str]
     extents: list[Extent]
     origin: str  # the folder in which the shards were counted
@@ -93,25 +104,30 @@ class Manifest(NamedTuple):
                 )
         names, extents = [shard.name for shard in shards], [shard.extent for shard in shards]
         queries = {place: shard.query for place, shard in enumerate(shards) if shard.query}
-        places = [content.get("relative_folder"), content.get("folder"), "."]
-        folders = [folder for folder in places if folder and isinstance(folder, str)]
-        return cls(url, folders, names, extents, str(content.get("folder") or "."), queries)
+        origin = str(content.get("folder") or ".")
+        return cls(url, _folders(url, content), names, extents, origin, queries)
 
     def locate(self, storage: Storage) -> list[str]:
-        """The shards' URLs, whether they moved with the manifest, stayed, or now lie beside it."""
+        """The shards' URLs, whether they lie beside the manifest, moved with it, or stayed."""
         if any(name.startswith("pipe:") for name in self.names):
             raise ValueError(
                 f"{shown(self.url)} names commands, and a manifest never runs one. "
                 "Pass the pipe: URLs as urls, and the manifest as index=."
             )
+        if local_path(self.url) is not None:
+            # Where the shards share no folder, each name has its own.
+            storage.trust(*self.names if self.origin == "." else [self.origin])
         home = parent(self.url)
-        folders = list(dict.fromkeys(resolve(home, folder) for folder in self.folders))
+        folders = list(dict.fromkeys(storage.follow(home, folder) for folder in self.folders))
+        refusals = []
         for folder in folders:
-            ends = (self._shard_url(folder, place) for place in (0, len(self.names) - 1))
-            if any(url and storage.exists(url) for url in ends):
-                urls = [self._shard_url(folder, place) for place in range(len(self.names))]
-                if all(urls):
+            try:
+                if urls := self._urls_in(storage, folder):
                     return urls
+            except PermissionError as error:  # what a store that can't be listed says of a gap
+                refusals.append(error)
+        if refusals and not any(query.needs_more for query in self.queries.values()):
+            raise refusals[-1]
         if any(query.needs_more for query in self.queries.values()):
             raise ValueError(
                 f"{shown(self.url)} lists shards whose URLs need a signature or another query "
@@ -125,24 +141,36 @@ class Manifest(NamedTuple):
 
     def extents_for(self, urls: Sequence[str]) -> list[Extent]:
         """Matches by file name, or by position where names repeat or are commands."""
-        own = [file_name(name) for name in self.names]
-        wanted = [file_name(url) for url in urls]
+        own = [file_identity(name) for name in self.names]
+        wanted = [file_identity(url) for url in urls]
         by_name = dict(zip(own, self.extents, strict=True))
         if len(by_name) == len(own) and all(name in by_name for name in wanted):
             return [by_name[name] for name in wanted]
-        has_commands = any(url.startswith("pipe:") for url in (urls[0], self.names[0]))
+        has_commands = any(url.startswith("pipe:") for url in (*urls, *self.names))
         if own == wanted or (has_commands and len(own) == len(wanted)):
             return self.extents
-        stranger = next((name for name in wanted if name not in by_name), wanted[0])
+        stranger = file_name(next((u for u in urls if file_identity(u) not in by_name), urls[0]))
         raise ValueError(
             f"{shown(self.url)} has no single entry for {stranger!r} among its "
             f"{len(own)} shards. Write it anew with `wds-tfrec index`."
         )
 
-    def _shard_url(self, folder: str, place: int) -> str:
+    def _urls_in(self, storage: Storage, folder: str) -> list[str]:
+        """None at all, unless the first shard or the last is there."""
+        ends = (self._shard_url(storage, folder, place) for place in (0, len(self.names) - 1))
+        if not any(url and storage.exists(url) for url in ends):
+            return []
+        urls = [self._shard_url(storage, folder, place) for place in range(len(self.names))]
+        if self.queries:  # which may be all that tells the shards apart
+            shards = {(name, self.queries.get(place)) for place, name in enumerate(self.names)}
+            if not all(urls) or len(set(urls)) < len(shards):
+                return []
+        return urls
+
+    def _shard_url(self, storage: Storage, folder: str, place: int) -> str:
         """Empty if the URL would lack a part of its query, and so might name other bytes."""
         name = self.names[place]
-        url, query = resolve(folder, name), self.queries.get(place)
+        url, query = storage.follow(folder, name), self.queries.get(place)
         if not query or local_path(url) or redact(url) != redact(resolve(self.origin, name)):
             return url
         # A token in the manifest's own URL is passed on to the shards beside it.
@@ -151,8 +179,39 @@ class Manifest(NamedTuple):
         return with_query(url, query.kept)
 
 
+def _folders(url: str, content: dict[str, Any]) -> list[str]:
+    """A copy of a manifest reads the copies of the shards that lie beside it, or below."""
+    relative, absolute = (
+        folder if isinstance(folder := content.get(field), str) else ""
+        for field in ("relative_folder", "folder")
+    )
+    path = local_path(url)
+    home = path and os.path.realpath(os.path.dirname(path))
+    if home and home == content.get("not_beside_in"):
+        # These files were here when the manifest was written, and were not the ones counted.
+        order = [relative, absolute, "."]
+    elif relative.partition("/")[0] == "..":
+        order = [".", relative, absolute]
+    else:
+        order = [relative, ".", absolute]
+    return list(filter(None, order))
+
+
 def file_name(url: str) -> str:
     return _unescaped(posixpath.basename(redact(url)), url)
+
+
+def file_identity(url: str) -> str:
+    """As `file_name`, but it tells commands apart, and so is never shown or stored."""
+    return _unescaped(posixpath.basename(identity(url)), url)
+
+
+def name_facts(url: str) -> dict[str, str | None]:
+    """What a file may store, to know a shard again."""
+    if not url.startswith("pipe:"):
+        return {"name": file_name(url)}
+    digest = hashlib.sha256(os.fsencode(file_identity(url))).hexdigest()
+    return {"name": None, "command": digest[:8]}
 
 
 def _unescaped(name: str, folder: str) -> str:
@@ -182,21 +241,3 @@ def _compacted(shard: dict[str, Any]) -> _Entry | dict[str, Any]:
     if "query" not in shard:
         return _Entry(name, extent, None)
     return _Entry(name, extent, Query(str(shard["query"]), bool(shard.get("needs_more_query"))))
-
-
-def read_idx(storage: Storage, url: str) -> tuple[np.ndarray, int]:
-    """The offsets of all records and the end of the last, from lines of "offset length"."""
-    text = storage.read_bytes(url, limit=MAX_IDX_BYTES).decode("utf-8-sig", "replace")
-    offsets, end = [], 0
-    for number, line in enumerate(text.splitlines(), 1):
-        if not (fields := line.split()):
-            continue
-        is_pair = len(fields) == 2 and all(f.isdecimal() and len(f) < 17 for f in fields)
-        if not is_pair or int(fields[0]) != end or int(fields[1]) < 16:
-            raise ValueError(
-                f"{shown(url)}, line {number}: expected the offset {end} and a "
-                f"record's length, found {line[:60]!r}."
-            )
-        offsets.append(end)
-        end += int(fields[1])
-    return np.array(offsets, np.int64), end

@@ -17,7 +17,7 @@ from ..storage import MAX_JSON_BYTES, Storage, local_path
 from ..storage.urls import shown
 from .catalog import Catalog
 from .counting import replace_file
-from .files import file_name
+from .files import name_facts
 
 FORMAT, VERSION = "wds_tfrec counts", 1
 
@@ -71,10 +71,11 @@ class ItemCounts:
         if len(entries) != len(catalog.urls):
             refuse(f"was counted for {len(entries)} shards, and there are {len(catalog.urls)}")
         for entry, present in zip(entries, _facts(catalog), strict=True):
+            name = present["name"] or "a shard"
             for fact, value in present.items():
                 if None not in (value, entry.get(fact)) and value != entry[fact]:
                     refuse(
-                        f"was counted for other data: the {fact} of {present['name']!r} is "
+                        f"was counted for other data: the {fact} of {name!r} is "
                         f"{value!r}, and was {entry[fact]!r}"
                     )
         if content.get("subset") != _describe_subset(catalog):
@@ -106,7 +107,7 @@ def _facts(catalog: Catalog) -> list[dict[str, Any]]:
     unknown = [None] * len(catalog.urls)
     counts = [e.records for e in catalog.extents or ()] if catalog.is_given else unknown
     return [
-        {"name": file_name(url), "size": size, "count": count}
+        {**name_facts(url), "size": size, "count": count}
         for url, size, count in zip(catalog.urls, catalog.sizes or unknown, counts, strict=True)
     ]
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
 import io
 import itertools
@@ -15,9 +14,10 @@ from typing import TYPE_CHECKING, Any
 
 from . import patterns
 from .cache import Cache, Entry, note_use
+from .globs import Child, Store
 from .pipes import PipeStream
 from .streams import FileStream
-from .urls import is_http, local_path, parent, redact, resolve, shown, split_query, unsigned
+from .urls import is_http, local_path, origin, parent, redact, resolve, shown, split_query, unsigned
 
 if TYPE_CHECKING:
     from .remote import Remote
@@ -48,17 +48,33 @@ class Storage:
         self._cache = None if cache_dir is None else Cache(cache_dir, cache_size)
         self._timeout, self._retries = timeout, retries
         self._redirect_targets: dict[str, Any] = {}
+        # Origins that the user gave, and those that files pointed to.
+        self._named: set[str] = set()
+        self._heard_of: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_redirect_targets": {}}  # they hold signatures
 
     def expand(self, urls: patterns.Urls) -> list[str]:
         """The shards that patterns name, in the order given; each glob is sorted."""
-        return patterns.expand(urls, functools.cache(lambda url: self._remote(url).list()))
+        shards = patterns.expand(urls, Store(self._listing))
+        self.trust(*{"/".join(url.split("/", 3)[:3]) for url in shards})
+        return shards
+
+    def trust(self, *urls: str) -> None:
+        """Notes that the user has named these origins, which may then get the user's headers."""
+        self._named.update(origin(url) for url in urls if _is_remote(url))
+
+    def follow(self, folder: str, name: str) -> str:
+        """The URL of a name in a file. Where it leads to another origin, no credentials go."""
+        url = resolve(folder, name)
+        if url == name and _is_remote(url) and origin(url) != origin(folder):
+            self._heard_of.add(origin(url))
+        return url
 
     def preload(self, url: str) -> None:
         """Imports a remote URL's client, so that forked workers don't each do so in every epoch."""
-        if local_path(url) is None and not url.startswith("pipe:"):
+        if _is_remote(url):
             with contextlib.suppress(OSError):  # reading will report it
                 self._remote(url).client()
 
@@ -82,10 +98,14 @@ class Storage:
         for entry in self._cache_entries(url):
             entry.remove()
 
+    def open_uncached(self, url: str) -> io.RawIOBase:
+        """For metadata, which may change under its name."""
+        return self._open_source(url, 0, None, None)
+
     def read_bytes(self, url: str, *, limit: int) -> bytes:
         """A whole file, never from the cache, or ValueError as soon as it passes `limit` bytes."""
         content = io.BytesIO()
-        with self._open_source(url, 0, None, None) as stream:
+        with self.open_uncached(url) as stream:
             while chunk := stream.read(1 << 18):
                 content.write(chunk)
                 if content.tell() > limit:
@@ -137,8 +157,15 @@ class Storage:
         """The sorted names of the files and folders in a folder."""
         if url.startswith("pipe:"):
             raise NotADirectoryError(f"{shown(url)} is a command, not a folder.")
-        path = local_path(url)
-        return sorted(self._remote(url).list() if path is None else os.listdir(path))
+        if (path := local_path(url)) is not None:
+            return sorted(os.listdir(path))
+        return sorted({child.name for child in self._remote(url).list()})
+
+    def _listing(self, folder: str, prefix: str) -> tuple[str, list[Child]]:
+        self.trust(folder)
+        remote = self._remote(folder)
+        prefix = prefix if remote.client().lists_by_prefix else ""
+        return prefix, remote.list(prefix)
 
     def _open_source(
         self, url: str, offset: int, stop: int | None, entry: Entry | None
@@ -166,12 +193,23 @@ class Storage:
         """All that decides which bytes a URL names."""
         if url.startswith("pipe:"):
             return repr((os.path.expandvars(url), os.getcwd()))
-        return repr((unsigned(url), self._remote(url).client().endpoint()))
+        location = repr((unsigned(url), self._remote(url).client().endpoint()))
+        # An earlier release kept the newest version under the name of the one that was asked for.
+        return f"{location} exactly" if "?versionId=" in url and not is_http(url) else location
 
     def _remote(self, url: str) -> Remote:
-        from .remote import Remote  # fsspec and aiohttp are slow to import
+        # fsspec and aiohttp are slow to import.
+        from .clients import without_credentials
+        from .remote import Remote
 
-        return Remote(url, self._options, self._timeout, self._retries, self._redirect_targets)
+        options = self._options
+        if self._heard_of and origin(url) in self._heard_of and origin(url) not in self._named:
+            options = without_credentials(url, options)
+        return Remote(url, options, self._timeout, self._retries, self._redirect_targets)
+
+
+def _is_remote(url: str) -> bool:
+    return local_path(url) is None and not url.startswith("pipe:")
 
 
 def _check_nesting(content: bytes) -> None:

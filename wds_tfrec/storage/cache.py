@@ -9,11 +9,13 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
 import hashlib
 import io
 import math
 import os
 import re
+import stat
 import time
 import warnings
 from collections.abc import Iterator
@@ -91,7 +93,7 @@ class Cache:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Keeps the processes of a host from adding or renaming copies at the same time."""
-        os.makedirs(self._partial, exist_ok=True)
+        self._make_folders()
         with contextlib.ExitStack() as stack:
             folder = os.open(self.folder, os.O_RDONLY)
             stack.callback(os.close, folder)
@@ -104,12 +106,14 @@ class Cache:
 
     def start_draft(self) -> io.FileIO:
         """A new draft. Its lock lasts as long as its writer, which tells it from litter."""
-        os.makedirs(self._partial, exist_ok=True)
+        mode = self._make_folders() & 0o666
         for path in _paths(self._partial, _DRAFT):
             with contextlib.suppress(OSError), io.FileIO(path, "r+") as other:
                 fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 os.unlink(path)
-        draft = io.FileIO(self.draft_path(), "x")
+        draft = io.FileIO(self.draft_path(), "x", opener=functools.partial(os.open, mode=0o600))
+        with contextlib.suppress(OSError):  # not every disk has modes
+            os.fchmod(draft.fileno(), mode)
         with contextlib.suppress(OSError):  # where locks don't work, nothing is swept either
             fcntl.flock(draft, fcntl.LOCK_EX)
         return draft
@@ -141,6 +145,19 @@ class Cache:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
         return True
+
+    def _make_folders(self) -> int:
+        """Returns the mode for what goes in. Only those who may write to the folder share it."""
+        os.makedirs(self.folder, mode=0o700, exist_ok=True)
+        outer, mode = os.stat(self.folder).st_mode, stat.S_IRWXU
+        if not outer & stat.S_ISVTX:  # as /tmp has, which nobody made for sharing shards
+            mode |= stat.S_IRWXG if outer & stat.S_IWGRP else 0
+            mode |= stat.S_IRWXO if outer & stat.S_IWOTH else 0
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(self._partial, mode)
+            with contextlib.suppress(OSError):
+                os.chmod(self._partial, mode | outer & stat.S_ISGID)
+        return mode
 
     def _copies(self) -> Iterator[_Copy]:
         for path in (*_paths(self.folder, _WHOLE), *_paths(self._partial, _PIECES)):

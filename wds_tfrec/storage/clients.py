@@ -15,25 +15,29 @@ import os
 import re
 import threading
 import urllib.request
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote, urljoin
 
 import aiohttp
 import fsspec
 
+from .globs import Child
 from .urls import scheme, split_query
 from .web import Reply, Request, StatusError, Targets, Web
 
 T = TypeVar("T")
 
 _PRIVATE = {"skip_instance_cache": True, "use_listings_cache": False}
+# The options of a web client that say how to reach a server, and not who is asking.
+_TRANSPORT = {"proxy", "proxy_auth", "proxy_headers", "ssl", "timeout", "trust_env"}
 
 
 class Client:
     """Any fsspec scheme. The subclasses know more about theirs."""
 
     retries_listings = False
+    lists_by_prefix = False
 
     def __init__(self, filesystem: Any, options: dict[str, Any], timeout: float) -> None:
         self.fs = filesystem(**options)
@@ -68,14 +72,14 @@ class Client:
         content_range = f"bytes {start}-{stop - 1}/{info['size']}"
         return Reply({"content-range": content_range, "etag": _stamp(info)}, read, body.close)
 
-    async def list(self, url: str) -> dict[str, bool]:
-        """For each name in a folder, whether it is a folder too."""
+    async def children(self, url: str, prefix: str) -> list[Child]:
+        """Of a folder. Only a client that `lists_by_prefix` is given one."""
         path = self.fs._strip_protocol(url).rstrip("/")
-        return {
-            entry["name"].rstrip("/").rpartition("/")[2]: entry["type"] == "directory"
+        return _without_markers(
+            (entry["name"].rstrip("/").rpartition("/")[2], entry["type"] == "directory", entry)
             for entry in await self._entries(path)
             if entry["name"].strip("/") != path.strip("/")
-        }
+        )
 
     async def _entries(self, path: str) -> Any:
         return await self._in_thread(lambda: self.fs.ls(path, detail=True))
@@ -97,6 +101,23 @@ class Client:
             return await asyncio.wait_for(asyncio.wrap_future(result), self._timeout)
 
 
+def _without_markers(entries: Iterable[tuple[str, bool, Mapping[str, Any]]]) -> list[Child]:
+    """Leaves out the empty objects with which tools mark a folder. Each entry ends in its facts."""
+    found = [(Child(name, is_folder), facts.get("size")) for name, is_folder, facts in entries]
+    folders = {child.name for child, _ in found if child.is_folder}
+
+    def is_marker(name: str, size: Any) -> bool:
+        is_empty = size in (0, "0", None)
+        return not name or (is_empty and (name in folders or name.endswith("_$folder$")))
+
+    return [child for child, size in found if child.is_folder or not is_marker(child.name, size)]
+
+
+def _bucket_and_folder(url: str) -> tuple[str, str]:
+    bucket, _, key = split_query(url)[0].partition("://")[2].partition("/")
+    return bucket, key if key.endswith("/") or not key else f"{key}/"
+
+
 def _stamp(info: dict[str, Any]) -> str:
     keys = ("size", "etag", "ETag", "mtime", "modify", "last_modified", "created", "blob_id")
     return repr([info.get(key) for key in keys])
@@ -115,7 +136,7 @@ class HttpClient(Client):
     async def get(self, url: str, start: int, stop: int, targets: Targets) -> Reply:
         return await self._get(url, _range(start, stop), targets)
 
-    async def list(self, url: str) -> dict[str, bool]:
+    async def children(self, url: str, prefix: str) -> list[Child]:
         address, query = split_query(url)
         folder = address.rstrip("/") + "/"
         page = bytearray()
@@ -128,7 +149,10 @@ class HttpClient(Client):
         links = re.findall(r"""(?i)href=(["'])([^?#]*?)\1""", page.decode(errors="replace"))
         targets = (unquote(urljoin(folder, html.unescape(link))) for _, link in links)
         names = (target[len(base) :] for target in targets if target.startswith(base))
-        return {n.rstrip("/"): n.endswith("/") for n in names if re.fullmatch("[^/]+/?", n)}
+        inside = {name for name in names if re.fullmatch("[^/]+/?", name)}
+        folders = {name[:-1] for name in inside if name.endswith("/")}
+        # A page may link to a folder both with its slash and without.
+        return [Child(name, name in folders) for name in {name.rstrip("/") for name in inside}]
 
     async def _get(self, url: str, headers: dict[str, str], targets: Targets) -> Reply:
         async def make_request() -> Request:
@@ -171,6 +195,7 @@ class HubClient(Client):
 
 class GcsClient(Client):
     retries_listings = True
+    lists_by_prefix = True
 
     def __init__(self, filesystem: Any, options: dict[str, Any], timeout: float) -> None:
         # The registered class may be a subclass that lists over gRPC, which does not survive fork.
@@ -194,14 +219,26 @@ class GcsClient(Client):
 
         return await self._web.get(url, make_request, _range(start, stop), targets)
 
-    async def _entries(self, path: str) -> Any:
-        try:
-            return await self.fs._ls(path, detail=True)
-        except OSError as error:
-            raise StatusError(403) if str(error).startswith("Forbidden") else error from None
+    async def children(self, url: str, prefix: str) -> list[Child]:
+        bucket, folder = _bucket_and_folder(url)
+        query = {"prefix": folder + prefix, "delimiter": "/"}
+        entries: list[tuple[str, bool, dict[str, Any]]] = []
+        while True:
+            try:
+                page = await self.fs._call("GET", "b/{}/o", bucket, json_out=True, **query)
+            except OSError as error:
+                head, _, reason = str(error).partition("\n")
+                raise StatusError(403, {}, reason) if "Forbidden" in head else error from None
+            entries += [(key[len(folder) : -1], True, {}) for key in page.get("prefixes", ())]
+            entries += [(it["name"][len(folder) :], False, it) for it in page.get("items", ())]
+            if not page.get("nextPageToken"):
+                return _without_markers(entries)
+            query["pageToken"] = page["nextPageToken"]
 
 
 class S3Client(Client):
+    lists_by_prefix = True
+
     def __init__(self, filesystem: Any, options: dict[str, Any], timeout: float) -> None:
         self.fs = filesystem(**options)
         self.fs.retries = 1
@@ -218,16 +255,32 @@ class S3Client(Client):
         return self._endpoint
 
     async def get(self, url: str, start: int, stop: int, targets: Targets) -> Reply:
-        bucket, key, version = self.fs.split_path(url)
+        bucket, key, _ = self.fs.split_path(url)
         options = {**_range(start, stop), **self.fs.req_kw}  # which says who pays
-        if version:
-            options["VersionId"] = version
+        # s3fs would drop it, unless it had been told of versions.
+        if version := re.search(r"\?versionId=([^&]*)", url):
+            options["VersionId"] = unquote(version[1])
         answer = await self.fs._call_s3("get_object", Bucket=bucket, Key=key, **options)
         body = answer["Body"]
         return Reply(answer["ResponseMetadata"]["HTTPHeaders"], body.read, body.close)
 
-    async def _entries(self, path: str) -> Any:
-        return await self.fs._ls(path, detail=True)
+    async def children(self, url: str, prefix: str) -> list[Child]:
+        if "?versionId=" in url:
+            raise ValueError("a versionId belongs to one object, so a glob can't have one")
+        bucket, folder = _bucket_and_folder(url)
+        query = {"Bucket": bucket, "Prefix": folder + prefix, "Delimiter": "/", **self.fs.req_kw}
+        entries: list[tuple[str, bool, dict[str, Any]]] = []
+        while True:
+            page = await self.fs._call_s3("list_objects_v2", **query)
+            for each in page.get("CommonPrefixes", ()):
+                entries.append((each["Prefix"][len(folder) : -1], True, {}))
+            for each in page.get("Contents", ()):
+                entries.append((each["Key"][len(folder) :], False, {"size": each["Size"]}))
+            if not page.get("IsTruncated"):
+                return _without_markers(entries)
+            if not page.get("NextContinuationToken"):
+                raise ValueError("the store cut its listing short, and gives no way to go on")
+            query["ContinuationToken"] = page["NextContinuationToken"]
 
 
 def _socket_timeout(seconds: float) -> aiohttp.ClientTimeout:
@@ -252,6 +305,21 @@ _EXTRAS: dict[type[Client], str] = {GcsClient: "gcs", S3Client: "s3"}
 # A forked child keeps its parent's clients and never uses them: closing one there would take
 # its sockets out of the event queue that the two processes share.
 _clients: dict[tuple[int, str, float, str], Client] = {}
+
+
+def without_credentials(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options for a URL that the user did not name.
+
+    Those of a bucket stay, since its server is set by the options and not by its URL.
+    """
+    if _KINDS.get(scheme(url)) is HttpClient:
+        session = {k: v for k, v in options.get("client_kwargs", {}).items() if k in _TRANSPORT}
+        return {**{k: v for k, v in options.items() if k in _TRANSPORT}, "client_kwargs": session}
+    with contextlib.suppress(ImportError, ValueError):  # making the client will report it
+        told = fsspec.get_filesystem_class(scheme(url))._get_kwargs_from_urls(url)
+        if "host" in told:
+            return {}
+    return dict(options)
 
 
 def client_for(url: str, options: Mapping[str, Any], timeout: float) -> Client:

@@ -8,16 +8,17 @@ import re
 import sys
 
 from .clients import Client
+from .globs import Child
 from .retries import Retries, status_of
 from .web import Reply, Targets
 
 UNKNOWN_SIZE = sys.maxsize
 
 
-async def list_folder(client: Client, url: str, retries: Retries) -> dict[str, bool]:
+async def list_folder(client: Client, url: str, prefix: str, retries: Retries) -> list[Child]:
     while True:
         try:
-            return await client.list(url)
+            return await client.children(url, prefix)
         except Exception as error:
             await retries.pause_or_raise(error)
 

@@ -2,32 +2,24 @@
 
 from __future__ import annotations
 
-import fnmatch
-import glob
+import contextlib
 import os
 import re
 import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from urllib.parse import unquote
 
 from braceexpand import braceexpand
 
-from .urls import (
-    is_http,
-    is_plain_remote,
-    local_path,
-    path_as_url,
-    remote_child,
-    scheme,
-    shown,
-    split_query,
-)
+from .commands import Command
+from .globs import Disk, Store, Tree, split_parts, walk
+from .numbered_sets import check_sets
+from .urls import is_http, is_plain_remote, local_path, path_as_url, scheme, shown, split_query
 
 MAX_SHARDS = 5_000_000
 MAX_BRACE_DEPTH = 32
 
 Urls = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
-Listing = Callable[[str], dict[str, bool]]  # for each name in a remote folder: is it a folder?
 
 _SEPARATOR = re.compile(r"::(?![0-9A-Fa-f:.]*\])")  # not inside an IPv6 address
 _BRACE_TOKEN = re.compile(
@@ -38,7 +30,7 @@ _REMOTE_FOLDER = re.compile(r".*/|(gc?s|s3a?|https?)://[^/]*")
 _REMOTE_GLOB = re.compile(r"([^/]+//[^/]*/(?:[^*?[]*/)?)([^/]*[*?[].*)")  # folder, wild rest
 
 
-def expand(urls: Urls, listing: Listing) -> list[str]:
+def expand(urls: Urls, store: Store) -> list[str]:
     shards: list[str] = []
     single = isinstance(urls, (str, bytes)) or not isinstance(urls, Iterable)
     for item in [urls] if single else urls:  # type: ignore[union-attr]
@@ -47,14 +39,32 @@ def expand(urls: Urls, listing: Listing) -> list[str]:
             shards.append(pattern)
             continue
         parts = _SEPARATOR.split(pattern)
-        _check_count(len(shards) + sum(map(_count_names, filter(_has_braces, parts))), pattern)
+        counts = (_count_names(part, pattern) for part in parts if _has_braces(part))
+        _check_count(len(shards) + sum(counts), pattern)
+        command = None
         for part in parts:
-            # Backslashes are left alone, for the shell of a pipe: command.
-            for name in braceexpand(part, escape=False) if _has_braces(part) else [part]:
-                shards += _expand_name(name, part, len(shards), listing)
+            with _hidden_after(command):
+                # Backslashes are left alone, for the shell of a pipe: command.
+                for name in braceexpand(part, escape=False) if _has_braces(part) else [part]:
+                    shards += _expand_name(name, part, len(shards), store)
+            command = part if part.startswith("pipe:") else command
     if not shards:
         raise FileNotFoundError("The list of shards is empty. If a glob made it, check its folder.")
     return shards
+
+
+@contextlib.contextmanager
+def _hidden_after(command: str | None) -> Iterator[None]:
+    """What follows a command's "::" may have been meant as a part of its arguments."""
+    try:
+        yield
+    except (OSError, ValueError):
+        if command is None:
+            raise
+        raise FileNotFoundError(
+            f"What follows '::' after {shown(command)} names no shards. '::' separates patterns, "
+            "so write it as :'': inside a command."
+        ) from None
 
 
 def _as_text(item: object) -> str:
@@ -86,12 +96,12 @@ def _check_count(count: int, pattern: str) -> None:
         )
 
 
-def _count_names(pattern: str) -> int:
+def _count_names(part: str, pattern: str) -> int:
     """How many names the braces make. braceexpand builds every range before its first name."""
     unbalanced = ValueError(f"The braces in {shown(pattern)} are not balanced.")
     outer: list[tuple[int, int]] = []
     earlier, current = 0, 1  # names from the finished alternatives of a group, and from this one
-    for token in _BRACE_TOKEN.finditer(pattern):
+    for token in _BRACE_TOKEN.finditer(part):
         if token[0] == "{":
             outer.append((earlier, current))
             earlier, current = 0, 1
@@ -118,8 +128,10 @@ def _has_braces(pattern: str) -> bool:
     return "{" in pattern and not _is_local_file(pattern)
 
 
-def _expand_name(name: str, pattern: str, found: int, listing: Listing) -> list[str]:
-    if name.startswith("pipe:") or _is_local_file(name):
+def _expand_name(name: str, pattern: str, found: int, store: Store) -> list[str]:
+    if name.startswith("pipe:"):
+        return [Command.numbered(name, found)]
+    if _is_local_file(name):
         return [name]
     path = local_path(name)
     address, query = split_query(name) if path is None else (name, "")
@@ -132,43 +144,26 @@ def _expand_name(name: str, pattern: str, found: int, listing: Listing) -> list[
     if (sharded := _SHARDED_NAME.fullmatch(address)) and (count := int(sharded[2])):
         _check_count(found + count, pattern)
         names = (f"{sharded[1]}-{i:05}-of-{count:05}{sharded[3] or ''}" for i in range(count))
-        return [url for n in names for url in _expand_name(n + query, pattern, found, listing)]
+        return [url for n in names for url in _expand_name(n + query, pattern, found, store)]
+    tree: Tree
     if path is not None:
-        matches = _local_glob(path)
+        tree, (root, rest) = Disk(), _split_at_folder(path)
     elif wild := _REMOTE_GLOB.fullmatch(address):
-        parts = (unquote(wild[2]) if is_http(name) else wild[2]).split("/")
-        matches = list(_remote_glob(wild[1] + query, parts, listing))
+        tree, root, rest = store, wild[1] + query, unquote(wild[2]) if is_http(name) else wild[2]
     else:
         return [name]
+    parts = split_parts(rest)
+    matches = sorted(walk(tree, root, parts))
     if not matches:
         origin = "" if name == pattern else f" (from the pattern {shown(pattern)})"
         raise FileNotFoundError(f"No file matches '{shown(name)}'{origin}.")
-    return sorted(set(matches))
+    check_sets(tree, matches, name, parts[-1])
+    return sorted(match.url if path is None else path_as_url(match.url) for match in matches)
 
 
-def _local_glob(path: str) -> list[str]:
-    # A folder that exists is meant literally, even if it is called "run[1]".
+def _split_at_folder(path: str) -> tuple[str, str]:
+    """A folder that exists is meant literally, even if it is called "run[1]"."""
     folder = os.path.dirname(path)
     while folder and not os.path.isdir(folder):
         folder = os.path.dirname(folder)
-    matches = glob.glob(glob.escape(folder) + path[len(folder) :], recursive=True)
-    return [path_as_url(match) for match in matches if not os.path.isdir(match)]
-
-
-def _remote_glob(folder: str, parts: list[str], listing: Listing) -> Iterator[str]:
-    """fsspec's own glob passes over a folder whose listing fails, which would lose shards."""
-    try:
-        children = listing(folder)
-    except FileNotFoundError:
-        return
-    part, *rest = parts
-    if part == "**":
-        yield from _remote_glob(folder, rest or ["*"], listing)
-        rest = parts
-    for name in [part] if part in children else fnmatch.filter(children, part):
-        if name.startswith(".") and not part.startswith("."):
-            continue
-        if rest and children[name]:
-            yield from _remote_glob(remote_child(folder, name), rest, listing)
-        elif not rest and not children[name]:
-            yield remote_child(folder, name)
+    return folder, path[len(folder) :].lstrip("/")

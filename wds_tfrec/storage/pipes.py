@@ -12,6 +12,7 @@ from typing import Any
 
 from ..errors import printable
 from .cache import Entry
+from .commands import without_arguments
 from .streams import POLL_MILLISECONDS, SourceStream
 from .urls import redact_text, shown
 
@@ -102,7 +103,8 @@ class PipeStream(SourceStream):
             problem = f"wrote {self._received} bytes, and byte {self._offset} was expected"
         else:
             return
-        stderr = redact_text(self._stderr_tail.decode(errors="replace"))[-_STDERR_BYTES:]
+        stderr = redact_text(self._stderr_tail.decode(errors="replace"))
+        stderr = without_arguments(stderr, self._url)[-_STDERR_BYTES:]
         lines = "".join(f"\n  {printable(line)}" for line in stderr.strip().splitlines())
         raise OSError(f"{shown(self._url)}: the command {problem}{lines}")
 

@@ -19,6 +19,7 @@ from . import downloads
 from .cache import Entry
 from .cached_downloads import CachedDownload
 from .clients import Client, client_for
+from .globs import Child
 from .retries import Retries, as_os_error
 from .streams import MAX_RUN_BYTES, SourceStream
 from .urls import shown
@@ -62,11 +63,11 @@ class Remote:
             return downloads.Download(*settings)
         return CachedDownload(*settings, entry=entry, offset=offset, stop=stop)
 
-    def list(self) -> dict[str, bool]:
+    def list(self, prefix: str = "") -> list[Child]:
         client = self.client()
         limit = 0 if client.retries_listings else self.retries
         retries = Retries(self.url, limit, self.timeout)
-        listing = downloads.list_folder(client, self.url, retries)
+        listing = downloads.list_folder(client, self.url, prefix, retries)
         return asyncio.run_coroutine_threadsafe(listing, get_loop()).result()
 
     def probe(self) -> downloads.Download:

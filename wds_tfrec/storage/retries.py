@@ -59,9 +59,18 @@ def status_of(error: BaseException) -> int | None:
 def as_os_error(error: Exception, url: str, prefix: str = "") -> OSError:
     """A plain error that pickles. The original may hold a signed URL, so don't chain it."""
     status, name = status_of(error), shown(url)
+    query = split_query(url)[1]
+
+    def cleaned(text: str) -> str:
+        # "key: ..." in a sentence is no header, and `redact_text` would take all that follows.
+        clauses = text.replace(query, "").split(": ") if status else [text.replace(query, "")]
+        return printable(": ".join(map(redact_text, clauses)))
+
+    said = f" The server says: {cleaned(reason)}" if (reason := _stated_reason(error)) else ""
     if status in (404, 410) or isinstance(error, FileNotFoundError):
         return FileNotFoundError(
             f"{name}: not found. If it is a folder, name its shards, as in '{name}/*.tfrecord*'."
+            + said
         )
     if _is_failed_refresh(error):
         reason = printable(redact_text(str(error.__cause__ or error)))
@@ -70,12 +79,22 @@ def as_os_error(error: Exception, url: str, prefix: str = "") -> OSError:
         detail = f" (HTTP status {status})" if status else ""
         return PermissionError(
             f"{name}: access denied{detail}. Check the credentials and storage_options, "
-            "or whether a signed URL has expired."
+            f"or whether a signed URL has expired.{said}"
         )
-    query = split_query(url)[1]
-    reason = redact_text(str(error).replace(query, "")) or type(error).__name__
     kind = TimeoutError if _is_timeout(error) else OSError
-    return kind(f"{name}: {prefix}{printable(reason)}")
+    return kind(f"{name}: {prefix}{cleaned(str(error)) or type(error).__name__}")
+
+
+def _stated_reason(error: BaseException) -> str:
+    """What the server gave as its reason, wherever its library keeps that."""
+    answer = getattr(error.__cause__, "response", None)
+    if isinstance(answer, dict):  # botocore's, under s3fs's error
+        return answer.get("Error", {}).get("Message") or ""
+    if isinstance(error, StatusError):
+        return error.reason
+    if type(error).__name__ == "HttpError":  # gcsfs
+        return str(getattr(error, "message", ""))
+    return getattr(error, "server_message", None) or ""  # huggingface_hub
 
 
 def _response(error: BaseException) -> tuple[int | None, Mapping[str, str]]:

@@ -8,6 +8,7 @@ import re
 from urllib.parse import quote, unquote
 
 from ..errors import printable
+from .commands import command_name
 
 _SCHEME = re.compile(r"(pipe|file):|([A-Za-z][A-Za-z0-9+.-]+)://")
 _FILE_PREFIX = re.compile(r"file:(//(localhost(?=/))?)?")
@@ -20,6 +21,8 @@ _SIGNING_FIELD = re.compile(
     r"(?i)(x-(amz|goog)-[\w-]+|signature|expires|policy|key-pair-id|awsaccesskeyid|googleaccessid"
     r"|sig|s[eptv]|sk\w+)="
 )
+_VERSION_FIELD = re.compile(r"(?i)(versionid|generation)=")  # of one object, never of its folder
+_USUAL_PORTS = {"http": ":80", "https": ":443"}
 _VALUE = r"""("[^"]*"|'[^']*'|[^\s'"]+)"""
 _SECRETS_IN_TEXT = [
     (re.compile(pattern, re.IGNORECASE), replacement)
@@ -71,18 +74,26 @@ def split_query(url: str) -> tuple[str, str]:
 
 
 def redact(url: str) -> str:
-    """The URL without user, password and query string: fit for messages, keys and saved state."""
+    """The URL without user, password and query, or the command without arguments: fit to show."""
     if is_plain_remote(url) or (kind := scheme(url)) in ("", "file"):
         return url
     if kind == "pipe":
-        return redact_text(url)
+        return command_name(url)
     address = split_query(_PASSWORD.sub("", url, count=1))[0]
     # In other schemes a lone name before "@" is no secret, and may be an Azure container.
     return _USER_INFO.sub("", address, count=1) if is_http(url) else address
 
 
+def identity(url: str) -> str:
+    """What tells shards apart, less the tokens that get renewed. Stored states hold its digest.
+
+    That of a command may still hold a secret, so it is for comparing and never for showing.
+    """
+    return redact_text(url) if url.startswith("pipe:") else redact(url)
+
+
 def redact_text(text: str) -> str:
-    """Removes the usual forms of secret from a command or from another program's message."""
+    """Removes the usual forms of secret. `identity` rests on it, so the forms may not change."""
     text = _PASSWORD.sub("", text)
     for pattern, replacement in _SECRETS_IN_TEXT:
         text = pattern.sub(replacement, text)
@@ -93,13 +104,23 @@ def shown(url: str) -> str:
     return printable(redact(url))
 
 
+def origin(url: str) -> str:
+    """The scheme, host and port of a remote URL."""
+    protocol = scheme(url)
+    host = re.split(r"[/?#]", url.partition("://")[2])[0].rpartition("@")[2].lower()
+    return f"{protocol}://{host.removesuffix(_USUAL_PORTS.get(protocol, ''))}"
+
+
 def parent(url: str) -> str:
-    """The folder that holds `url`. A query string stays, since a token may cover the folder."""
+    """The folder that holds `url`. A token stays, since it may cover the folder."""
     if url.startswith("pipe:"):
         return "pipe:"
     if (path := local_path(url)) is not None:
         return path_as_url(os.path.dirname(path)) or "."
     address, query = split_query(url)
+    if query:
+        fields = [field for field in query[1:].split("&") if not _VERSION_FIELD.match(field)]
+        query = f"?{'&'.join(fields)}" if fields else ""
     protocol, _, path = address.partition("://")
     return f"{protocol}://{posixpath.dirname(path) or path}{query}"
 

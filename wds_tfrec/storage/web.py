@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import urllib.request
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
@@ -11,17 +12,19 @@ from urllib.parse import quote
 import aiohttp
 import yarl
 
+from .refusals import MAX_REFUSAL_BYTES, stated_reason
+
 MAX_REDIRECTS = 10
 MAX_TARGETS = 10_000
 
 _REDIRECTS = (301, 302, 303, 307, 308)
-_CREDENTIALS = ("authorization", "cookie", "proxy-authorization")
+_PLAIN_HEADERS = {"accept", "accept-encoding", "host", "range", "user-agent"}
 
 
 class StatusError(Exception):
-    def __init__(self, status: int, headers: Mapping[str, str] | None = None) -> None:
-        super().__init__(f"HTTP status {status}")
-        self.status, self.headers = status, headers or {}
+    def __init__(self, status: int, headers: Mapping[str, str], reason: str) -> None:
+        super().__init__(f"HTTP status {status}: {reason}" if reason else f"HTTP status {status}")
+        self.status, self.headers, self.reason = status, headers, reason
 
 
 @dataclass
@@ -61,7 +64,7 @@ class Web:
         if target := targets.get(url):
             try:
                 response = await self._send(await self._bare(), target, headers)
-                return _reply(response)
+                return await _reply(response)
             except Exception as error:
                 if isinstance(error, StatusError) and error.status in (416, 429):
                     raise
@@ -72,8 +75,9 @@ class Web:
         for _ in range(MAX_REDIRECTS):
             is_redirect = response.status in _REDIRECTS and "location" in response.headers
             if not is_redirect or not request.options.get("allow_redirects", True):
-                return _reply(response)
+                return await _reply(response)
             response.release()
+            (await self._bare()).cookie_jar.update_cookies(response.cookies, response.url)
             request = _redirected(request, response)
             response = await self._send(await self._bare(), request, headers)
             if response.status in (200, 206):
@@ -84,12 +88,11 @@ class Web:
         raise ValueError(f"the server redirects {MAX_REDIRECTS} times or more")
 
     async def _bare(self) -> aiohttp.ClientSession:
-        """A session on the same connections, which adds none of the client's credentials."""
+        """A session on the same connections, which adds none of the user's headers or cookies."""
         session = await self._session()
         self._bare_session = self._bare_session or aiohttp.ClientSession(
             connector=session.connector,
             connector_owner=False,
-            cookie_jar=session.cookie_jar,
             trust_env=session.trust_env,
         )
         return self._bare_session
@@ -127,17 +130,27 @@ def _redirected(request: Request, response: aiohttp.ClientResponse) -> Request:
     url = response.url.join(_as_written(response.headers["location"]))
     if url.scheme not in ("http", "https"):
         raise ValueError("the server redirects to something other than a web address")
-    dropped = ["host", "range"]
-    if url.origin() != response.url.origin() or url.user:
-        dropped += _CREDENTIALS
     sent = response.request_info.headers.items()
-    headers = {name: value for name, value in sent if name.lower() not in dropped}
+    if url.origin() == response.url.origin() and not url.user:
+        headers = {name: value for name, value in sent if name.lower() not in ("host", "range")}
+    else:  # any header of the user's could be a secret, whatever it is called
+        headers = {name: value for name, value in sent if name.lower() == "accept-encoding"}
     options = {k: v for k, v in request.options.items() if k not in ("auth", "cookies", "params")}
     return Request(str(url), headers, options)
 
 
-def _reply(response: aiohttp.ClientResponse) -> Reply:
-    if response.status not in (200, 206):
+async def _reply(response: aiohttp.ClientResponse) -> Reply:
+    if response.status in (200, 206):
+        return Reply(response.headers, response.content.read, response.close)
+    body = b""
+    try:
+        with contextlib.suppress(Exception):  # the status stands, with or without its reason
+            while chunk := await response.content.read(MAX_REFUSAL_BYTES - len(body)):
+                body += chunk
+    finally:
         response.release()
-        raise StatusError(response.status, response.headers)
-    return Reply(response.headers, response.content.read, response.close)
+    sent = response.request_info
+    secrets = [value for name, value in sent.headers.items() if name.lower() not in _PLAIN_HEADERS]
+    secrets += [*sent.url.query.values(), *sent.url.raw_query_string.split("&")]
+    reason = stated_reason(response.headers, body, secrets)
+    raise StatusError(response.status, response.headers, reason)

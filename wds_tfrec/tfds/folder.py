@@ -10,7 +10,7 @@ from typing import Any
 from ..dataset import TFRecordDataset
 from ..manifest import Catalog
 from ..stages.tally import is_strict
-from ..storage import Storage, local_path, resolve
+from ..storage import Storage, resolve
 from ..storage.urls import shown
 from .info import FEATURES, INFO, describe_gap, find_folder, missing_shards, shard_url
 from .parser import StepForm, TfdsParser, read_class_names, read_tree
@@ -87,7 +87,7 @@ def _parts(folder: str, info: dict[str, Any], split: str) -> list[tuple[str, int
 
 def _check_present(storage: Storage, folder: str, urls: list[str], may_skip: bool) -> None:
     """A gap would otherwise end a job hours in, or cost it records without a word."""
-    if local_path(folder) is None or not (missing := missing_shards(storage, folder, urls)):
+    if not (missing := missing_shards(storage, folder, urls)):
         return
     gap = describe_gap(folder, missing)
     if not may_skip:

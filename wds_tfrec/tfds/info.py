@@ -10,12 +10,12 @@ from typing import Any
 from ..errors import printable
 from ..manifest.files import file_name
 from ..storage import Storage, local_path, parent, redact, resolve
+from ..storage.numbered_sets import listed
 from ..storage.urls import shown
 from .schema import integer, snake_keys
 
 INFO, FEATURES = "dataset_info.json", "features.json"
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
-_NAMES_SHOWN = 5
 
 
 def find_folder(storage: Storage, folder: str) -> tuple[str, dict[str, Any]]:
@@ -64,7 +64,9 @@ def read_info(storage: Storage, folder: str) -> dict[str, Any]:
 
 
 def shard_url(folder: str, info: dict[str, Any], split: str, number: int) -> str:
-    return resolve(folder, _shard_name(info, split, number))
+    if "://" in (name := _shard_name(info, split, number)):
+        raise ValueError(f"{INFO} names the shard {shown(name)}, which is outside its folder.")
+    return resolve(folder, name)
 
 
 def missing_shards(storage: Storage, folder: str, urls: Iterable[str]) -> list[str]:
@@ -82,9 +84,7 @@ def missing_shards(storage: Storage, folder: str, urls: Iterable[str]) -> list[s
 
 
 def describe_gap(folder: str, missing: list[str]) -> str:
-    names = ", ".join(printable(file_name(url)) for url in missing[:_NAMES_SHOWN])
-    if len(missing) > _NAMES_SHOWN:
-        names += f" and {len(missing) - _NAMES_SHOWN:,} more"
+    names = listed([file_name(url) for url in missing])
     return f"{shown(folder)} lacks {len(missing):,} of the shards that its {INFO} lists: {names}."
 
 

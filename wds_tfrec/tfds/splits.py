@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -47,9 +46,14 @@ def _slice(term: str, shards: Mapping[str, list[int]]) -> dict[str, range]:
     except ValueError:
         raise malformed from None
     if unit == "shard":
+        if colon and stop == 0:
+            raise ValueError(
+                f"The split {term!r} ends before the first shard, which TFDS takes for the end of "
+                f"{name!r}. To read to the end, leave that bound out."
+            )
         first = int(start or 0)
         last = int(stop or 0) if colon else first + 1
-        # As in TFDS, an end of 0 counts from the back, and so means the end.
+        # An end of 0 is open or follows shard -1, and so counts from the back.
         start, stop = (
             sum(lengths[:first]),
             sum(lengths[: last if last > 0 else len(lengths) + last]),
@@ -64,16 +68,11 @@ def _slice(term: str, shards: Mapping[str, list[int]]) -> dict[str, range]:
 
 def _percent_slice(term: str, low: float | None, high: float | None, total: int) -> range:
     start, stop = (None if bound is None else round(bound * total / 100) for bound in (low, high))
-    records = range(total)[start:stop]
-    first, last = (x + 100 if x < 0 else x for x in (low or 0, 100 if high is None else high))
-    share = last - first
-    # A small negative bound rounds to 0, and so moves from the end of the split to its start.
-    is_far_off = abs(len(records) - share * total / 100) > 1
-    if records and (is_far_off or (len(records) == total and share < 100)):
-        warnings.warn(
-            f"The split {term!r} asks for {max(share, 0):g}% of {total:,} records, but TFDS's "
-            f"rounding selects {'all' if len(records) == total else f'{len(records):,}'} of them, "
-            "so it may overlap another slice. Slice by numbers of records, as in 'train[-1:]'.",
-            stacklevel=2,
-        )
-    return records
+    for percent, bound in (low, start), (high, stop):
+        if percent and percent < 0 and bound == 0:
+            raise ValueError(
+                f"In the split {term!r}, {percent:g}% of {total:,} records rounds to none. TFDS "
+                "then counts from the start, so a held-out slice would be the training data. "
+                "Slice by numbers of records, as in 'train[:-1]' and 'train[-1:]'."
+            )
+    return range(total)[start:stop]

@@ -1,11 +1,21 @@
 """The declaration that `inspect` prints keeps the values of pictures and raw arrays."""
 
+import bz2
+import gzip
+import io
 import json
+import lzma
+import pickle
+import wave as wav
 import zlib
 
 import numpy as np
 import PIL.Image
 import pytest
+import safetensors.numpy
+import tifffile
+import torch
+import wire
 from pictures import encode, noise, png, tiff
 
 import wds_tfrec as wt
@@ -38,7 +48,7 @@ def declare(tmp_path, capsys):
 def test_pictures_keep_their_values(declare, write, dtype, bands):
     values = noise(dtype, bands)
     _, (sample,) = declare([{"x": write(values)}])
-    assert np.array_equal(sample["x"].transpose(1, 2, 0), values)
+    assert np.array_equal(sample["x"].numpy().transpose(1, 2, 0), values)
 
 
 def test_pictures_of_several_types_keep_their_values(declare):
@@ -46,7 +56,7 @@ def test_pictures_of_several_types_keep_their_values(declare):
         arrays = [noise(*kind) for kind in types]
         _, samples = declare([{"x": png(values)} for values in arrays])
         for sample, values in zip(samples, arrays, strict=True):
-            got = sample["x"].transpose(1, 2, 0)
+            got = sample["x"].numpy().transpose(1, 2, 0)
             bands = [0, 3] if values.shape[2] == 2 else slice(values.shape[2])
             assert np.array_equal(got[..., bands], values)
 
@@ -55,7 +65,9 @@ def test_what_no_mode_keeps_stays_bytes(declare):
     page = PIL.Image.fromarray(noise("u1", 3))
     volume = encode(page, "TIFF", save_all=True, append_images=[page])
     unreadable = b"II*\0" + np.linspace(1, 2, 31, dtype="f4").tobytes()
-    for datas in [volume], [encode(page.convert("P")), png(noise("u2", 1))], [unreadable]:
+    deep_ppm, packed = b"P6 7 5 65535\n" + noise("u2", 3).tobytes(), zlib.compress(encode(page))
+    mixed = [encode(page.convert("P")), png(noise("u2", 1))]
+    for datas in [volume], mixed, [unreadable], [deep_ppm], [packed]:
         _, samples = declare([{"x": data} for data in datas])
         assert [sample["x"] for sample in samples] == datas
 
@@ -95,6 +107,62 @@ def test_the_dtype_of_a_raw_array_is_guessed(declare, values, shape):
     assert np.array_equal(sample["x"], values if shape else values.ravel())
 
 
+def saved(save):
+    save(file := io.BytesIO())
+    return file.getvalue()
+
+
+def write_wav(file):
+    with wav.open(file, "wb") as clip:
+        clip.setparams((1, 2, 16_000, 0, "NONE", ""))
+        clip.writeframes(SOUND.tobytes())
+
+
+SOUND = (1000 * np.sin(np.arange(4000) / 9)).astype(np.int16)
+FILES = [
+    ("WAV", saved(write_wav)),
+    ("NumPy", saved(lambda file: np.save(file, SOUND))),
+    ("ZIP", saved(lambda file: np.savez(file, SOUND))),
+    ("ZIP", saved(lambda file: torch.save(torch.from_numpy(SOUND), file))),
+    ("safetensors", safetensors.numpy.save({"x": SOUND})),
+    *(("pickle", pickle.dumps(SOUND, protocol)) for protocol in (2, 3, 4, 5)),
+    ("gzip", gzip.compress(SOUND.tobytes())),
+    ("bzip2", bz2.compress(SOUND.tobytes())),
+    ("xz", lzma.compress(SOUND.tobytes())),
+    ("QOI", encode(noise("u1", 3), "QOI")),
+    ("DICOM", bytes(128) + b"DICM" + SOUND.tobytes()),
+    ("MPEG audio", b"\xff\xfb\x90\0" + SOUND.tobytes()),
+    ("tf.train.Example", wire.example({"x": wire.texts(SOUND.tobytes())})),
+]
+
+
+@pytest.mark.parametrize(("name", "data"), FILES, ids=[name for name, _ in FILES])
+@pytest.mark.parametrize("pack", [bytes, zlib.compress])
+def test_a_known_file_is_named_and_stays_bytes(declare, name, data, pack):
+    source, samples = declare([{"x": pack(data)}] * 3)
+    assert [sample["x"] for sample in samples] == [pack(data)] * 3
+    assert f"# {name}" in source and "encoding" not in source
+
+
+def test_one_array_that_starts_like_mpeg_audio_is_chance(declare):
+    sounds = [SOUND] * 9 + [np.r_[np.int16(-1025), SOUND[1:]]]
+    _, samples = declare([{"x": sound.tobytes()} for sound in sounds])
+    assert np.array_equal([sample["x"] for sample in samples], sounds)
+
+
+def test_rarer_pictures_keep_their_values(declare):
+    colours, labels = noise("u1", 3), noise("u1", 1)
+    inverted = saved(lambda file: tifffile.imwrite(file, labels[..., 0], photometric="miniswhite"))
+    pairs = [(encode(colours, kind), colours) for kind in ("PPM", "JPEG2000")]
+    for data, values in [
+        *pairs,
+        (inverted, labels),
+        (tiff(noise("u1", 4), extra=2), noise("u1", 4)),
+    ]:
+        _, (sample,) = declare([{"x": data}])
+        assert np.array_equal(sample["x"].permute(1, 2, 0), values)
+
+
 def test_arrays_of_varying_size_point_to_raw(declare):
     datas = [np.linspace(1, 2, length, dtype="float32").tobytes() for length in (30, 41)]
     source, samples = declare([{"x": data, "z": zlib.compress(data)} for data in datas])
@@ -118,3 +186,10 @@ def test_preview_stretches_a_depth_map(declare, tmp_path):
     declare([{"x": tiff(depth)}])
     assert main(["preview", str(tmp_path / "s"), "-o", str(tmp_path / "o.png"), "--size=60"]) == 0
     assert np.array(PIL.Image.open(tmp_path / "o.png"))[30, [15, 60], 0].tolist() == [0, 255]
+
+
+@pytest.mark.parametrize("options", [{}, {"planarconfig": "contig"}], ids=["pages", "bands"])
+def test_preview_draws_a_stack_and_many_bands(declare, tmp_path, options):
+    values = noise("u1", 13)
+    declare([{"x": saved(lambda f: tifffile.imwrite(f, values, photometric=1, **options))}])
+    assert main(["preview", str(tmp_path / "s"), "-o", str(tmp_path / "o.png")]) == 0

@@ -9,6 +9,7 @@ from wire import example, part, plain, tensor, texts
 from wds_tfrec.errors import ParseError
 from wds_tfrec.features import Feature, make_parser
 from wds_tfrec.features.dtypes import NAMES, TEXT
+from wds_tfrec.format import Records
 
 NUMBERS = [name for name in NAMES if name not in TEXT]
 
@@ -112,3 +113,35 @@ ANY_ZLIB = Feature("uint8", -1, encoding="zlib", max_bytes=1000)
 def test_errors(feature, stored, words):
     with pytest.raises(ParseError, match=f"feature 'x' .*{words}"):
         parse(feature, stored)
+
+
+def parse_steps(feature, values):
+    payload = wire.example({}, {"x": [texts(value) for value in values]})
+    return make_parser({"x": feature}).sample(payload, 0)["x"]
+
+
+@pytest.mark.parametrize("shape", [-1, 400])
+@pytest.mark.parametrize(
+    ("encoding", "step"), [("zlib", zlib.compress(bytes(400))), ("tensor", tensor(4, [400], b""))]
+)
+def test_the_limit_holds_for_all_steps_together(shape, encoding, step):
+    feature = Feature("uint8", shape, encoding=encoding, sequence=True, max_bytes=1200)
+    assert np.shape(parse_steps(feature, [step] * 3)) == (3, 400)
+    with pytest.raises(
+        ParseError, match="step 3 .* 1,200 bytes with the values before.*max_bytes="
+    ):
+        parse_steps(feature, [step] * 4)
+
+
+def test_each_record_has_the_whole_limit_and_a_fixed_shape_always_fits():
+    payload = example({"x": texts(zlib.compress(bytes(1000)))})
+    for feature in ANY_ZLIB, Feature("uint8", 1000, encoding="zlib", max_bytes=10):
+        columns = make_parser({"x": feature}).columns(Records([payload] * 3), None)
+        assert np.shape(columns["x"]) == (3, 1000)
+
+
+def test_a_repeated_string_counts_with_its_length():
+    feature = Feature("str", None, encoding="tensor", max_bytes=10_000)
+    assert parse(feature, tensor(7, [50], part(8, b"a" * 100))) == ["a" * 100] * 50
+    with pytest.raises(ParseError, match="unfolds to more than 10,000 bytes"):
+        parse(feature, tensor(7, [500], part(8, b"a" * 100)))

@@ -51,7 +51,7 @@ def test_16_bits_are_scaled_not_clipped(samples):
     data = samples["png-16-bit"]["image/encoded"]
     stored = np.asarray(open_image(data, None))
     assert stored.max() == 65535
-    assert np.array_equal(decode(data), [np.rint(stored / 257)] * 3)
+    assert np.array_equal(decode(data, mode="RGB"), [np.rint(stored / 257)] * 3)
     assert np.array_equal(open_image(data, "L"), np.rint(stored / 257))
 
 
@@ -123,6 +123,17 @@ def test_an_image_and_its_mask_stay_aligned():
     masks = Image(64, mode="mask", **options).columns("b", [mask] * 30, SEEDS[:30])["b"]
     assert (np.rint(photos / 80) == masks).mean((1, 2, 3)).min() > 0.9
     assert len({mask.tobytes() for mask in masks}) == 30
+
+
+@pytest.mark.parametrize("factor", [2, 5])
+def test_a_mask_of_a_lower_resolution_gets_the_box_of_its_picture(factor):
+    def boxes(data, **options):
+        image = Image(1, crop="random", return_box=True, **options)
+        return image.columns("x", [data] * 1500, SEEDS[:1500])["x/box"]
+
+    small = boxes(encode(np.zeros((64, 80), np.uint8)), mode="mask")
+    large = boxes(encode(np.zeros((64 * factor, 80 * factor), np.uint8), "JPEG"))
+    assert np.abs(large / factor - small).max() <= 2
 
 
 def test_masks_keep_their_values():

@@ -1,5 +1,6 @@
-"""Pictures of any depth, sign and bands give their values, or say that they don't."""
+"""Pictures of any depth, sign and bands give their values, or an error with the cure."""
 
+import io
 import itertools
 import random
 import struct
@@ -11,6 +12,7 @@ import numpy as np
 import PIL.Image
 import PIL.ImageOps
 import pytest
+import tifffile
 from pictures import chunk, encode, noise, png, tiff
 
 from wds_tfrec.errors import ParseError
@@ -61,7 +63,7 @@ def test_stored_values_are_cut_like_the_picture_and_stacked():
     assert caught.value.row == 1
 
 
-@pytest.mark.parametrize("mode", ["RGB", "L", "RGBA", "maskRGB"])
+@pytest.mark.parametrize("mode", [None, "RGB", "L", "RGBA", "maskRGB"])
 @pytest.mark.parametrize("dtype", ["i1", "i2", "u4", "i4", "f4", "f8"])
 def test_numbers_with_no_scale_are_refused(mode, dtype):
     for size in None, 4:
@@ -72,7 +74,7 @@ def test_numbers_with_no_scale_are_refused(mode, dtype):
 @pytest.mark.parametrize("write", [png, tiff, lambda values: tiff(values, ">", planar=True)])
 def test_16_bit_colour_is_scaled_for_pictures_and_refused_for_labels(write):
     values = noise("u2", 3)
-    assert np.abs(decode(write(values)) - values / 257).max() <= 1
+    assert np.abs(decode(write(values), mode="RGB") - values / 257).max() <= 1
     with pytest.raises(ParseError, match=r'3 x uint16; use mode="stored"'):
         decode(write(values), mode="maskRGB")
 
@@ -102,21 +104,101 @@ def test_ppm_and_jpeg_2000_give_their_values_or_an_error():
             decode(data, mode="stored")
 
 
-def test_bands_that_are_left_out_are_a_warning():
-    values = noise("u1", 5)
-    with pytest.warns(UserWarning, match="5 bands, and only the first 3"):
-        assert_same(decode(tiff(values)), values[..., :3])
-    assert_same(decode(tiff(values[..., :4], extra=2)), values[..., :3])
+def by_tifffile(values, **options):
+    tifffile.imwrite(file := io.BytesIO(), values, **options)
+    return file.getvalue()
 
 
+@pytest.mark.parametrize("size", [None, 4])
 @pytest.mark.parametrize(
-    ("format", "dtype"), [("GIF", "u1"), ("PNG", "u1"), ("TIFF", "u1"), ("TIFF", "u2")]
+    "data",
+    [
+        png(noise("u2", 1)),
+        png(noise("u2", 3)),
+        by_tifffile(noise("u2", 3), photometric="rgb"),
+        by_tifffile(noise("u2", 1)[..., 0] >> 4, bitspersample=12),
+        by_tifffile(noise("u1", 4), photometric="rgb"),  # which calls the fourth band alpha
+        tiff(noise("u1", 5)),
+        encode(noise("u2", 1)[..., 0], "JPEG2000"),
+        b"P6 1 1 65535\n\1\2\3\4\5\6",
+    ],
+    ids=range(8),
 )
-def test_frames_that_are_left_out_are_a_warning(format, dtype):
-    first, second = (noise(dtype, 2)[..., band].copy() for band in (0, 1))
-    data = encode(first, format, save_all=True, append_images=[PIL.Image.fromarray(second)])
-    with pytest.warns(UserWarning, match="only the first is decoded"):
-        assert np.array_equal(decode(data, mode="L"), decode(encode(first), mode="L"))
+def test_more_bits_or_bands_are_flattened_only_in_a_named_mode(data, size):
+    with pytest.raises(ParseError, match='mode="stored" to keep its values, or name mode="RGB"'):
+        decode(data, size)
+    assert decode(data, size, mode="RGB").shape[2] == 3
+
+
+def test_pictures_that_rgb_holds_need_no_mode():
+    colours = noise("u1", 3)
+    for data in png(np.dstack([colours, colours[..., 0]])), tiff(colours), encode(colours, "BMP"):
+        assert_same(decode(data), colours)
+    assert decode(b"P5 1 1 15\n\x0f").tolist() == [[[255] * 3]]
+
+
+def test_rgb_takes_only_bands_that_the_file_calls_colours():
+    values = noise("u1", 5)
+    assert_same(decode(tiff(values), mode="RGB"), values[..., :3])
+    for bands in 3, 13:
+        data = by_tifffile(noise("u1", bands), photometric="minisblack", planarconfig="contig")
+        assert_same(decode(data, mode="stored"), noise("u1", bands))
+        for mode in None, "RGB", "L", "maskRGB":
+            with pytest.raises(ParseError, match='mode="stored"'):
+                decode(data, mode=mode)
+
+
+@pytest.mark.parametrize("format", ["GIF", "PNG", "WEBP"])
+def test_an_animation_gives_its_first_frame_only_as_a_picture_in_a_named_mode(format):
+    first, second = (noise("u1", 2)[..., band].copy() for band in (0, 1))
+    more = {"save_all": True, "append_images": [PIL.Image.fromarray(second)], "lossless": True}
+    data = encode(first, format, **more)
+    assert np.array_equal(decode(data, mode="L")[..., 0], first)
+    for mode, size in itertools.product([None, "mask", "maskRGB", "stored"], [None, 4]):
+        with pytest.raises(ParseError, match=r'several frames.*Feature\("bytes"\)'):
+            decode(data, size, mode=mode)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2"])
+@pytest.mark.parametrize("options", [{}, {"volumetric": True, "tile": (16, 16)}])
+def test_a_stack_of_pages_is_always_refused(dtype, options):
+    data = by_tifffile(noise(dtype, 16, 6, 16), photometric="minisblack", **options)
+    for mode in None, "RGB", "L", "mask16", "stored":
+        with pytest.raises(ParseError, match="several frames or pages"):
+            decode(data, mode=mode)
+    with pytest.raises(ParseError, match="several frames or pages"):
+        decode_picture(data, dtype.replace("u1", "uint8").replace("u2", "uint16"), (-1, -1, 1))
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2"])
+def test_reduced_copies_are_no_pages(dtype):
+    values = noise(dtype, 1, 16, 16)
+    with tifffile.TiffWriter(file := io.BytesIO()) as writer:
+        for step in 1, 2, 4:
+            writer.write(values[::step, ::step, 0], subfiletype=int(step > 1))
+    assert_same(decode(file.getvalue(), mode="stored"), values)
+
+
+@pytest.mark.parametrize("bits", [1, 2, 4, 8, 12, 16])
+@pytest.mark.parametrize("photometric", ["minisblack", "miniswhite"])
+def test_grey_tiffs_give_their_numbers_as_labels_and_their_shades_as_pictures(bits, photometric):
+    numbers = (noise("u2", 1) >> 16 - bits).astype("u2" if bits > 8 else "u1")
+    stored = numbers[..., 0].astype(bool) if bits == 1 else numbers[..., 0]
+    data = by_tifffile(stored, photometric=photometric, bitspersample=bits)
+    assert_same(decode(data, mode="stored"), numbers)
+    assert_same(decode(data, mode="mask16"), numbers.astype(np.int32))
+    shades = numbers / (2**bits - 1)
+    shades = 1 - shades if photometric == "miniswhite" else shades
+    assert np.abs(decode(data, mode="L") - 255 * shades).max() <= 0.5
+
+
+@pytest.mark.parametrize("bits", [1, 2, 4])
+def test_a_grey_png_of_few_bits_gives_its_numbers(bits):
+    header = chunk(b"IHDR", struct.pack(">II5B", 2, 1, bits, 0, 0, 0, 0))
+    row = (1 << bits | 2**bits - 1) << 8 - 2 * bits
+    body = chunk(b"IDAT", zlib.compress(bytes([0, row]))) + chunk(b"IEND", b"")
+    data = b"\x89PNG\r\n\x1a\n" + header + body
+    assert decode(data, mode="mask").ravel().tolist() == [1, 2**bits - 1]
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -134,13 +216,16 @@ def test_bands_count_towards_the_pixel_limit(monkeypatch):
         decode(tiff(noise("f4", 13)), mode="stored")
 
 
-def test_tfds_images_keep_their_values_or_say_so():
+def test_tfds_images_keep_their_values_or_are_refused():
     deep, floats = noise("u2", 3), noise("f4", 1)
     assert_same(decode_picture(tiff(deep), "uint16", (-1, -1, 3)), deep)
     assert_same(decode_picture(tiff(floats), "float32", (-1, -1, 1)), floats)
-    with pytest.warns(UserWarning, match="loses its low bytes"):
-        assert_same(decode_picture(png(deep), "uint8", (-1, -1, 3)), (deep >> 8).astype("u1"))
-    for data, dtype in (tiff(floats), "uint8"), (tiff(floats), "uint16"), (png(deep), "float32"):
+    for data, dtype in [
+        (tiff(floats), "uint8"),
+        (tiff(floats), "uint16"),
+        (png(deep), "uint8"),
+        (png(deep), "float32"),
+    ]:
         with pytest.raises(ParseError, match=f"describes it as {dtype}"):
             decode_picture(data, dtype, (-1, -1, 1))
 

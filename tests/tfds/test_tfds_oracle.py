@@ -4,6 +4,7 @@ import io
 import json
 import pickle
 import re
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -205,3 +206,29 @@ def test_images_in_steps_can_be_decoded_later(root):
     ]
     assert len(pairs) == 6
     assert all(image.mode == "RGB" and np.array_equal(array, image) for array, image in pairs)
+
+
+STORED = {"depth": wt.Image(mode="stored")}
+DEPTH_READERS = {
+    "late": lambda read: read(decode_images=False, only="depth").decode(STORED),
+    "batched": lambda read: read(decode_images=False).batched(3).decode(STORED).unbatched(),
+    "declared": lambda read: read(features=STORED),
+    "declared bytes": lambda read: read(features={"depth": wt.Feature("bytes")}).decode(STORED),
+}
+
+
+@pytest.mark.parametrize("way", DEPTH_READERS)
+def test_float_depth_stays_float_wherever_it_is_decoded(root, expected, way):
+    dataset = DEPTH_READERS[way](partial(wt.from_tfds, root / "images", "train"))
+    depths = [sample["depth"].permute(1, 2, 0).numpy() for sample in dataset]
+    assert list(differences(depths, [sample["depth"] for sample in expected["images"]])) == []
+
+
+@pytest.mark.parametrize(
+    "spec",
+    ["pil", *({"depth": wt.Image(2, mode=mode)} for mode in (None, "RGB", "L", "RGBA", "mask"))],
+)
+def test_float_depth_is_never_taken_for_colours(root, spec):
+    dataset = wt.from_tfds(root / "images", "train", decode_images=False, only="depth")
+    with pytest.raises(wt.DataError, match='float32.*mode="stored"'):
+        list(dataset.decode(spec))

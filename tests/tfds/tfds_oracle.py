@@ -106,7 +106,7 @@ def images():
                 feature,
                 lambda i, d=dtype, c=channels: numbers(d, i + 1, 4, c),
             )
-            for stored in (1, 2, 3, 4):
+            for stored in (1, 2, 3, 4) if dtype == "uint16" else ():  # as uint8, we refuse them
                 name = "near" if channels < 3 <= stored else "exact"
                 yield (
                     f"{name}_deep{stored}_as_{dtype}_{channels}",

@@ -11,13 +11,14 @@ from collections import Counter
 
 from ..errors import ParseError
 from ..features import dtypes, encodings
+from ..features.encodings import Allowance
 from ..features.feature import MAX_BYTES
-from ..images import read_layout, sniff
+from ..images import may_be_picture, read_layout
+from .file_formats import BY_CHANCE, file_format
 
-PICTURES = {"JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF"}
+PICTURES = {"JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000"}
 
 _CONTROL_BYTES = bytes([*range(0x09), *range(0x0E, 0x1B), *range(0x1C, 0x20)])
-_OTHER_PICTURE = re.compile(rb"BM....\0\0\0\0|II[*+]\0|MM\0[*+]", re.DOTALL)
 _TENSOR = re.compile(rb"\x08[\x01-\x17]\x12")  # a dtype, then a shape
 _ZLIB = (b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")
 _EXAMPLE_BYTES, _MIDDLE_BYTES = 4096, 32768
@@ -52,6 +53,7 @@ class Content:
         self.middles = b""  # of the first values, inflated; arrays often start with a blank border
         self.size_divisor = 0  # the greatest that all sizes share, inflated
         self.is_animated = False
+        self._formats: Counter[str] = Counter()  # of files that are no picture, or lie within zlib
 
     def add(self, values: list[bytes]) -> int:
         """Returns the work that it was."""
@@ -70,8 +72,16 @@ class Content:
         kinds = {"picture" if kind in PICTURES else kind for kind in self.kinds}
         return kinds.pop() if len(kinds) == 1 else "binary"
 
+    @property
+    def file_formats(self) -> list[str]:
+        """Those that the values are known to have. Such values are no raw arrays."""
+        half = self.kinds.total() / 2
+        return sorted(
+            name for name, n in self._formats.items() if name not in BY_CHANCE or n > half
+        )
+
     def describe(self) -> str:
-        shapes = self.shapes.values()
+        shapes, files = self.shapes.values(), "".join(f"; {name}" for name in self.file_formats)
         if self.kind == "text":
             text = self.example.decode(errors="ignore")
             return f"text, such as {text[:40]!r}{'...' if text[40:] else ''}"
@@ -84,18 +94,18 @@ class Content:
             shown = " or ".join(f"[{', '.join(map(str, shape))}]" for shape in shapes)
             return f"serialized tensor of {' or '.join(sorted(self.types))}, shape {shown}"
         if self.kind == "zlib":
-            return f"zlib, inflating to {self.inflated} bytes"
+            return f"zlib, inflating to {self.inflated} bytes{files}"
         if self.kinds.keys() & {"tensor", "unreadable picture", *PICTURES}:
             return "mixed: " + ", ".join(f"{n} {kind}" for kind, n in self.kinds.most_common())
-        return f"binary, {self.sizes} bytes"
+        return f"binary, {self.sizes} bytes{files}"
 
     def _add_one(self, value: bytes) -> int:
         kind, work = "binary", _WORK_TO_OPEN
         with contextlib.suppress(ParseError):
-            if sniff(value) or _OTHER_PICTURE.match(value):
+            if may_be_picture(value):
                 kind = self._add_picture(value)
             elif _TENSOR.match(value) and (dtype := _tensor_dtype(value[:2])):
-                tensor = encodings.from_tensor(value, dtype, MAX_BYTES)
+                tensor = encodings.from_tensor(value, dtype, Allowance(MAX_BYTES))
                 self._add_shape(dtype, tensor.shape)
                 kind, work = "tensor", work + tensor.nbytes
             elif value.startswith(_ZLIB):
@@ -125,6 +135,8 @@ class Content:
         return layout.format
 
     def _add_array(self, data: bytes | bytearray) -> None:
+        if name := "picture" if may_be_picture(bytes(data[:64])) else file_format(data):
+            self._formats[name] += 1
         self.size_divisor = math.gcd(self.size_divisor, len(data))
         if len(self.middles) < _MIDDLE_BYTES:
             # In steps of 8 bytes, so that values of any width stay aligned.
@@ -152,6 +164,6 @@ def _tensor_dtype(dtype_field: bytes) -> str | None:
     """The field alone is a sound tensor, which reads only as its own dtype."""
     for dtype in dtypes.NAMES:
         with contextlib.suppress(ParseError):
-            encodings.from_tensor(dtype_field, dtype, MAX_BYTES)
+            encodings.from_tensor(dtype_field, dtype, Allowance(MAX_BYTES))
             return dtype
     return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ..errors import printable
 from ..format.example import LIST_PREFIX
+from ..images.pixels import RESCALED
 from .content import Content
 from .survey import Profile, RawArray, Survey, raw_array, varying_array_dtype
 
@@ -73,10 +74,12 @@ def _declare_one(
             if len(content.shapes) == 1:
                 (spans,) = content.shapes.values()
                 shape = tuple((span.only or -1) if is_settled else -1 for span in spans)
-        elif raw or content.kind == "zlib":
+        elif raw or (content.kind == "zlib" and not content.file_formats):
             dtype, shape = raw or (varying_array_dtype(profile) or "uint8", (-1,))
             shape = shape if is_settled or len(shape) > 1 else (-1,)
             encoding, remark = "zlib" if content.kind == "zlib" else "raw", "check the dtype"
+    if dtype == "bytes" and not remark and content.file_formats:
+        remark = " or ".join(content.file_formats) + (" in zlib" if content.kind == "zlib" else "")
     if dtype == "bytes" and not remark and length == 1 and (guess := varying_array_dtype(profile)):
         way = "zlib" if content.kind == "zlib" else "raw"
         remark = f'if it is an array, perhaps "{guess}", (-1,), encoding="{way}"'
@@ -105,16 +108,18 @@ def _stand_in(profile: Profile, dtype: str) -> str:
 
 def _declare_image(content: Content, is_complete: bool) -> tuple[str, str]:
     if content.is_animated:
-        return 'wt.Feature("bytes")', "wt.Image() would give only the first frame or page"
+        return 'wt.Feature("bytes")', "wt.Image gives only one frame or page"
+    if any(name.endswith(RESCALED) for name in content.types):
+        return 'wt.Feature("bytes")', 'or wt.Image(mode="RGB"), which rescales their values'
     parts, remarks = [], []
     sides = tuple(span.only for span in content.shapes[2])
     mode = next((mode for mode, kept in _KEPT_BY_MODE.items() if content.types <= kept), "stored")
     is_mixed = mode == "stored" and len(content.types) > 1
     if is_mixed and content.types & {"P", "P with alpha"}:
         # Palette indices among other pictures' colours would mean nothing.
-        return 'wt.Feature("bytes")', "or wt.Image(), which turns them all into 8-bit RGB"
+        return 'wt.Feature("bytes")', 'or wt.Image(mode="RGB"), which converts them all'
     if is_mixed:
-        remarks.append('to batch it, convert them all to 8-bit RGB: wt.Image(224, crop="center")')
+        remarks.append('to batch it, convert them all: wt.Image(224, crop="center", mode="RGB")')
     elif not all(side and side <= _LARGEST_SIDE for side in sides):
         remarks.append('to batch it, give a size: wt.Image(224, crop="center")')
     elif is_complete:
@@ -125,6 +130,6 @@ def _declare_image(content: Content, is_complete: bool) -> tuple[str, str]:
     if mode != "RGB":
         parts.append(f'mode="{mode}"')
         remarks.append("check the mode")
-    if not is_complete and mode in ("L", "RGB", "RGBA"):
+    if not is_complete and mode in ("L", "RGBA"):
         remarks.append(f"any that is not 8-bit {mode} is converted")
     return f"wt.Image({', '.join(parts)})", "; ".join(remarks)

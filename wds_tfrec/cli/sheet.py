@@ -14,6 +14,7 @@ from ..errors import DataError, ParseError, printable
 from ..format import Records
 from ..format.example import decode_example
 from ..images import open_image, read_layout, read_stored
+from ..images.pixels import RESCALED, Layout
 from ..manifest import Catalog
 from ..plan.steps import ceil_div
 from .content import PICTURES
@@ -160,7 +161,7 @@ def _thumbnail(data: Any, raw_shape: tuple[int, ...] | None, size: int) -> PIL.I
             pixels = pixels if raw_shape[2] in (1, 3, 4) else pixels.transpose(1, 2, 0)
             pixels = pixels[..., 0] if pixels.shape[2] == 1 else pixels
         picture = PIL.Image.fromarray(pixels).convert("RGB")
-    elif read_layout(data).is_deep:
+    elif _has_no_colours(read_layout(data)):
         picture = _stretched(read_stored(data))
     else:
         picture = open_image(data, "RGB")
@@ -168,6 +169,12 @@ def _thumbnail(data: Any, raw_shape: tuple[int, ...] | None, size: int) -> PIL.I
     sides = max(round(picture.width * scale), 1), max(round(picture.height * scale), 1)
     filters = PIL.Image.Resampling  # Small pictures keep their pixels, as they are stored.
     return picture.resize(sides, filters.NEAREST if scale >= 2 else filters.LANCZOS)
+
+
+def _has_no_colours(layout: Layout) -> bool:
+    is_stack = layout.format == "TIFF" and layout.is_animated
+    is_data = layout.is_deep or layout.has_further_bands or is_stack
+    return is_data and not layout.type_name.endswith(RESCALED)
 
 
 def _stretched(values: np.ndarray) -> PIL.Image.Image:

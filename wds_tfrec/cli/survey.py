@@ -137,7 +137,7 @@ def raw_array(profile: Profile, stated_shapes: list[list[int]]) -> RawArray | No
 def may_be_array(profile: Profile) -> bool:
     kinds = profile.content.kinds.keys()
     is_plain = profile.content.kind in ("binary", "zlib") and kinds <= {"binary", "text", "zlib"}
-    return is_plain and profile.lengths.only == 1
+    return is_plain and profile.lengths.only == 1 and not profile.content.file_formats
 
 
 def varying_array_dtype(profile: Profile) -> str | None:

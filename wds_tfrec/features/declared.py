@@ -16,7 +16,7 @@ from ..errors import ParseError
 from ..format import NATIVE, Records
 from ..format.core import loops
 from ..format.example import decode_example
-from ..images import Image, seeds_drawn_by
+from ..images import Image, as_packed_floats, seeds_drawn_by
 from .dtypes import as_tensors
 from .feature import Feature
 from .field import Field, pads_natively
@@ -29,9 +29,15 @@ from .recycling import empty
 class DeclaredParser(Parser):
     batchable = True
 
-    def __init__(self, features: dict[str, Any], padding: Padding | None = None) -> None:
+    def __init__(
+        self,
+        features: dict[str, Any],
+        padding: Padding | None = None,
+        packed_floats: frozenset[str] = frozenset(),
+    ) -> None:
+        """`packed_floats` names the pictures that are known to be `PackedFloats`."""
         _check_declarations(features)
-        self._features, self._padding = features, padding
+        self._features, self._padding, self._packed_floats = features, padding, packed_floats
         self._images = {key: kind for key, kind in features.items() if isinstance(kind, Image)}
         self._fields = [
             Field(
@@ -56,7 +62,7 @@ class DeclaredParser(Parser):
         self.heavy = bool(self._images)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return DeclaredParser, (self._features, self._padding)
+        return DeclaredParser, (self._features, self._padding, self._packed_floats)
 
     def parses_like(self, other: Parser) -> bool:
         return isinstance(other, DeclaredParser) and dumps(self) == dumps(other)
@@ -69,7 +75,11 @@ class DeclaredParser(Parser):
             if key + LENGTH_SUFFIX in self._features:
                 return None
         try:
-            return None if self._padding else DeclaredParser(self._features, padding)
+            return (
+                None
+                if self._padding
+                else DeclaredParser(self._features, padding, self._packed_floats)
+            )
         except ParseError:
             return None  # the value fits no such array, which the stage will say
 
@@ -84,7 +94,7 @@ class DeclaredParser(Parser):
 
     def without_images(self) -> Parser:
         stored = {key: _stored_as(feature) for key, feature in self._features.items()}
-        return DeclaredParser(stored, self._padding) if self._images else self
+        return DeclaredParser(stored, self._padding, self._packed_floats) if self._images else self
 
     def sample(self, payload: bytes, seed: int) -> dict[str, Any]:
         seeds = np.array([seed], np.uint64) if self.random else None
@@ -92,6 +102,8 @@ class DeclaredParser(Parser):
 
     def columns(self, records: Records, seeds: np.ndarray | None) -> dict[str, Any]:
         columns = self._parse(records)
+        for key in self._packed_floats:
+            columns[key] = as_packed_floats(columns[key])
         for key, image in self._images.items():
             columns.update(image.columns(key, columns[key], seeds))
             # torchvision's transforms would pass over NumPy arrays in silence.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from .dtypes import COMPLEX, TEXT, cast, held_as
 # Each step allocates all its room first, which would cost a tiny value more than inflating it.
 _FIRST_INFLATE_STEP, _LARGEST_INFLATE_STEP = 1 << 10, 1 << 20
 _MAX_RANK = 32
+_UNFOLDS = "is a tensor that unfolds"
 
 # TensorFlow's DataType numbers, each with the field that lists its values one by one.
 _TENSOR_TYPES = {
@@ -33,6 +35,23 @@ _TENSOR_TYPES = {
     22: ("uint32", "uint32"),
     23: ("uint64", "uint64"),
 }
+
+
+class Allowance:
+    """The bytes that one feature of one record may inflate to, over all its values and steps."""
+
+    def __init__(self, limit: int, cure: str = "") -> None:
+        self.left, self._limit, self._cure = limit, limit, cure
+
+    def spend(self, size: int, subject: str) -> None:
+        if size > self.left:
+            raise self.exceeded(subject)
+        self.left -= size
+
+    def exceeded(self, subject: str) -> ParseError:
+        others = " with the values before it" if self.left < self._limit else ""
+        cure = self._cure and f"; {self._cure}"
+        return ParseError(f"{subject} to more than {self._limit:,} bytes{others}{cure}")
 
 
 def from_raw(data: bytearray, dtype: str) -> np.ndarray:
@@ -67,7 +86,7 @@ def inflate(values: list[bytes], limit: int) -> bytearray | None:
     return data
 
 
-def from_tensor(data: bytes, dtype: str, limit: int) -> np.ndarray:
+def from_tensor(data: bytes, dtype: str, allowance: Allowance) -> np.ndarray:
     """Reads a TensorProto. Text comes as an array of bytes objects."""
     from google.protobuf.message import DecodeError
 
@@ -82,14 +101,14 @@ def from_tensor(data: bytes, dtype: str, limit: int) -> np.ndarray:
     if len(shape) > _MAX_RANK or min(shape, default=0) < 0 or math.prod(filter(None, shape)) >> 48:
         raise ParseError(f"is a tensor with the impossible shape {shape[:_MAX_RANK]}")
     size = math.prod(shape)
-    if dtype in TEXT and 8 * math.prod(filter(None, shape)) > max(limit, 8 * len(data)):
-        raise _unfolds_past(limit)  # even with no values, since it becomes nested lists
+    if dtype in TEXT and not size:  # with no values, it still becomes nested lists
+        allowance.spend(8 * math.prod(filter(None, shape)), _UNFOLDS)
     if dtype not in TEXT and (content := tensor.content):
         values = from_raw(bytearray(content), dtype)
     else:
         values = _listed_values(list(getattr(tensor, field)), stored, field)
         if len(values) < size and not tensor.content:
-            values = _repeat_last(values, size, limit)
+            values = _repeat_last(values, size, allowance)
     if len(values) != size:
         raise ParseError(f"is a tensor of shape {shape}, but has {len(values)} values")
     return values.reshape(shape)
@@ -105,18 +124,13 @@ def _listed_values(values: list, dtype: str, field: str) -> np.ndarray:
     return cast(np.array(values, field), dtype)
 
 
-def _unfolds_past(limit: int) -> ParseError:
-    return ParseError(
-        f"is a tensor that unfolds to more than {limit:,} bytes; check its shape and max_bytes="
-    )
-
-
-def _repeat_last(values: np.ndarray, size: int, limit: int) -> np.ndarray:
+def _repeat_last(values: np.ndarray, size: int, allowance: Allowance) -> np.ndarray:
     """TensorFlow may leave out a run of equal values at the end, and all values if they are 0."""
-    if size * values.itemsize > limit:
-        raise _unfolds_past(limit)
-    zero = b"" if values.dtype == object else 0
+    is_text = values.dtype == object
+    last: Any = values[-1] if len(values) else b"" if is_text else 0
+    copies = (size - len(values)) * len(last) if is_text else 0  # each becomes a str of its own
+    allowance.spend(size * values.itemsize + copies, _UNFOLDS)
     full = np.empty(size, values.dtype)
     full[: len(values)] = values
-    full[len(values) :] = values[-1] if len(values) else zero
+    full[len(values) :] = last
     return full

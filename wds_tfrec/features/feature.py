@@ -11,6 +11,7 @@ import numpy as np
 
 from ..errors import ParseError
 from . import dtypes, encodings
+from .encodings import Allowance
 
 MAX_BYTES = 256 << 20
 
@@ -26,7 +27,8 @@ class Feature:
         encoding: For an array stored in bytes: "raw" (little-endian), "zlib" (the same,
             compressed) or "tensor" (from `tf.io.serialize_tensor`).
         sequence: Read a feature list of a SequenceExample. `shape` is then that of one step.
-        max_bytes: The most that an encoded value of unknown shape may inflate to.
+        max_bytes: The most that the feature may inflate to in one record, all steps together.
+            One value of a fixed shape is always allowed.
     """
 
     def __init__(
@@ -110,17 +112,20 @@ def default_value(feature: Feature) -> Any:
     return _finish(values, feature)
 
 
-def convert(feature: Feature, stored: Any) -> Any:
+def convert(feature: Feature, stored: Any, allowance: Allowance | None = None) -> Any:
     """The declared value, with numbers as an array of the dtype that `dtypes.held_as` names.
 
     `stored` is as `decode_example` gives it. A ParseError completes a sentence about the feature.
     """
+    if feature.encoding and not allowance:
+        limit = max(feature.max_bytes, _fixed_bytes(feature) or 0)
+        allowance = Allowance(limit, "raise max_bytes= if that is right")
     if not feature.sequence:
-        return _convert_one(feature, stored)
+        return _convert_one(feature, stored, allowance)
     steps = []
     for number, step in enumerate(stored):
         try:
-            steps.append(_convert_one(feature, step))
+            steps.append(_convert_one(feature, step, allowance))
         except ParseError as error:
             raise ParseError(f"at step {number} {error}") from None
     return stack(steps, feature)
@@ -134,7 +139,7 @@ def stack(values: list[Any], feature: Feature) -> Any:
     return np.array(values, dtypes.held_as(feature.dtype)).reshape(len(values), *shape)
 
 
-def _convert_one(feature: Feature, stored: Any) -> Any:
+def _convert_one(feature: Feature, stored: Any, allowance: Allowance | None) -> Any:
     dtype, encoding = feature.dtype, feature.encoding
     if isinstance(stored, np.ndarray):
         if encoding or dtype not in (
@@ -146,11 +151,9 @@ def _convert_one(feature: Feature, stored: Any) -> Any:
         if dtype in dtypes.TEXT and feature.shape == () and not encoding:
             return stored if dtype == "bytes" else _decode(stored)
         stored = [stored]
-    if encoding == "tensor":
-        return _finish(_from_tensor(feature, stored), feature)
     if encoding:
-        data = bytearray().join(stored) if encoding == "raw" else _inflate(feature, stored)
-        return _reshape(encodings.from_raw(data, dtype), feature)
+        assert allowance
+        return _from_encoded(feature, stored, allowance)
     if dtype in dtypes.TEXT:
         return _finish(_reshape(np.array(stored, object), feature), feature)
     if stored:
@@ -161,31 +164,39 @@ def _convert_one(feature: Feature, stored: Any) -> Any:
     return _reshape(np.empty(0, dtypes.held_as(dtype)), feature)
 
 
-def _size_limit(feature: Feature) -> int:
+def _from_encoded(feature: Feature, stored: list[bytes], allowance: Allowance) -> Any:
+    if feature.encoding == "tensor":
+        return _finish(_from_tensor(feature, stored, allowance), feature)
+    is_raw = feature.encoding == "raw"
+    data = bytearray().join(stored) if is_raw else _inflate(feature, stored, allowance)
+    return _reshape(encodings.from_raw(data, feature.dtype), feature)
+
+
+def _fixed_bytes(feature: Feature) -> int | None:
+    """The size of one value or step, if its shape says."""
     shape = fixed_shape(feature)
     if shape is None:
-        return feature.max_bytes
+        return None
     is_text = feature.dtype in dtypes.TEXT
     return math.prod(shape) * dtypes.held_as("object" if is_text else feature.dtype).itemsize
 
 
-def _inflate(feature: Feature, stored: list[bytes]) -> bytearray:
-    limit = _size_limit(feature)
+def _inflate(feature: Feature, stored: list[bytes], allowance: Allowance) -> bytearray:
+    fixed = _fixed_bytes(feature)
+    limit = allowance.left if fixed is None else min(fixed, allowance.left)
     data = encodings.inflate(stored, limit)
-    if data is not None:
-        return data
-    if fixed_shape(feature) is None:
-        raise ParseError(
-            f"inflates to more than {limit:,} bytes; raise max_bytes= if that is right"
-        )
-    raise ParseError(f"inflates to more than the {limit:,} bytes of {feature!r}")
+    if data is None and limit == fixed:
+        raise ParseError(f"inflates to more than the {limit:,} bytes of {feature!r}")
+    if data is None:
+        raise allowance.exceeded("inflates")
+    allowance.spend(len(data), "inflates")
+    return data
 
 
-def _from_tensor(feature: Feature, stored: list[bytes]) -> np.ndarray:
+def _from_tensor(feature: Feature, stored: list[bytes], allowance: Allowance) -> np.ndarray:
     if len(stored) != 1:
         raise ParseError(f"has {len(stored)} bytes values, but a serialized tensor is exactly one")
-    limit = max(feature.max_bytes, _size_limit(feature))
-    values = encodings.from_tensor(stored[0], feature.dtype, limit)
+    values = encodings.from_tensor(stored[0], feature.dtype, allowance)
     if not _matches(values.shape, feature.shape):
         raise ParseError(
             f"is a tensor of shape {values.shape}, but is declared with shape {feature.shape}; "

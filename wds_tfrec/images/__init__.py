@@ -2,12 +2,17 @@
 
 from .compiled import active_paths
 from .declaration import Image, seeds_drawn_by
-from .pillow import open_image, sniff
-from .pixels import read_layout, read_pixels, read_stored
+from .floats import PackedFloats, as_packed_floats
+from .pillow import may_be_picture, open_image, sniff
+from .pixels import check_series, read_layout, read_pixels, read_stored
 
 __all__ = [
     "Image",
+    "PackedFloats",
     "active_paths",
+    "as_packed_floats",
+    "check_series",
+    "may_be_picture",
     "open_image",
     "read_layout",
     "read_pixels",

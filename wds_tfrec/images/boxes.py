@@ -15,6 +15,9 @@ WHOLE, CENTER, RANDOM, LETTERBOX = range(4)
 # it is mirrored, and the window of the result that the box fills.
 BOX, SIZE, FLIPPED, WINDOW, CUT_LENGTH = slice(0, 4), slice(4, 6), 6, slice(7, 11), 11
 
+# Whether a box fits is decided before it is rounded, so that a mask of half the size takes the same
+# attempt as its picture. Below this side, that would stray from torchvision's distribution.
+_SMALL_SIDE = 64
 _64_BITS = 2**64 - 1
 
 
@@ -70,8 +73,10 @@ def random_box(
     for _ in range(10):
         area = width * height * (scale[0] + (scale[1] - scale[0]) * next(draws))
         aspect = ratio[0] * (ratio[1] / ratio[0]) ** next(draws)
-        across, down = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
-        if 0 < across <= width and 0 < down <= height:
+        wide, high = math.sqrt(area * aspect), math.sqrt(area / aspect)
+        across, down = round(wide), round(high)
+        fits = min(width, height) < _SMALL_SIDE or (wide <= width and high <= height)
+        if fits and 0 < across <= width and 0 < down <= height:
             left = int(next(draws) * (width - across + 1))
             top = int(next(draws) * (height - down + 1))
             return left, top, left + across, top + down

@@ -33,7 +33,8 @@ class Image:
             draws a box as torchvision's RandomResizedCrop does; "letterbox" keeps all of it,
             undistorted, and pads.
         flip: Mirror left and right for half of the records.
-        mode: "RGB", "L" or "RGBA" for pictures, as uint8. The others keep the stored values and
+        mode: None gives RGB as uint8, and refuses a picture with more bits, bands or frames.
+            "RGB", "L" and "RGBA" convert those too. The others keep the stored values and
             resize by nearest neighbour: "mask" (grey levels or palette indices), "mask16" (wider
             integers, as int32), "maskRGB" (colours) and "stored" (any bands, in their own dtype).
         scale: For "random", the range of the box's share of the area.
@@ -54,7 +55,7 @@ class Image:
     _: KW_ONLY
     crop: str | None = None
     flip: bool = False
-    mode: str = "RGB"
+    mode: str | None = None
     scale: tuple[float, float] = _SCALE
     ratio: tuple[float, float] = _RATIO
     crop_fraction: float = 1.0
@@ -73,7 +74,7 @@ class Image:
                 f"size must be a side or (height, width), from 1 to {_MAX_SIDE}, not {self.size!r}"
             )
         _check_choice("crop", self.crop, boxes.CROPS)
-        _check_choice("mode", self.mode, tuple(CHANNELS))
+        _check_choice("mode", self.mode, (None, *CHANNELS))
         _check_choice("filter", self.filter, FILTERS)
         _check_choice("missing", self.missing, ("error", "zeros"))
         if self.crop and self.size is None:
@@ -94,7 +95,7 @@ class Image:
             raise ValueError(f"fill must be an integer from 0 to 255, not {self.fill!r}")
         if self.crop != "letterbox" and self.fill:
             raise ValueError('fill needs crop="letterbox"')
-        if self.filter != "bilinear" and (self.size is None or self.mode not in FILTERED):
+        if self.filter != "bilinear" and (self.size is None or self._mode not in FILTERED):
             raise ValueError(f"filter needs a size, and a mode among {', '.join(FILTERED)}")
         if self.missing == "zeros" and (self.size is None or self.mode == "stored"):
             raise ValueError(
@@ -122,7 +123,7 @@ class Image:
         seeds = np.asarray(seeds, np.uint64) ^ np.uint64(int(self.seed) * _SEED_STEP % 2**64)
         cuts = np.zeros((len(datas), boxes.CUT_LENGTH), np.int64)
         try:
-            if compiled.jpeg and self.size is not None and self.mode in ("RGB", "L"):
+            if compiled.jpeg and self.size is not None and self._mode in ("RGB", "L"):
                 pictures = self._decode_compiled(list(datas), seeds, cuts)
             else:
                 pictures = self._decode_in_python(datas, seeds, cuts)
@@ -138,6 +139,10 @@ class Image:
         if self.missing == "zeros":
             columns[f"{name}/present"] = cuts[:, boxes.SIZE].any(axis=1)
         return columns
+
+    @property
+    def _mode(self) -> str:
+        return self.mode or "RGB"
 
     def _sides(self) -> tuple[Any, Any]:
         if isinstance(self.size, tuple | list) and len(self.size) == 2:
@@ -170,7 +175,7 @@ class Image:
     def _decode_compiled(self, datas: list[bytes], seeds: np.ndarray, cuts: np.ndarray) -> Any:
         """One call does all the JPEGs. Each other picture is read here, and sent to be resized."""
         assert compiled.jpeg
-        decode, channels = compiled.jpeg.decode, CHANNELS[self.mode]
+        decode, channels = compiled.jpeg.decode, CHANNELS[self._mode]
         pictures = self._new_batch(len(datas), channels, np.uint8)
         options = self._framing, channels, self.filter == "lanczos3", max_pixels()
         for row, reason in decode(datas, seeds, pictures, cuts, *options):
@@ -190,7 +195,7 @@ class Image:
         pictures: Any = [None] * len(datas)
         if self.size is not None:
             dtype = np.int32 if self.mode == "mask16" else np.uint8
-            pictures = self._new_batch(len(datas), CHANNELS[self.mode], dtype)
+            pictures = self._new_batch(len(datas), CHANNELS[self._mode], dtype)
         for row, (data, seed) in enumerate(zip(datas, seeds.tolist(), strict=True)):
             pixels = self._read(data, row)
             if pixels is None:
@@ -198,7 +203,7 @@ class Image:
                 continue
             height, width, _ = pixels.shape
             cuts[row] = cut = boxes.choose_cut(self._framing, width, height, seed)
-            part = cut_out(pixels, cut, self.filter if self.mode in FILTERED else None)
+            part = cut_out(pixels, cut, self.filter if self._mode in FILTERED else None)
             if self.size is None:
                 pictures[row] = part.copy(order="C")
                 continue

@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
+import re
+
 import numpy as np
 
 from ..errors import ParseError
-from .pixels import read_layout, read_pixels, read_stored
+from .pillow import has_many_frames
+from .pixels import Layout, is_plain, read_layout, read_pixels, read_stored
 
 # For "stored" the picture decides.
 CHANNELS = {"RGB": 3, "L": 1, "RGBA": 4, "mask": 1, "mask16": 1, "maskRGB": 3, "stored": 0}
 FILTERED = ("RGB", "L", "RGBA")
 
 
-def read_in_mode(data: bytes, mode: str) -> np.ndarray:
-    """Height x width x channels."""
+def read_in_mode(data: bytes, mode: str | None) -> np.ndarray:
+    """Height x width x channels. With no mode it is RGB, if that holds the picture."""
     if mode in FILTERED:
-        return read_pixels(data, mode)
-    if mode == "maskRGB":
-        layout = read_layout(data)
-        if layout.is_deep:
-            raise ParseError(
-                f'mode="maskRGB" needs 8-bit colours, but the image is stored as '
-                f'{layout.type_name}; use mode="stored"'
-            )
+        return read_pixels(data, str(mode))
+    if not is_plain(data):
+        _check_nothing_is_lost(read_layout(data), mode)
+    if mode in (None, "maskRGB"):
         return read_pixels(data, "RGB")
     values = read_stored(data)
     if mode == "stored":
@@ -38,3 +37,18 @@ def read_in_mode(data: bytes, mode: str) -> np.ndarray:
         wider = "mask16" if mode == "mask" else "stored"
         raise ParseError(f'the labels don\'t fit {labels.dtype}; use mode="{wider}"')
     return labels
+
+
+def _check_nothing_is_lost(layout: Layout, mode: str | None) -> None:
+    if layout.is_animated and (mode or layout.format == "TIFF"):
+        raise has_many_frames()
+    if layout.is_animated:
+        raise ParseError(f'{has_many_frames()}, or name mode="RGB" to take the first')
+    if mode in (None, "maskRGB") and (layout.is_deep or layout.has_further_bands):
+        has_scale = not re.search("float|complex| int|uint32|uint64", layout.type_name)
+        other = ', or name mode="RGB" if it is only a picture to look at'
+        raise ParseError(
+            f"three channels of 8 bits can't hold this {layout.format}, which is stored as "
+            f'{layout.type_name}; use mode="stored" to keep its values'
+            + (other if has_scale and not mode else "")
+        )

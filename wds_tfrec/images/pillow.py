@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import io
 import re
-import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -13,6 +12,7 @@ import numpy as np
 
 from ..errors import ParseError, printable
 from . import tiff
+from .floats import PackedFloats
 from .limit import check_pixels, too_large
 
 if TYPE_CHECKING:
@@ -26,6 +26,10 @@ _SIGNATURES = re.compile(
     rb"|(?P<webp>RIFF....WEBPVP8)|(?P<gif>GIF8[79]a)",
     re.DOTALL,
 )
+_WEAK_SIGNATURES = re.compile(
+    rb"BM....\0\0\0\0|II[*+]\0|MM\0[*+]|P[4-6f]\s+(#|\d+\s)|\0\0\0\x0cjP  |\xff\x4f\xff\x51",
+    re.DOTALL,
+)
 _END_OF_SCAN = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
 
 
@@ -35,11 +39,16 @@ def sniff(data: bytes) -> str | None:
     return match.lastgroup if match else None
 
 
+def may_be_picture(data: bytes) -> bool:
+    return bool(sniff(data) or _WEAK_SIGNATURES.match(data))
+
+
 def open_image(data: bytes, mode: str | None) -> PIL.Image.Image:
     """A loaded picture in an 8-bit Pillow mode. EXIF rotation is not applied.
 
     Up to 16 bits are scaled on their way to 8. Other numbers have no such scale, and are refused.
-    With no mode it is as Pillow reads it, which may be with fewer bits or bands than it has.
+    An animation gives its first frame. With no mode it is as Pillow reads it, which may be with
+    fewer bits, bands or pages than it has.
     """
     if mode is None:
         with worded_errors(data):
@@ -47,7 +56,11 @@ def open_image(data: bytes, mode: str | None) -> PIL.Image.Image:
             if image.format in ("JPEG", "MPO") and _ends_in_filler(image, data):
                 raise ParseError("the JPEG data ends before the picture does")
             return image
+    if isinstance(data, PackedFloats):
+        raise _has_no_scale("float32", mode)
     header = tiff.read_header(data)
+    if header and header.has_more_pages:
+        raise has_many_frames()
     if header and (header.kind != "u" or header.bits > 16):
         raise _has_no_scale(header.type_name, mode)
     if header and header.is_beyond_pillow and header.is_grey_or_rgb:
@@ -68,8 +81,8 @@ def open_header(data: bytes) -> PIL.ImageFile.ImageFile:
 
 
 def is_animated(image: PIL.Image.Image) -> bool:
-    # The further pictures in a camera's JPEG are previews.
-    return image.format != "MPO" and getattr(image, "is_animated", False)
+    # The further pictures in a camera's JPEG are previews, and a TIFF's may be.
+    return image.format not in ("MPO", "TIFF") and getattr(image, "is_animated", False)
 
 
 @contextlib.contextmanager
@@ -94,8 +107,6 @@ def worded_errors(data: bytes) -> Iterator[None]:
 
 def _load(data: bytes) -> PIL.Image.Image:
     with open_header(data) as image:
-        if is_animated(image):
-            warnings.warn(tiff.FIRST_FRAME_ONLY, stacklevel=1)
         image.decodermaxblock = len(data)  # In one piece: quicker, and arithmetic JPEGs need it.
         image.load()
     return image
@@ -116,6 +127,13 @@ def _ends_in_filler(image: PIL.Image.Image, data: bytes) -> bool:
     return _load(longer).tobytes() != image.tobytes()
 
 
+def has_many_frames() -> ParseError:
+    return ParseError(
+        "the image has several frames or pages, and all but the first would be lost; "
+        'declare it as Feature("bytes"), and read them with Pillow or tifffile'
+    )
+
+
 def _has_no_scale(type_name: str, mode: str) -> ParseError:
     return ParseError(
         f"the image holds {type_name} values, which mode {mode!r} would clip; "
@@ -126,13 +144,14 @@ def _has_no_scale(type_name: str, mode: str) -> ParseError:
 def _from_tiff(data: bytes, header: tiff.Header) -> PIL.Image.Image:
     import PIL.Image
 
-    if header.shown_bands < header.bands:
-        warnings.warn(
-            f"a TIFF has {header.bands} bands, and only the first {header.shown_bands} are used; "
-            'declare it as Image(mode="stored") to get them all',
-            stacklevel=1,
+    if header.shown_bands < min(header.bands, 3):
+        raise ParseError(
+            f"the TIFF has {header.bands} bands, and does not say which are colours; "
+            'declare it as Image(mode="stored")'
         )
     pixels = _to_8_bits(tiff.decode(data, header)[..., : header.shown_bands], header.bits)
+    if header.is_inverted:
+        pixels[..., 0] = 255 - pixels[..., 0]
     return PIL.Image.fromarray(pixels[..., 0] if header.shown_bands == 1 else pixels)
 
 

@@ -39,6 +39,11 @@ def read_header(data: bytes) -> Header | None:
     return header if header.colour_type in _BANDS else None
 
 
+def is_animated(data: bytes) -> bool:
+    kinds = (kind for kind, _ in _chunks(data))
+    return next((kind for kind in kinds if kind in (b"acTL", b"IDAT")), None) == b"acTL"
+
+
 def decode(data: bytes, header: Header) -> np.ndarray:
     """Height x width x bands, of uint8 or uint16. A palette gives its colours."""
     from imagecodecs import PngError, png_decode

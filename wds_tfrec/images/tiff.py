@@ -1,9 +1,8 @@
-"""TIFFs that Pillow would cut down or misread: deep, signed, float, or of further bands."""
+"""TIFFs that Pillow would cut down or misread: deep, signed, float, inverted or of many bands."""
 
 from __future__ import annotations
 
 import io
-import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,14 +11,13 @@ from ..errors import ParseError, printable
 from .limit import check_pixels, max_pixels, too_large
 
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-FIRST_FRAME_ONLY = (
-    "an image has several frames or pages, and only the first is decoded; "
-    'declare it as Feature("bytes") to read them all yourself'
-)
 
 _WIDTH, _HEIGHT, _BITS, _PHOTOMETRIC, _ORIENTATION, _BANDS = 256, 257, 258, 262, 274, 277
 _PLANAR, _TILE_WIDTH, _TILE_HEIGHT, _EXTRA_BANDS, _SAMPLE_FORMAT = 284, 322, 323, 338, 339
-_DEPTH = 32997
+_SUBFILE_TYPE, _DEPTH = 254, 32997
+_PREVIEW_OR_MASK = 0b101  # bits of the subfile type
+_MOST_PREVIEWS = 64
+_WHITE_IS_ZERO = 0
 _KINDS = {2: "i", 3: "f", 5: "c", 6: "c"}  # by sample format; any other is unsigned
 _NAMES = {"u": "uint", "i": "int", "f": "float", "c": "complex"}
 _COLOUR_BANDS = {0: 1, 1: 1, 2: 3}  # by photometric interpretation: two of grey, and RGB
@@ -47,6 +45,19 @@ class Header(NamedTuple):
         return self.photometric in _COLOUR_BANDS
 
     @property
+    def is_deep(self) -> bool:
+        return self.bits > 8 or self.kind != "u"
+
+    @property
+    def is_inverted(self) -> bool:
+        return self.photometric == _WHITE_IS_ZERO
+
+    @property
+    def has_further_bands(self) -> bool:
+        """Alpha counts, since writers call a satellite's fourth band so unless told otherwise."""
+        return self.bands > _COLOUR_BANDS.get(self.photometric, self.bands)
+
+    @property
     def is_premultiplied(self) -> bool:
         return self.first_extra_band == _PREMULTIPLIED
 
@@ -60,24 +71,24 @@ class Header(NamedTuple):
 
     @property
     def is_beyond_pillow(self) -> bool:
-        is_deep = self.bits >= 16 or self.kind != "u"
-        return is_deep or self.shown_bands < self.bands or (self.is_planar and self.bands == 2)
+        return self.is_deep or self.shown_bands < self.bands or (self.is_planar and self.bands == 2)
+
+    @property
+    def is_changed_by_pillow(self) -> bool:
+        """Whether Pillow would give other numbers than the stored ones."""
+        is_spread = self.is_grey_or_rgb and self.bits in (2, 4)
+        return self.is_beyond_pillow or self.is_premultiplied or self.is_inverted or is_spread
 
 
 def read_header(data: bytes) -> Header | None:
     """Of the first page. None for what is no TIFF."""
     if data[:4] not in SIGNATURES:
         return None
-    from PIL.TiffImagePlugin import ImageFileDirectory_v2
-
     try:
-        tags = ImageFileDirectory_v2(bytes(data[: 16 if b"+" in data[2:4] else 8]))
-        stream = io.BytesIO(data)
-        stream.seek(tags.next)
-        tags.load(stream)
-        header = _to_header(tags)
+        tags = _read_tags(data)
         tile = _first(tags, _TILE_WIDTH, 1), _first(tags, _TILE_HEIGHT, 1)
         depth = _first(tags, _DEPTH, 1)
+        header = _to_header(tags, has_more_pages=depth > 1 or _has_page_from(data, tags.next))
     except Exception:  # Pillow's readers raise many types for bad data.
         raise ParseError("the TIFF's header is damaged") from None
     for width, height in (header.width, header.height), tile:
@@ -88,11 +99,33 @@ def read_header(data: bytes) -> Header | None:
     return header
 
 
+def _read_tags(data: bytes, offset: int | None = None) -> Any:
+    from PIL.TiffImagePlugin import ImageFileDirectory_v2
+
+    tags = ImageFileDirectory_v2(bytes(data[: 16 if b"+" in data[2:4] else 8]))
+    stream = io.BytesIO(data)
+    stream.seek(offset or tags.next)
+    tags.load(stream)
+    return tags
+
+
+def _has_page_from(data: bytes, offset: int) -> bool:
+    """Reduced copies, as in a GeoTIFF or a scanner's file, are no pages."""
+    for _ in range(_MOST_PREVIEWS):
+        if not offset:
+            return False
+        tags = _read_tags(data, offset)
+        if not _first(tags, _SUBFILE_TYPE, 0) & _PREVIEW_OR_MASK:
+            break
+        offset = tags.next
+    return True
+
+
 def _first(tags: Any, tag: int, default: int | None = None) -> int:
     return int(np.ravel(tags.get(tag, default))[0])
 
 
-def _to_header(tags: Any) -> Header:
+def _to_header(tags: Any, *, has_more_pages: bool) -> Header:
     bands, photometric = _first(tags, _BANDS, 1), _first(tags, _PHOTOMETRIC, 1)
     return Header(
         width=_first(tags, _WIDTH),
@@ -106,16 +139,14 @@ def _to_header(tags: Any) -> Header:
         ),
         is_planar=_first(tags, _PLANAR, 1) == 2,
         orientation=_first(tags, _ORIENTATION, 1),
-        has_more_pages=bool(tags.next),
+        has_more_pages=has_more_pages,
     )
 
 
 def decode(data: bytes, header: Header) -> np.ndarray:
-    """The stored values by libtiff, as height x width x bands, turned upright as Pillow would."""
+    """The first page's stored values, as height x width x bands, turned upright as in Pillow."""
     from imagecodecs import tiff_decode
 
-    if header.has_more_pages:
-        warnings.warn(FIRST_FRAME_ONLY, stacklevel=1)
     try:
         values = tiff_decode(data, 0)
         if header.is_planar:
@@ -123,6 +154,8 @@ def decode(data: bytes, header: Header) -> np.ndarray:
         values = values.reshape(header.height, header.width, header.bands)
     except Exception as error:  # imagecodecs raises many types for bad data.
         raise ParseError(f"the image can't be decoded: {printable(str(error))}") from error
+    if values.dtype == bool:
+        values = values.astype(np.uint8)
     if header.orientation in (5, 6, 7, 8):
         values = values.swapaxes(0, 1)
     down = -1 if header.orientation in (3, 4, 7, 8) else 1

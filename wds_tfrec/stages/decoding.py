@@ -17,7 +17,8 @@ from webdataset import autodecode
 
 from ..errors import DataError, ParseError
 from ..features import paths
-from ..images import Image, open_image, seeds_drawn_by, sniff
+from ..features.encodings import Allowance
+from ..images import Image, check_series, open_image, seeds_drawn_by, sniff
 from .pictures import decode_pictures, encoded_pictures, has_many_keys, with_pictures
 from .seeded_keys import seeds_in_key, with_seeded_key
 from .tally import Handler
@@ -25,6 +26,7 @@ from .tally import Handler
 Decoder = Callable[[str, bytes], Any]
 
 _MAX_INFLATED_BYTES = 256 << 20
+_PAST_THE_LIMIT = "to go past that limit, pass pre=[] and inflate it yourself"
 _SAMPLES_TO_FIND_A_KEY = 100  # more than one, since a feature may be in some records only
 # Left out are those that unpickle (pkl, pickle, pyd, pth), and npz, which inflates without limit.
 _EXTENSIONS = {"txt", "text", "transcript", "json", "jsn", "npy", "cls", "cls2"}
@@ -83,8 +85,7 @@ def _with_images(item: dict[str, Any], images: Mapping[str, Image]) -> dict[str,
         datas = encoded_pictures(item, key)
         if is_batch and datas.shape[:1] != seeds.shape:
             raise ParseError(f"the batch has {len(seeds)} keys, and {key!r} has no row for each")
-        each = datas.size // max(len(seeds), 1)
-        columns = decode_pictures(image, key, datas, seeds.repeat(each), None)
+        columns = decode_pictures(image, key, datas, seeds, None)
         item = with_pictures(item, key, columns, is_batch=is_batch)
     return item
 
@@ -105,8 +106,9 @@ class SampleDecoder:
     ) -> None:
         if not partial:
             raise ValueError("decode always lets values other than bytes pass: leave partial= out.")
+        self._inflates = pre is None
         self._decoders = [
-            *([_gunzip] if pre is None else pre),
+            *(pre or []),
             *(_ImageDecoder(spec) if isinstance(spec, str) else spec for spec in specs),
             *([_by_extension] if post is None else post),
         ]
@@ -125,7 +127,7 @@ class SampleDecoder:
         for path in chosen:
             if not path[0].startswith("__"):
                 holder, name = paths.own_holder(decoded, path), path[-1]
-                holder[name] = self._value(name, holder[name])
+                holder[name] = self._feature(name, holder[name])
         return decoded
 
     def without_images(self) -> SampleDecoder:
@@ -156,15 +158,26 @@ class SampleDecoder:
                 )
         yield from items
 
-    def _value(self, key: str, value: Any) -> Any:
+    def _feature(self, key: str, value: Any) -> Any:
+        """The limits hold for all values in its lists and dicts together."""
+        if isinstance(value, list | dict) and _ImageDecoder in map(type, self._decoders):
+            try:
+                check_series(list(_bytes_in(value)))
+            except ParseError as error:
+                raise _undecodable(key, error) from None
+        return self._value(key, value, Allowance(_MAX_INFLATED_BYTES, _PAST_THE_LIMIT))
+
+    def _value(self, key: str, value: Any, allowance: Allowance) -> Any:
         if isinstance(value, list):
-            return [self._value(key, item) for item in value]
+            return [self._value(key, item, allowance) for item in value]
         if isinstance(value, dict):
-            return {name: self._value(name, item) for name, item in value.items()}
+            return {name: self._value(name, item, allowance) for name, item in value.items()}
         if not isinstance(value, bytes):
             return value
         name = f".{key}"
         try:
+            if self._inflates and name.endswith(".gz"):
+                name, value = name.removesuffix(".gz"), _gunzip(value, allowance)
             for decoder in self._decoders:
                 result = decoder(name, value)
                 if isinstance(result, autodecode.Continue):
@@ -172,19 +185,26 @@ class SampleDecoder:
                 elif result is not None:
                     return result
         except Exception as error:
-            raise ParseError(
-                f"can't decode feature {key!r} ({error}); decode(only=...) can leave it out"
-            ) from error
+            raise _undecodable(key, error) from error
         return value
 
 
-def _gunzip(key: str, data: bytes) -> Any:
-    if not key.endswith(".gz"):
-        return None
-    inflated = gzip.GzipFile(fileobj=io.BytesIO(data)).read(_MAX_INFLATED_BYTES + 1)
-    if len(inflated) > _MAX_INFLATED_BYTES:
-        raise ValueError(f"it inflates to more than the limit of {_MAX_INFLATED_BYTES:,} bytes")
-    return autodecode.Continue(key.removesuffix(".gz"), inflated)
+def _undecodable(key: str, error: Exception) -> ParseError:
+    return ParseError(f"can't decode feature {key!r} ({error}); decode(only=...) can leave it out")
+
+
+def _bytes_in(value: Any) -> Iterator[bytes]:
+    if isinstance(value, list | dict):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _bytes_in(inner)
+    elif isinstance(value, bytes):
+        yield value
+
+
+def _gunzip(data: bytes, allowance: Allowance) -> bytes:
+    inflated = gzip.GzipFile(fileobj=io.BytesIO(data)).read(allowance.left + 1)
+    allowance.spend(len(inflated), "it inflates")
+    return inflated
 
 
 def _by_extension(key: str, data: bytes) -> Any:

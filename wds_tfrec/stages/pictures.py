@@ -11,7 +11,7 @@ import numpy as np
 from ..backends.tensors import as_tensor
 from ..errors import ParseError
 from ..features.paths import own_holder, required, value_at
-from ..images import Image
+from ..images import Image, check_series
 from .threads import Pool
 
 _PICTURES_A_TASK = 4  # a few milliseconds of work, whose pixels are still cached when copied
@@ -62,13 +62,28 @@ def with_pictures(
 def decode_pictures(
     image: Image, key: str, datas: np.ndarray, seeds: np.ndarray, pool: Pool | None
 ) -> dict[str, Any]:
-    """As `Image.columns`, with the shape of `datas` in place of the first axis."""
+    """As `Image.columns`, with the shape of `datas` in place of the first axis.
+
+    There is a seed for each sample, and each sample has an equal share of the pictures.
+    """
     flat, columns = datas.ravel().tolist(), None
+    each = len(flat) // max(len(seeds), 1)
+    if image.size is None and each:
+        _check_each_series(key, flat, each)
+    seeds = seeds.repeat(each)
     if pool and len(flat) > _PICTURES_A_TASK:
         columns = _on_threads(image, key, flat, seeds, pool)
     columns = columns or image.columns(key, flat, seeds)
     arrays = {name: _stacked(name, column) for name, column in columns.items()}
     return {name: a.reshape((*datas.shape, *a.shape[1:]))[()] for name, a in arrays.items()}
+
+
+def _check_each_series(key: str, datas: list[bytes], length: int) -> None:
+    for start in range(0, len(datas), length):
+        try:
+            check_series(datas[start : start + length])
+        except ParseError as error:
+            raise ParseError(f"feature {key!r}: {error}", start) from None
 
 
 def _on_threads(

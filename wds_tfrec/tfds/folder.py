@@ -13,7 +13,7 @@ from ..stages.tally import is_strict
 from ..storage import Storage, resolve
 from ..storage.urls import shown
 from .info import FEATURES, INFO, describe_gap, find_folder, missing_shards, shard_url
-from .parser import StepForm, TfdsParser, read_class_names, read_tree
+from .parser import StepForm, TfdsParser, declared_within, read_class_names, read_tree
 from .splits import select
 
 _STORAGE_OPTIONS = ("storage_options", "cache_dir", "cache_size", "timeout", "retries")
@@ -68,6 +68,8 @@ def from_tfds(
     class_names = read_class_names(storage, folder, tree)
     if not is_declared:
         options["features"] = TfdsParser(tree, only, decode_images, class_names, steps)
+    elif "features" in options:
+        options["features"] = declared_within(tree, options["features"])
     dataset = TfdsDataset(Catalog.of_parts(storage, parts), **options)
     dataset.class_names = class_names
     return dataset

@@ -11,8 +11,10 @@ import numpy as np
 
 from ..errors import ParseError
 from ..features import Feature, dtypes
+from ..features.encodings import Allowance
 from ..features.feature import convert
 from ..format import MAX_RECORD_SIZE
+from ..images import as_packed_floats, check_series
 from .pictures import decode_picture
 
 # What TFDS puts for an absent optional tensor, unless that is the lowest integer. The lowest
@@ -35,6 +37,7 @@ class Leaf:
     optional: bool = False
     classes: int | None = None  # for a label; 0 if the number is not given
     unknown_class: str | None = None
+    packs_floats: bool = False  # whether its bytes are a float32 image that is left encoded
 
     @cached_property
     def key(self) -> str:
@@ -59,6 +62,12 @@ class Leaf:
     @cached_property
     def _value_key(self) -> str:
         return f"{self.key}/value" if self._stores_shape else self.key
+
+    def left_encoded(self) -> Leaf:
+        """The same, but an image is given as its bytes."""
+        if self.encoding != "image":
+            return self
+        return Leaf(self.path, self.lengths, packs_floats=self.dtype == "float32")
 
     def declare(self, lenient: bool) -> dict[str, Feature]:
         """With `lenient`, a record may lack text and whatever can be empty."""
@@ -102,6 +111,8 @@ class Leaf:
         """Gives the true dtype to a value, or to arrays or lists of them."""
         if self.dtype == "str":
             return _as_text(values)
+        if self.packs_floats:
+            return as_packed_floats(values)
         if self.dtype == "bfloat16" and self.is_itemwise:
             return dtypes.as_tensors(values, is_bfloat16=True)
         if self.dtype != "uint64":
@@ -123,9 +134,8 @@ class Leaf:
             if self.is_itemwise:
                 shapes = columns[f"{self.key}/shape{suffix}"][row] if self._stores_shape else None
                 if not self.lengths:
-                    return self.finish(self._decode(values, shapes))
-                shapes = [None] * len(values) if shapes is None else shapes
-                values = [self._decode(*item) for item in zip(values, shapes, strict=True)]
+                    return self.finish(self._decode([values], [shapes])[0])
+                values = self._decode(values, [None] * len(values) if shapes is None else shapes)
             levels = [columns[key][row].tolist() for key in self._length_keys]
             rows = _split(values, levels.pop() if levels else [len(values)])
             if self.is_itemwise:
@@ -136,12 +146,17 @@ class Leaf:
             raise ParseError(f"feature {self.key!r}: {error}") from None
         return self.finish(rows if suffix else rows[0])
 
-    def _decode(self, data: bytes, stored_shape: np.ndarray | None) -> np.ndarray:
+    def _decode(self, datas: list[bytes], stored_shapes: Any) -> list[np.ndarray]:
         if self.encoding == "image":
-            return decode_picture(data, self.dtype, self.shape)
-        shape = self.shape if stored_shape is None else stored_shape.tolist()
-        feature = Feature(self.dtype, shape, encoding=self.encoding, max_bytes=MAX_RECORD_SIZE)
-        return convert(feature, data)
+            check_series(datas)
+            return [decode_picture(data, self.dtype, self.shape) for data in datas]
+        allowance, items = Allowance(MAX_RECORD_SIZE), []
+        for data, stored in zip(datas, stored_shapes, strict=True):
+            shape = self.shape if stored is None else stored.tolist()
+            items.append(
+                convert(Feature(self.dtype, shape, encoding=self.encoding), data, allowance)
+            )
+        return items
 
     def _stack(self, items: list[np.ndarray]) -> Any:
         if not items:

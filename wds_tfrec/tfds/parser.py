@@ -14,6 +14,7 @@ import numpy as np
 
 from ..errors import ParseError, printable
 from ..features import Padding, Parser, make_parser
+from ..features.declared import DeclaredParser
 from ..features.padding import LENGTH_SUFFIX
 from ..format import Records
 from ..format.example import feature_names
@@ -80,6 +81,15 @@ def read_class_names(storage: Storage, folder: str, tree: Any) -> dict[str, list
     return found
 
 
+def declared_within(tree: dict[str, Any], features: Any) -> Any:
+    """The user's own `features=`, with what only `features.json` knows: which images are floats."""
+    floats = [leaf for leaf in leaves(tree) if leaf.left_encoded().packs_floats]
+    if not (floats and isinstance(features, Mapping)):
+        return features
+    keys = {key for leaf in floats for key in leaf.declare(lenient=False)}
+    return DeclaredParser(dict(features), packed_floats=frozenset(keys & features.keys()))
+
+
 class TfdsParser(Parser):
     """Parses the stored features as declared ones, and then nests and decodes them."""
 
@@ -101,9 +111,7 @@ class TfdsParser(Parser):
         if only is not None:
             tree = _narrowed(tree, [only] if isinstance(only, str) else list(only))
         if not decode_images:
-            tree = map_leaves(
-                tree, lambda x: Leaf(x.path, x.lengths) if x.encoding == "image" else x
-            )
+            tree = map_leaves(tree, Leaf.left_encoded)
         self._tree = tree
         self._has_steps = any(isinstance(node, Steps) for node in tree.values())
         strict, lenient = _declare(tree, lenient=False), _declare(tree, lenient=True)

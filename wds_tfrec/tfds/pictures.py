@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
-
 import numpy as np
 
 from ..errors import ParseError
-from ..images import png, read_layout, read_pixels, read_stored, sniff
+from ..images import PackedFloats, png, read_layout, read_pixels, sniff
 from ..images.limit import check_pixels
+from ..images.modes import read_in_mode
 from ..images.pillow import open_header, worded_errors
 
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
@@ -20,7 +19,7 @@ def decode_picture(data: bytes, dtype: str, shape: tuple[int, ...]) -> np.ndarra
     if dtype == "float32":
         return _floats(data)
     if _is_deep(data, kind):
-        return _from_16_bits(read_stored(data), dtype, channels)
+        return _from_16_bits(read_in_mode(data, "stored"), dtype, channels)
     if kind == "gif" and len(shape) == 4:
         pixels = _frames(data)
     else:
@@ -31,13 +30,10 @@ def decode_picture(data: bytes, dtype: str, shape: tuple[int, ...]) -> np.ndarra
 
 
 def _floats(data: bytes) -> np.ndarray:
-    """TFDS stores each number's four bytes as one RGBA pixel."""
-    values = np.array(read_stored(data), order="C")
-    if values.dtype == np.uint8 and values.shape[2] == 4:
-        return values.view(np.float32)
+    values = read_in_mode(PackedFloats(data), "stored")
     if values.dtype != np.float32:
         raise _misdescribed(values, "float32")
-    return values
+    return np.array(values, order="C")
 
 
 def _is_deep(data: bytes, kind: str | None) -> bool:
@@ -47,23 +43,16 @@ def _is_deep(data: bytes, kind: str | None) -> bool:
 
 
 def _from_16_bits(values: np.ndarray, dtype: str, channels: int) -> np.ndarray:
-    if values.dtype != np.uint16 or values.shape[2] > 4:
+    if (values.dtype, dtype) != (np.uint16, "uint16") or values.shape[2] > 4:
         raise _misdescribed(values, dtype)
-    pixels = _with_channels(values, channels)
-    if dtype == "uint16":
-        return np.array(pixels, order="C")
-    warnings.warn(
-        "a 16-bit image is described as uint8 in features.json, so it loses its low bytes, as in "
-        'TFDS; to keep them, pass features= with Image(mode="stored")',
-        stacklevel=1,
-    )
-    return (pixels >> 8).astype(np.uint8, order="C")
+    return np.array(_with_channels(values, channels), order="C")
 
 
 def _misdescribed(values: np.ndarray, dtype: str) -> ParseError:
     return ParseError(
         f"the image is stored as {values.shape[2]} x {values.dtype}, but features.json describes "
-        f'it as {dtype}; pass decode_images=False, or features= with Image(mode="stored")'
+        f"it as {dtype}; leave it out with only=, or pass decode_images=False and decode it with "
+        'Image(mode="stored"), or with Image(mode="RGB") if it is only a picture to look at'
     )
 
 

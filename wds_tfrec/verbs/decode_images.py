@@ -126,7 +126,7 @@ class DecodeImages(Verb):
             seeds, is_by_row = _seeds_by_row(seeds, datas.shape, MASK in value)
         each = datas.size // max(len(seeds), 1)
         try:
-            columns = decode_pictures(image, key, datas, seeds.repeat(each), node.consumer.pool)
+            columns = decode_pictures(image, key, datas, seeds, node.consumer.pool)
         except ParseError as error:
             row = min(error.row // max(each, 1), len(origins) - 1)
             raise _at(error, origins[row:] if is_by_row else origins[:0], node) from None

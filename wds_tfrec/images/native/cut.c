@@ -3,6 +3,8 @@
 
 #include <math.h>
 
+enum { SMALL_SIDE = 64 };
+
 static double draw(uint64_t *seed) {
     uint64_t mixed = *seed += 0x9E3779B97F4A7C15;
     mixed = (mixed ^ mixed >> 30) * 0xBF58476D1CE4E5B9;
@@ -29,8 +31,10 @@ static Box random_box(const Framing *f, int width, int height, uint64_t *seed) {
         double share = f->least_scale + (f->most_scale - f->least_scale) * draw(seed);
         double area = (double)width * height * share;
         double aspect = f->least_ratio * pow(f->most_ratio / f->least_ratio, draw(seed));
-        double across = rint(sqrt(area * aspect)), down = rint(sqrt(area / aspect));
-        if (0 < across && across <= width && 0 < down && down <= height) {
+        double wide = sqrt(area * aspect), high = sqrt(area / aspect);
+        double across = rint(wide), down = rint(high);
+        int fits = fmin(width, height) < SMALL_SIDE || (wide <= width && high <= height);
+        if (fits && 0 < across && across <= width && 0 < down && down <= height) {
             int64_t left = draw(seed) * (width - across + 1);
             int64_t top = draw(seed) * (height - down + 1);
             return (Box){left, top, left + across, top + down};

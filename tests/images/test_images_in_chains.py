@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import webdataset as wds
+from conftest import ROOT
 from pictures import encode, noise
 from torchvision.transforms import v2
 
@@ -188,3 +189,12 @@ def test_the_stage_blames_the_data_only_for_bad_pictures(from_tar):
         wt.decode({"image": IMAGE}, "pil")
     with pytest.raises(TypeError, match="takes a dict such as"):
         wt.decode({"image": "pil"})
+
+
+def test_the_documented_program_aligns_a_list_of_masks(path):
+    page = (ROOT / "docs" / "images.md").read_text()
+    source = page.split("## Pictures and their masks")[1].split("```")[1].removeprefix("python")
+    exec(source, names := {"wt": wt, "urls": path})
+    sample = next(iter(names["dataset"]))
+    assert sample["masks"].shape == (2, 1, 512, 512)
+    assert np.corrcoef(sample["image"][0].ravel(), sample["masks"][1].ravel())[0, 1] > 0.7

@@ -198,3 +198,22 @@ def test_the_documented_program_aligns_a_list_of_masks(path):
     sample = next(iter(names["dataset"]))
     assert sample["masks"].shape == (2, 1, 512, 512)
     assert np.corrcoef(sample["image"][0].ravel(), sample["masks"][1].ravel())[0, 1] > 0.7
+
+
+@pytest.mark.parametrize(
+    "chain",
+    [
+        lambda d, _: wt.mix([d, d.rename(depth="depth")]).shuffle(4),
+        lambda d, counts: d.counted(counts).shuffle(4),
+        lambda d, _: d.frames({"depth": [0]}),
+    ],
+    ids=["mix", "counted", "frames"],
+)
+def test_16_bit_pictures_pass_through_verbs_that_move_rows(tmp_path, chain):
+    depth = noise("u2", 1)[..., 0]
+    with wt.TFRecordWriter(path := tmp_path / "shard") as writer:
+        for _ in range(COUNT):
+            writer.write({"depth": encode(depth)})
+    dataset = wt.TFRecordDataset(path, features={"depth": wt.Image(depth.shape, mode="stored")})
+    batch = next(iter(chain(dataset, tmp_path / "counts").batched(4)))
+    assert batch["depth"].dtype == torch.uint16 and (batch["depth"].numpy() == depth).all()

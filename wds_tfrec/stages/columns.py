@@ -16,6 +16,7 @@ from .origins import ITEM, NO_ROWS, NUMBER, SHARD
 from .sizes import nbytes_of
 
 _WIDE_ROW_BYTES = 256
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 class Columns:
@@ -126,11 +127,18 @@ def _join(columns: list[Any]) -> Any:
     return torch.cat(columns) if isinstance(columns[0], torch.Tensor) else np.concatenate(columns)
 
 
+def tensor_rows(values: torch.Tensor, places: np.ndarray) -> torch.Tensor:
+    """`values[places]`, which torch itself refuses for the wider unsigned types."""
+    if signed := _SIGNED.get(values.dtype):
+        return values.view(signed)[torch.from_numpy(places)].view(values.dtype)
+    return values[torch.from_numpy(places)]
+
+
 def _take(column: Any, places: np.ndarray) -> Any:
     if isinstance(column, list):
         return [column[place] for place in places.tolist()]
     if isinstance(column, torch.Tensor):
-        return column[torch.from_numpy(places)]
+        return tensor_rows(column, places)
     rows = empty((len(places), *column.shape[1:]), column.dtype)
     return np.take(column, places, axis=0, out=rows, mode="clip")  # "raise" would copy twice
 

@@ -15,6 +15,7 @@ from ..errors import ParseError
 from ..features import Parser
 from ..features.paths import flattened, required, value_at
 from ..plan.position import Lap
+from ..stages.columns import tensor_rows
 from ..stages.origins import Item
 from ..stages.tally import Handler, is_strict
 from .base import Node, Traits
@@ -176,7 +177,7 @@ def _flags(key: str, values: Series) -> np.ndarray:
 def _windows(values: Series, places: np.ndarray) -> Any:
     """A window for each row of `places`."""
     if isinstance(values, torch.Tensor):
-        return values[torch.from_numpy(places)]
+        return tensor_rows(values, places)
     return values[places].tolist() if values.dtype == object else values[places]
 
 

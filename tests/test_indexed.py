@@ -1,6 +1,10 @@
 import random
+from functools import partial
 
+import numpy as np
 import pytest
+import torch
+from pictures import encode
 from servers import HttpServer
 from shards import ID, UNEVEN, flat, plain, steps, write_shards
 from torch.utils.data import DataLoader, DistributedSampler
@@ -39,12 +43,44 @@ def test_with_a_distributed_sampler(urls, method, ranks):
     assert sorted(flat(seen)) == list(range(1, 1012))
 
 
-def test_crops_change_with_the_epoch(data):
-    image = wt.Image(8, crop="random", return_box=True)
-    dataset = wt.IndexedDataset(data / "images.tfrecord", features={"image/encoded": image})
-    first, again = plain(dataset[0]), plain(dataset[0])
-    dataset.set_epoch(1)
-    assert first == again != plain(dataset[0])
+@pytest.fixture
+def cropped(tmp_path):
+    """Makes a dataset of one picture, so large that two random crops are never the same."""
+    with wt.TFRecordWriter(tmp_path / "picture") as writer:
+        writer.write({"image": encode(np.zeros((1500, 1500), np.uint8))})
+    features = {"image": wt.Image(8, crop="random", mode="L", return_box=True)}
+    return partial(wt.IndexedDataset, tmp_path / "picture", features=features)
+
+
+def boxes(samples):
+    return [tuple(sample["image/box"].tolist()) for sample in samples]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}]
+)
+def test_each_read_draws_a_new_crop_until_an_epoch_is_set(cropped, options):
+    dataset = cropped()
+    loader, seen = DataLoader(dataset, None, sampler=[0] * 4, **options), boxes([dataset[0]])
+    with torch.random.fork_rng():
+        for _ in range(3):
+            torch.manual_seed(0)  # so each epoch's workers get the same seeds
+            seen += boxes(loader)
+    assert len(set(seen)) == 13
+    epochs = []
+    for epoch in 0, 1, 0:
+        dataset.set_epoch(epoch)
+        epochs.append(set(boxes(loader)))
+        assert epochs[-1] == set(boxes([dataset[0]]))
+    assert epochs[0] == epochs[2] != epochs[1]
+
+
+def test_the_seed_and_the_epoch_fix_the_crops(cropped):
+    datasets = cropped(), cropped(), cropped(seed=1)
+    for dataset in datasets:
+        dataset.set_epoch(3)
+    first, again, other = boxes(dataset[0] for dataset in datasets)
+    assert first == again != other
 
 
 def test_compressed_and_damaged_shards_are_loud(data):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import secrets
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -29,7 +30,8 @@ class IndexedDataset(Dataset[Any]):
     """`len` and `[i]`, for `DistributedSampler` and any other sampler.
 
     It walks each shard once, unless a manifest has the offsets of all its records, and keeps
-    8 bytes a record. It holds no open file.
+    8 bytes a record. It holds no open file. Each read draws new random crops, until `set_epoch`
+    is called.
     """
 
     def __init__(
@@ -46,7 +48,8 @@ class IndexedDataset(Dataset[Any]):
         self._catalog = Catalog.build(Storage(storage_options=storage_options), urls)
         self._parser, self._transform = make_parser(features, parse), transform
         self._seed, self._verify = operator.index(seed), verify
-        self._epoch = torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()
+        # Whether one was set, and which.
+        self._epoch = torch.zeros(2, dtype=torch.int64, device="cpu").share_memory_()
         shards = self._catalog.urls
         extents = dict(zip(shards, self._catalog.extents or (), strict=False))
         self._catalog.extents = None  # or their offsets would be held twice
@@ -58,8 +61,9 @@ class IndexedDataset(Dataset[Any]):
             warnings.warn("The dataset has no records: its shards are empty.", stacklevel=2)
 
     def set_epoch(self, epoch: int) -> None:
-        """Renews the random crops of `Image` features, in persistent workers too."""
-        self._epoch.fill_(epoch)
+        """From now on, `seed` and the epoch fix each record's crops, in persistent workers too."""
+        self._epoch[1] = epoch
+        self._epoch[0] = True
 
     def __len__(self) -> int:
         return int(self._firsts[-1])
@@ -73,11 +77,16 @@ class IndexedDataset(Dataset[Any]):
         start, stop = self._bounds[shard][number : number + 2].tolist()
         frame = self._read(self._catalog.urls[shard], start, stop)
         payload = read_frame(frame, name, number, start, verify=self._verify)
-        seed, place = derive(self._seed, int(self._epoch), index), (shard, number, start)
+        seed, place = self._seed_for(index), (shard, number, start)
         sample = sample_of(self._parser, payload, seed, place, self._catalog.names)
         if isinstance(sample, DataError):
             raise sample
         return self._transform(sample) if self._transform else sample
+
+    def _seed_for(self, index: int) -> int:
+        is_set, epoch = self._epoch.tolist()
+        # A generator would not do: each fork copies it, and ranks and epochs often seed it alike.
+        return derive(self._seed, epoch, index) if is_set else secrets.randbits(64)
 
     def _read(self, url: str, start: int, stop: int) -> bytes:
         # A range that passes the end of an object is answered with what is there.

@@ -184,7 +184,8 @@ def test_a_stored_file_of_counts_keeps_its_meaning(data, tmp_path, monkeypatch):
     items = wt.TFRecordDataset("plain/part-*", features=ID).flat_map(parts)
     assert flat(steps(items.counted("item-counts-1.json").shuffle(20))) == stored
     items.counted(tmp_path / "fresh")
-    assert (tmp_path / "fresh").read_text() == Path("item-counts-1.json").read_text()
+    fresh = json.loads((tmp_path / "fresh").read_text())
+    assert fresh.pop("fingerprint") and fresh == json.loads(Path("item-counts-1.json").read_text())
 
 
 def test_counts_taken_on_a_disk_serve_shards_on_a_server(counted, tmp_path):
@@ -218,13 +219,13 @@ def test_counts_are_written_to_a_bucket(tmp_path, start):
 
 def test_processes_count_the_same_blocks(counted, tmp_path, monkeypatch):
     counted()
-    alone = (tmp_path / "counts").read_text()
+    alone = json.loads((tmp_path / "counts").read_text())["shards"]
     os.remove(tmp_path / "counts")
     monkeypatch.setattr("wds_tfrec.dataset.counting._WORTH_PROCESSES", 0)
     monkeypatch.setattr("wds_tfrec.dataset.counting.usable_cores", lambda: 2)
     here = os.getpid()
     counted(lambda sample: parts(sample) if os.getpid() != here else 1 / 0)
-    assert (tmp_path / "counts").read_text() == alone
+    assert json.loads((tmp_path / "counts").read_text())["shards"] == alone
 
 
 def test_damage_that_was_counted_costs_its_record_and_new_damage_its_block(tmp_path):

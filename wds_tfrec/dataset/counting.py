@@ -8,12 +8,12 @@ import multiprocessing
 import os
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
-import cloudpickle
 import numpy as np
 import torch
 
@@ -31,71 +31,146 @@ from ..stages.columns import Columns
 from ..stages.feeds import BlockFeed
 from ..stages.tally import Tally, is_strict
 from ..storage import Storage, local_path
+from ..storage.urls import shown
+from .fingerprint import fingerprint
 from .head import make_block
 from .items import ItemReader
 from .program import Head
 from .recipe import Recipe
+
+T = TypeVar("T")
 
 # These decide the blocks, and so the rows of `pack`: a change needs a new version of the file.
 _ITEMS_A_BLOCK, _MOST_BLOCKS = 64, 1 << 18
 _FIRST_RECORDS, _BYTES_A_BLOCK, _MOST_BYTES_A_BLOCK = 16, 1 << 20, 4 << 20
 
 _WORTH_PROCESSES = 4 << 20
-_forked_work: Callable[[int], ShardItems]  # set in each process of a pool
+_forked_work: Callable[[int], Any]  # set in each process of a pool
+
+_CURE_FOR_CHANCE = (
+    "A filter that draws by chance, or changes during a run, can't be counted: end the chain in "
+    "with_epoch, with no counted."
+)
 
 
 def item_counts(recipe: Recipe, head: Head) -> ItemCounts:
     """Reads the head's counts, or takes them: once for all ranks of a host."""
     if head.mark.counts is None:
-        head.mark.counts = _read_or_taken(recipe, head)
+        url = head.mark.count_file
+        head.mark.counts = _from_file(recipe, head, url) if url else _from_cache(recipe, head)
     return head.mark.counts
 
 
-def _read_or_taken(recipe: Recipe, head: Head) -> ItemCounts:
-    catalog, is_own = recipe.catalog, head.mark.count_file is None
-    url = head.mark.count_file or _cached_at(recipe, head)
+def _from_file(recipe: Recipe, head: Head, url: str) -> ItemCounts:
+    """A file must serve other machines, so another fingerprint is only a reason to check it."""
+    catalog, functions = recipe.catalog, _fingerprint_of(recipe, head)
     storage = Storage() if local_path(url) else catalog.storage
-    name = hashlib.sha256(os.fsencode(os.path.abspath(local_path(url) or url))).hexdigest()[:32]
-    with host_lock(cache_folder() / "items-1" / f"{name}.lock"):
+    cure = f"Delete {shown(url)} to count again. {_CURE_FOR_CHANCE}"
+    with host_lock(_in_cache(os.path.abspath(local_path(url) or url), suffix=".lock")):
         counts = None
-        # Our own file is only a saving, so nothing that is wrong with it is an error.
-        with contextlib.suppress(*(OSError, ValueError) if is_own else (FileNotFoundError,)):
-            counts = ItemCounts.read(storage, url, catalog, head.made_by)
+        with contextlib.suppress(FileNotFoundError):
+            counts = ItemCounts.read(storage, url, catalog, head.made_by, cure)
         if counts is None:
             storage.check_writable(url)
-            counts = ItemCounts(url, head.made_by, list(_count_shards(recipe, head)))
-            with contextlib.suppress(*(OSError,) if is_own else ()):
-                counts.write(storage, catalog)
+            counts = _taken(recipe, head, functions, cure)
+            counts.write(storage, url, catalog)
             return counts
-    if not is_own:
+    _check_some(recipe, head, counts)
+    if functions is None or functions != counts.fingerprint:
+        _check_empty_blocks(recipe, head, counts, functions)
+    return counts
+
+
+def _from_cache(recipe: Recipe, head: Head) -> ItemCounts:
+    """The cache is only a saving, so nothing that is wrong with it is an error."""
+    catalog, functions, storage = recipe.catalog, _fingerprint_of(recipe, head), Storage()
+    if functions is None:
+        counts = _taken(recipe, head, None, _CURE_FOR_CHANCE)
+    else:
+        path = _in_cache(functions, *_data_of(catalog), suffix=".json")
+        cure = f"Delete {path} to count again."
+        if head.runs_user_code:
+            cure = f"{_CURE_FOR_CHANCE} If a function reads a file that has changed, delete {path}."
+        with host_lock(path.with_suffix(".lock")):
+            cached = None
+            with contextlib.suppress(OSError, ValueError):
+                cached = ItemCounts.read(storage, str(path), catalog, head.made_by, cure)
+            counts = cached or _taken(recipe, head, functions, cure)
+            if not cached:
+                with contextlib.suppress(OSError):
+                    counts.write(storage, str(path), catalog)
+    if head.runs_user_code:
         _check_some(recipe, head, counts)
     return counts
 
 
-def _cached_at(recipe: Recipe, head: Head) -> str:
-    """With no function of the user's in the head, its arguments and the files decide all."""
-    catalog, versions = recipe.catalog, []
+def _fingerprint_of(recipe: Recipe, head: Head) -> str | None:
+    """Of all that decides a count, but for the data. It is taken before the functions run."""
+    reading = is_strict(recipe.handler), recipe.verify, recipe.max_record_size
+    # On the fast path, a verb may have become part of the parser.
+    parsers = [recipe.parser] + ([] if isinstance(head.fast, str) else [head.fast.parser])
+    return fingerprint([reading, parsers, [step.verb for step in head.steps]])
+
+
+def _data_of(catalog: Catalog) -> list[Any]:
+    """A function may look at a sample's `__url__`, so the names matter too."""
+    versions = []
     for url in catalog.urls:
         with contextlib.suppress(OSError):
             versions.append(catalog.storage.version(url))
-    facts = recipe.parser, head.steps, is_strict(recipe.handler), recipe.max_record_size
-    digest = hashlib.sha256(
-        cloudpickle.dumps(facts) + ascii([versions, catalog.fingerprint]).encode()
-    )
-    return str(cache_folder() / "items-1" / f"{digest.hexdigest()[:32]}.json")
+    given = [extent.records for extent in catalog.extents or ()] if catalog.is_given else None
+    return [catalog.fingerprint, catalog.names, versions, given]
+
+
+def _in_cache(*facts: object, suffix: str) -> Path:
+    name = hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
+    return cache_folder() / "items-1" / f"{name}{suffix}"
+
+
+def _taken(recipe: Recipe, head: Head, functions: str | None, cure: str) -> ItemCounts:
+    count, shards = partial(_count_shard, recipe, head), range(len(recipe.catalog.urls))
+    counted = list(_for_shards(recipe, head, count, shards, "Counting items"))
+    return ItemCounts(head.made_by, functions, counted, cure)
 
 
 def _check_some(recipe: Recipe, head: Head, counts: ItemCounts) -> None:
-    """A changed function should fail now, and not an hour into the job."""
+    """A change that no fingerprint shows should fail now, and not an hour into the job."""
+    for is_empty in False, True:
+        shards = [n for n, shard in enumerate(counts.shards) if _blocks(shard, is_empty)]
+        for part in (0, 0.5, 1) if shards else ():
+            shard = shards[round(part * (len(shards) - 1))]
+            blocks = _blocks(counts.shards[shard], is_empty)
+            can_seek = bool(counts.shards[shard].offsets)
+            block = blocks[round(part * (len(blocks) - 1)) if can_seek else 0]
+            _check(recipe, head, counts, shard, [block])
+
+
+def _check_empty_blocks(
+    recipe: Recipe, head: Head, counts: ItemCounts, functions: str | None
+) -> None:
+    """No plan leads to a block that gave nothing, so no read would show that it now gives some."""
+
+    def check(shard: int) -> bool:
+        return _check(recipe, head, counts, shard, _blocks(counts.shards[shard], are_empty=True))
+
+    if not (shards := [number for number, shard in enumerate(counts.shards) if 0 in shard.items]):
+        return
+    catalog = recipe.catalog
+    facts = functions, counts.digest, catalog.fingerprint, catalog.names
+    passed = _in_cache(*facts, suffix=".passed") if functions else None
+    with host_lock(passed and passed.with_suffix(".lock")):
+        if passed and os.path.exists(passed):
+            return
+        were_fetched = list(_for_shards(recipe, head, check, shards, "Checking counts"))
+        if passed and all(were_fetched):
+            with contextlib.suppress(OSError):
+                passed.touch()
+
+
+def _check(recipe: Recipe, head: Head, counts: ItemCounts, shard: int, blocks: list[int]) -> bool:
     reader = ItemReader(recipe, head, counts, recipe.catalog.names, partial(_seed_for, recipe))
     with contextlib.closing(reader.shards):
-        for is_empty in False, True:  # no plan would lead to a block that gave nothing
-            shards = [n for n, shard in enumerate(counts.shards) if _blocks(shard, is_empty)]
-            for part in (0, 0.5, 1) if shards else ():
-                shard = shards[round(part * (len(shards) - 1))]
-                blocks = _blocks(counts.shards[shard], is_empty)
-                can_seek = bool(counts.shards[shard].offsets)
-                reader.check(shard, blocks[round(part * (len(blocks) - 1)) if can_seek else 0])
+        return reader.check(shard, blocks)
 
 
 def _blocks(shard: ShardItems, are_empty: bool) -> list[int]:
@@ -106,9 +181,9 @@ def _seed_for(recipe: Recipe, lap: Lap, *purpose: object) -> int:
     return derive(recipe.seed, "counting", *purpose)
 
 
-def _count_shards(recipe: Recipe, head: Head) -> Iterator[ShardItems]:
-    work: Callable[[int], ShardItems] = partial(_count_shard, recipe, head)
-    shards = range(len(recipe.catalog.urls))
+def _for_shards(
+    recipe: Recipe, head: Head, work: Callable[[int], T], shards: Sequence[int], title: str
+) -> Iterator[T]:
     cores, sizes = min(usable_cores(), len(shards)), recipe.catalog.sizes
     is_large = sizes is None or sum(sizes) > _WORTH_PROCESSES
     pool: Executor | None = None
@@ -121,19 +196,19 @@ def _count_shards(recipe: Recipe, head: Head) -> Iterator[ShardItems]:
             pool = ThreadPoolExecutor(cores)
     try:
         results = pool.map(work, shards) if pool else map(work, shards)
-        yield from with_progress(results, "Counting items", len(shards))
+        yield from with_progress(results, title, len(shards))
     finally:
         if pool:
             pool.shutdown(cancel_futures=True)
 
 
-def _adopt(work: Callable[[int], ShardItems]) -> None:
+def _adopt(work: Callable[[int], Any]) -> None:
     global _forked_work
     _forked_work = work
     torch.set_num_threads(1)  # the parent's threads are not there to wait for
 
 
-def _do_forked(shard: int) -> ShardItems:
+def _do_forked(shard: int) -> Any:
     return _forked_work(shard)
 
 

@@ -87,10 +87,23 @@ class ItemReader:
     def stream(self, visit: Visit, lap: Lap) -> Iterator[Made | int]:
         return self._made(visit, *self._read(visit), lap)
 
-    def check(self, shard: int, block: int) -> None:
-        """Raises if this block gives another number of items than was counted."""
-        visit = Visit(shard, range(*self._counts.edges[shard][block : block + 2]))
-        list(self._made(visit, block, self._read_blocks(visit, block, block + 1), Lap()))
+    def check(self, shard: int, blocks: list[int]) -> bool:
+        """Raises if a block gives another number than was counted. Says if all could be fetched."""
+        counted, wanted, were_fetched = self._counts.shards[shard], set(blocks), True
+        # A compressed shard is inflated once, past the blocks that lie between.
+        gaps = np.flatnonzero(np.diff(blocks) > 1) + 1
+        for run in np.split(np.array(blocks), gaps if counted.offsets else 1):
+            first, stop = int(run[0]), int(run[-1]) + 1
+            read = self._read_blocks(Visit(shard, range(0)), first, stop)
+            for number, block in enumerate(read, first):
+                if number not in wanted:
+                    continue
+                found, due = len(self._make(block, Lap()).items), counted.items[number]
+                errors = [piece for piece in block if isinstance(piece, Exception)]
+                if found > due or (found < due and not errors):
+                    raise self._stale(shard, number, found)
+                were_fetched &= not any(isinstance(error, OSError) for error in errors)
+        return were_fetched
 
     def _read(self, visit: Visit) -> tuple[int, Iterator[_Block]]:
         """The number of the first block that holds its items, and the blocks."""

@@ -35,8 +35,12 @@ class ShardItems(NamedTuple):
 class ItemCounts:
     """For all shards of a catalog, and for the verbs that `made_by` describes."""
 
-    def __init__(self, url: str, made_by: str, shards: Sequence[ShardItems]) -> None:
-        self.url, self.made_by, self.shards = url, made_by, list(shards)
+    def __init__(
+        self, made_by: str, fingerprint: str | None, shards: Sequence[ShardItems], cure: str
+    ) -> None:
+        self.made_by, self.shards = made_by, list(shards)
+        self.fingerprint = fingerprint  # of the functions that were counted, if they had one
+        self.cure = cure  # for a block that gives another number
         self.edges = [np.cumsum([0, *shard.items], dtype=np.int64) for shard in shards]
         self.counts = np.array([edges[-1] for edges in self.edges], np.int64)
         self.digest = derive([(shard.records, shard.items) for shard in shards])
@@ -46,12 +50,10 @@ class ItemCounts:
         for empty in np.flatnonzero(self.counts == 0) if self.counts.any() else ():
             self.left_out[self.counts.argmax()] += self.left_out[empty]
 
-    @property
-    def cure(self) -> str:
-        return f"Delete {shown(self.url)} to count again."
-
     @classmethod
-    def read(cls, storage: Storage, url: str, catalog: Catalog, made_by: str) -> ItemCounts:
+    def read(
+        cls, storage: Storage, url: str, catalog: Catalog, made_by: str, cure: str
+    ) -> ItemCounts:
         """Raises FileNotFoundError if there is none, and ValueError if it is for something else."""
 
         def refuse(reason: str) -> NoReturn:
@@ -80,23 +82,25 @@ class ItemCounts:
                     )
         if content.get("subset") != _describe_subset(catalog):
             refuse("was counted for another slice, fold or split of these shards")
-        return cls(url, made_by, [ShardItems(*map(e.get, ShardItems._fields)) for e in entries])
+        shards = [ShardItems(*map(entry.get, ShardItems._fields)) for entry in entries]
+        return cls(made_by, content.get("fingerprint"), shards, cure)
 
-    def write(self, storage: Storage, catalog: Catalog) -> None:
+    def write(self, storage: Storage, url: str, catalog: Catalog) -> None:
         head = {"format": FORMAT, "version": VERSION, "verbs": self.made_by}
         lines = [
             json.dumps({**facts, **_stored(shard)}, separators=(",", ":"))
             for facts, shard in zip(_facts(catalog), self.shards, strict=True)
         ]
-        text = json.dumps({**head, "subset": _describe_subset(catalog)})[:-1]
+        head |= {"subset": _describe_subset(catalog), "fingerprint": self.fingerprint}
+        text = json.dumps(head)[:-1]
         text += ', "shards": [\n' + ",\n".join(lines) + "\n]}\n"
         if len(text) > MAX_JSON_BYTES:
             raise ValueError(
                 f"The counts would take {len(text):,} bytes, and none over {MAX_JSON_BYTES:,} are "
                 "read. Count the shards as several datasets, and join them with wds_tfrec.mix."
             )
-        if (path := local_path(self.url)) is None:
-            storage.write_bytes(self.url, text.encode())
+        if (path := local_path(url)) is None:
+            storage.write_bytes(url, text.encode())
         else:
             Path(path).parent.mkdir(parents=True, exist_ok=True)
             replace_file(Path(path), text)

@@ -122,7 +122,7 @@ def test_a_version_of_an_s3_object(buckets, tmp_path):
     for body, version in [*versions.items()] * 2:
         [url] = storage.expand(f"s3://versions/a?versionId={version}")
         assert read(storage, url) == body
-    with pytest.raises(OSError, match="a glob can't have one"):
+    with pytest.raises(ValueError, match="a glob can't have one"):
         storage.expand(f"s3://versions/*?versionId={version}")
 
 

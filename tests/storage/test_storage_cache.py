@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import multiprocessing
 import os
+import pickle
 import random
 import resource
 import signal
@@ -33,7 +34,7 @@ def read(storage, url, offset=0):
 
 
 def files(cache):
-    return sorted(path.suffix for path in cache.rglob("*") if path.is_file())
+    return sorted(path.suffix for path in cache.rglob("*.*"))
 
 
 def in_processes(count, function):
@@ -96,8 +97,48 @@ def test_copies_of_the_first_release_are_read(server, cache, kind):
     }[kind]
     cache.mkdir()
     (cache / f"{hashlib.sha256(location.encode()).hexdigest()}.shard").write_bytes(CONTENT)
+    server.put({"x": CONTENT})
     assert read(Storage(cache_dir=cache, storage_options=options), url, 9) == CONTENT[9:]
-    assert not server.log
+    assert server.bytes_served < 20_000
+
+
+@pytest.mark.parametrize("kind", ["http", "gs", "s3", "encoded"])
+def test_a_copy_is_checked_once_for_a_dataset_and_a_stale_one_is_replaced(server, cache, kind):
+    url, options = server.reached_by("http" if kind == "encoded" else kind, "b/a")
+    for number in range(2):
+        content = CONTENT[:150_000] + bytes([number]) + CONTENT[150_000:]
+        server.put({"a": gzip.compress(content) if kind == "encoded" else content})
+        server.headers = {"ETag": number, "Content-Encoding": "gzip" if kind == "encoded" else None}
+        assert read(Storage(cache_dir=cache, storage_options=options), url) == content
+        server.log.clear()
+        storage = Storage(cache_dir=cache, storage_options=options)
+        for worker in [pickle.loads(pickle.dumps(storage)) for _ in range(3)]:
+            assert read(worker, url, 9) == content[9:]
+        assert [request.sent for request in server.log] == [1]
+
+
+@pytest.mark.parametrize("framing", ["length", "chunked"])
+@pytest.mark.parametrize("new", [CONTENT + b"!", CONTENT[:-1], b"!" + CONTENT[1:]], ids=len)
+def test_without_a_version_the_size_and_the_ends_tell(server, cache, new, framing):
+    server.headers, server.framing = {"ETag": None}, framing
+    for content in (CONTENT, new):
+        server.put({"a": content})
+        assert read(Storage(cache_dir=cache), f"{server.url}/b/a") == content
+    server.log.clear()
+    assert read(Storage(cache_dir=cache), f"{server.url}/b/a") == new
+    assert server.bytes_served < 20_000
+
+
+def test_a_source_that_is_out_of_reach_is_asked_once_and_its_copies_serve(server, cache):
+    urls = [f"{server.url}/b/{name}" for name in "abc"]
+    for url in urls:
+        read(Storage(cache_dir=cache), url)
+    server.log.clear()
+    server.fault_rate, server.faults = 1, [503]
+    storage = Storage(cache_dir=cache, retries=0)
+    with pytest.warns(UserWarning, match="used unchecked"):
+        assert [read(storage, url) for url in urls] == [CONTENT] * 3
+    assert len(server.log) == 1
 
 
 def test_commands_are_cached_and_local_files_and_manifests_are_not(server, cache, tmp_path):
@@ -114,7 +155,7 @@ def test_the_key_keeps_the_query_but_not_its_signature(server, cache):
     signed = "?v=1&X-Amz-Date={0}&X-Amz-Signature={0}"
     for query, requests in [("?v=1", 1), ("?v=2", 2), (signed.format(1), 2), (signed.format(2), 2)]:
         read(Storage(cache_dir=cache), f"{server.url}/b/a{query}")
-        assert len(server.log) == requests
+        assert server.bytes_served // len(CONTENT) == requests
 
 
 @pytest.mark.parametrize(("url", "options"), [("gs://b/a", gcs_options), ("s3://b/a", s3_options)])
@@ -124,7 +165,7 @@ def test_the_key_holds_the_endpoint(server, cache, tmp_path, url, options):
     with HttpServer(tmp_path / "other") as other:
         for host, expected in [(server, CONTENT), (other, b"other")] * 2:
             storage = Storage(cache_dir=cache, storage_options=options(host.url))
-            assert (read(storage, url), len(host.log)) == (expected, 1)
+            assert (read(storage, url), host.bytes_served // len(expected)) == (expected, 1)
 
 
 def test_the_least_recently_used_copy_is_evicted(server, cache):
@@ -137,6 +178,7 @@ def test_the_least_recently_used_copy_is_evicted(server, cache):
             os.utime(path, (0, path.stat().st_mtime - 10))
     assert [request.path[-1] for request in server.log] == list("abcb")
     assert files(cache) == [".shard", ".shard", ".txt"]
+    assert len(os.listdir(cache / "notes")) == 2
 
 
 def test_a_shard_larger_than_the_cache_is_only_streamed(server, cache):

@@ -69,7 +69,7 @@ def in_processes(function, arguments):
 
 
 def files(cache):
-    return [path for path in cache.rglob("*") if path.is_file()]
+    return list(cache.rglob("*.*"))  # not the notes
 
 
 def test_32_processes_fill_it_in_one_epoch(server, cache):

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import patterns
 from .cache import Cache, Entry, note_use
+from .freshness import Freshness
 from .globs import Child, Store
 from .pipes import PipeStream
 from .streams import FileStream
@@ -46,6 +47,7 @@ class Storage:
             raise ValueError("cache_size has no effect without cache_dir.")
         self._options = dict(storage_options or {})
         self._cache = None if cache_dir is None else Cache(cache_dir, cache_size)
+        self._freshness = Freshness()
         self._timeout, self._retries = timeout, retries
         self._redirect_targets: dict[str, Any] = {}
         # Origins that the user gave, and those that files pointed to.
@@ -87,10 +89,12 @@ class Storage:
         """
         entries = self._cache_entries(url)
         for entry in entries:
-            with contextlib.suppress(OSError):
-                copy = FileStream(io.FileIO(entry.whole_path), offset)
-                note_use(entry.whole_path)
-                return copy
+            # A command can't be asked for its version, short of running it.
+            if url.startswith("pipe:") or self._freshness.may_serve(entry, self._remote(url)):
+                with contextlib.suppress(OSError):
+                    copy = FileStream(io.FileIO(entry.whole_path), offset)
+                    note_use(entry.whole_path)
+                    return copy
         return self._open_source(url, offset, stop, entries[0] if entries else None)
 
     def forget(self, url: str) -> None:

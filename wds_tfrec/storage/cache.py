@@ -1,6 +1,7 @@
 """The folder of cached shards: its names, its size, and whole copies.
 
 HASH.shard            a whole copy, which never changes
+notes/HASH            which version that is, and when the source last confirmed it
 partial/HASH.pieces   what has been fetched so far of one object (see pieces.py)
 partial/RANDOM.part   a file that one process is preparing, and holds a lock on
 """
@@ -12,6 +13,7 @@ import fcntl
 import functools
 import hashlib
 import io
+import json
 import math
 import os
 import re
@@ -29,6 +31,15 @@ _IDLE_SECONDS = 3600  # after which a copy no longer counts as in use
 _FULL_SECONDS = 10  # for which a full folder is not listed again
 
 
+class Note(NamedTuple):
+    version: str  # a digest, or empty if the source names none
+    checked: float
+
+
+def version_digest(version: str | None) -> bytes:
+    return hashlib.sha256(ascii(version).encode()).digest() if version else b""
+
+
 class Entry(NamedTuple):
     """The place of one object in a cache."""
 
@@ -37,14 +48,31 @@ class Entry(NamedTuple):
     pieces_path: str
 
     def remove(self) -> None:
-        for path in (self.pieces_path, self.whole_path):
+        for path in (self.pieces_path, self.whole_path, _note_path(self.whole_path)):
             with contextlib.suppress(OSError):
                 os.unlink(path)
 
-    def publish(self, draft: io.FileIO, draft_path: str) -> None:
+    def read_note(self) -> Note | None:
+        with contextlib.suppress(OSError, ValueError), open(_note_path(self.whole_path)) as file:
+            match json.load(file):
+                case [str(version), float(checked)]:
+                    return Note(version, checked)
+        return None
+
+    def write_note(self, version: bytes) -> None:
+        """Without a note, a copy is only compared by its size and its ends."""
+        with contextlib.suppress(OSError), self.cache.new_draft() as draft:
+            try:
+                write_all(draft, json.dumps(Note(version.hex(), time.time())).encode())
+                os.replace(draft.name, _note_path(self.whole_path))
+            except OSError:
+                os.unlink(draft.name)
+
+    def publish(self, draft: io.FileIO, draft_path: str, version: bytes) -> None:
         """Makes a draft the whole copy."""
         # After a power cut, a copy that is short could end exactly between two records.
         os.fsync(draft.fileno())
+        self.write_note(version)
         with contextlib.suppress(FileNotFoundError):  # the folder was emptied meanwhile
             os.replace(draft_path, self.whole_path)
             os.unlink(self.pieces_path)
@@ -67,7 +95,7 @@ class Cache:
         self.folder = os.path.abspath(os.path.expanduser(folder))
         self.size = math.inf if size is None else size
         self._partial = os.path.join(self.folder, "partial")
-        self._created = time.time()
+        self.created = time.time()
         self._full_until = 0.0
 
     def entry(self, location: str) -> Entry:
@@ -105,12 +133,17 @@ class Cache:
         return os.path.join(self._partial, f"{os.urandom(16).hex()}.part")
 
     def start_draft(self) -> io.FileIO:
-        """A new draft. Its lock lasts as long as its writer, which tells it from litter."""
-        mode = self._make_folders() & 0o666
+        """Sweeps up what killed processes have left, and makes a new draft."""
+        self._make_folders()
         for path in _paths(self._partial, _DRAFT):
             with contextlib.suppress(OSError), io.FileIO(path, "r+") as other:
                 fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 os.unlink(path)
+        return self.new_draft()
+
+    def new_draft(self) -> io.FileIO:
+        """Its lock lasts as long as its writer, which tells it from litter."""
+        mode = self._make_folders() & 0o666
         draft = io.FileIO(self.draft_path(), "x", opener=functools.partial(os.open, mode=0o600))
         with contextlib.suppress(OSError):  # not every disk has modes
             os.fchmod(draft.fileno(), mode)
@@ -129,7 +162,7 @@ class Cache:
         now = time.time()
         if now < self._full_until and not for_whole_shard:
             return False
-        in_use_since = max(self._created, now - _IDLE_SECONDS)
+        in_use_since = max(self.created, now - _IDLE_SECONDS)
         copies = sorted(self._copies())
         excess = sum(copy.size for copy in copies) + size - self.size
         doomed = []
@@ -144,6 +177,7 @@ class Cache:
         for path in doomed:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
+                os.unlink(_note_path(path))
         return True
 
     def _make_folders(self) -> int:
@@ -153,10 +187,11 @@ class Cache:
         if not outer & stat.S_ISVTX:  # as /tmp has, which nobody made for sharing shards
             mode |= stat.S_IRWXG if outer & stat.S_IWGRP else 0
             mode |= stat.S_IRWXO if outer & stat.S_IWOTH else 0
-        with contextlib.suppress(FileExistsError):
-            os.mkdir(self._partial, mode)
-            with contextlib.suppress(OSError):
-                os.chmod(self._partial, mode | outer & stat.S_ISGID)
+        for inner in self._partial, os.path.join(self.folder, "notes"):
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(inner, mode)
+                with contextlib.suppress(OSError):
+                    os.chmod(inner, mode | outer & stat.S_ISGID)
         return mode
 
     def _copies(self) -> Iterator[_Copy]:
@@ -174,7 +209,7 @@ class WholeCopy:
         self._draft: io.FileIO | None = None
         self._is_over = False
 
-    def add(self, data: bytes | memoryview, *, is_last: bool) -> None:
+    def add(self, data: bytes | memoryview, *, is_last: bool, version: str | None = None) -> None:
         if self._is_over:
             return
         try:
@@ -188,7 +223,7 @@ class WholeCopy:
                 with self._cache.locked():
                     self._entry.remove()
                     if self._cache.make_room(size, for_whole_shard=True):
-                        self._entry.publish(draft, str(draft.name))
+                        self._entry.publish(draft, str(draft.name), version_digest(version))
                 self.end()
         except OSError as error:
             self.end()
@@ -222,6 +257,11 @@ def note_use(path: str) -> None:
     """A file's time is that of its last use, which decides what is evicted."""
     with contextlib.suppress(OSError):
         os.utime(path)
+
+
+def _note_path(whole_path: str) -> str:
+    folder, name = os.path.split(whole_path)
+    return os.path.join(folder, "notes", name.removesuffix(".shard"))
 
 
 def _paths(folder: str, pattern: re.Pattern[str]) -> list[str]:

@@ -28,7 +28,7 @@ class CachedDownload(Download):
     def _stamp(self) -> Stamp | None:
         """None unless the source's pieces can be matched, and are the content itself."""
         is_plain = self.encoding in ("", "identity")
-        if self.version and is_plain and self.size != UNKNOWN_SIZE:
+        if self.version and is_plain and self.has_size:
             return Stamp.of(self.size, self.version)
         return None
 

@@ -113,9 +113,10 @@ def _without_markers(entries: Iterable[tuple[str, bool, Mapping[str, Any]]]) -> 
     return [child for child, size in found if child.is_folder or not is_marker(child.name, size)]
 
 
-def _bucket_and_folder(url: str) -> tuple[str, str]:
-    bucket, _, key = split_query(url)[0].partition("://")[2].partition("/")
-    return bucket, key if key.endswith("/") or not key else f"{key}/"
+def _folder_key(url: str, bucket: str) -> str:
+    """What the keys in a folder start with."""
+    key = split_query(url)[0].partition(f"://{bucket}/")[2]
+    return key if key.endswith("/") or not key else f"{key}/"
 
 
 def _stamp(info: dict[str, Any]) -> str:
@@ -220,7 +221,8 @@ class GcsClient(Client):
         return await self._web.get(url, make_request, _range(start, stop), targets)
 
     async def children(self, url: str, prefix: str) -> list[Child]:
-        bucket, folder = _bucket_and_folder(url)
+        bucket = self.fs.split_path(url)[0]
+        folder = _folder_key(url, bucket)
         query = {"prefix": folder + prefix, "delimiter": "/"}
         entries: list[tuple[str, bool, dict[str, Any]]] = []
         while True:
@@ -265,9 +267,8 @@ class S3Client(Client):
         return Reply(answer["ResponseMetadata"]["HTTPHeaders"], body.read, body.close)
 
     async def children(self, url: str, prefix: str) -> list[Child]:
-        if "?versionId=" in url:
-            raise ValueError("a versionId belongs to one object, so a glob can't have one")
-        bucket, folder = _bucket_and_folder(url)
+        bucket = self.fs.split_path(url)[0]  # that of an access point has a slash in it
+        folder = _folder_key(url, bucket)
         query = {"Bucket": bucket, "Prefix": folder + prefix, "Delimiter": "/", **self.fs.req_kw}
         entries: list[tuple[str, bool, dict[str, Any]]] = []
         while True:

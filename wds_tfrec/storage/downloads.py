@@ -43,6 +43,10 @@ class Download:
         self._unfinished: Reply | None = None
 
     @property
+    def has_size(self) -> bool:
+        return self.size != UNKNOWN_SIZE
+
+    @property
     def keeps_pieces(self) -> bool:
         """Whether the ranges go into a cache."""
         return False

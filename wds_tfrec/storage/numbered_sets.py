@@ -86,6 +86,9 @@ def check_sets(tree: Tree, matches: Sequence[Match], glob: str, last_part: str) 
                     "which look like two copies of the same data. Delete one set, or narrow the "
                     "pattern; to read both, pass a pattern for each."
                 )
+        first = found.members[0]
+        if last_part.startswith(f"{first.start}{first.digits}{first.end[0]}"):
+            continue  # it spells out one number, as each of the many globs from braces may
         if missing := [name for name in found.absent(tree) if fits(name, last_part)]:
             gap = f"'{shown(glob)}' {found.describe_gap(missing)}"
             if 2 * len(found.members) > found.size:

@@ -149,6 +149,10 @@ def _expand_name(name: str, pattern: str, found: int, store: Store) -> list[str]
     if path is not None:
         tree, (root, rest) = Disk(), _split_at_folder(path)
     elif wild := _REMOTE_GLOB.fullmatch(address):
+        if query.startswith("?versionId="):
+            raise ValueError(
+                f"{shown(name)}: a versionId is one object's, so a glob can't have one."
+            )
         tree, root, rest = store, wild[1] + query, unquote(wild[2]) if is_http(name) else wild[2]
     else:
         return [name]

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import hashlib
 import io
 import os
 import re
@@ -17,7 +16,7 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .cache import Entry, holding_lock, note_use, write_all
+from .cache import Entry, holding_lock, note_use, version_digest, write_all
 
 PAGE = 4 << 10
 
@@ -33,7 +32,7 @@ class Stamp(NamedTuple):
 
     @classmethod
     def of(cls, size: int, version: str) -> Stamp:
-        return cls(size, hashlib.sha256(ascii(version).encode()).digest())
+        return cls(size, version_digest(version))
 
     @property
     def pages(self) -> int:
@@ -129,7 +128,7 @@ class Pieces:
                 os.replace(self._path, draft_path)
                 if is_at(draft_path):
                     file.truncate(stamp.size)
-                    self._entry.publish(file, draft_path)
+                    self._entry.publish(file, draft_path, stamp.digest)
 
 
 def _pages_to(offset: int) -> int:

@@ -131,7 +131,9 @@ class RemoteStream(SourceStream):
                 is_last = self._content.position >= self._content.size
             else:
                 is_last = not self._content.peek(1)
-            self._copy.add(memoryview(buffer).cast("B")[:count], is_last=is_last)
+            assert self._stored
+            data, version = memoryview(buffer).cast("B")[:count], self._stored.download.version
+            self._copy.add(data, is_last=is_last, version=version)
         return count
 
     def _find_content(self) -> None:

@@ -9,6 +9,7 @@ ROOT = Path(__file__).parent.parent
 
 # Lightning asks torch_xla for the TPU's version, which would ask a metadata server.
 os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_ACCELERATOR_TYPE="v4-8")
+os.environ["USE_TORCH_XLA"] = "0"  # or Trainer takes an installed torch_xla in place of the CPU
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,7 @@ import wds_tfrec as wt
 def seen(tmp_path_factory):
     need("transformers")
     folder = tmp_path_factory.mktemp("trainers")
-    variables = {"USE_TORCH_XLA": "0", "WDS_TFREC_CACHE": str(folder / "cache")}
+    variables = {"WDS_TFREC_CACHE": str(folder / "cache")}
     torchrun(2, HELPERS / "jobs" / "trainers.py", folder, **variables)
     return json.loads((folder / "seen.json").read_text())
 
@@ -80,9 +80,8 @@ def test_trainer_scores_each_record_once_and_predicts_in_stored_order(seen, coun
     assert result["logits differ by"] < 1e-4
 
 
-def test_predictions_that_cannot_be_sorted_warn(seen):
-    (warning,) = seen["unsorted"]
-    assert "in the order of arrival" in warning
+def test_values_that_are_not_rows_arrive_whole_from_uneven_ranks(seen):
+    assert seen["boxes"] == [[number] * (1 + number % 5) for number in range(83)]
 
 
 def test_a_state_goes_through_a_distributed_checkpoint_to_other_workers(seen):

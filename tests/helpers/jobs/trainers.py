@@ -16,7 +16,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
 from accelerate import Accelerator
-from outcomes import error_of, with_our_warnings
+from outcomes import error_of
 from torch.utils.data import ChainDataset, DataLoader
 
 import wds_tfrec as wt
@@ -164,7 +164,7 @@ def refusals():
 
 def evaluation(name, **settings):
     trainer = make_trainer("scores", None, **settings)
-    trainer.compute_metrics = lambda scored: {"numbers": sorted(scored.label_ids[:, 0].tolist())}
+    trainer.compute_metrics = lambda scored: {"numbers": scored.label_ids[:, 0].tolist()}
     metrics, predicted = trainer.evaluate(records(name)), trainer.predict(records(name))
     (everything,) = records(name, rank=0, world_size=1).batched(100)
     alone = make_model().eval()(everything["input_ids"], labels=everything["labels"])
@@ -174,6 +174,23 @@ def evaluation(name, **settings):
         "predicted": predicted.label_ids[:, 0].tolist(),
         "logits differ by": float(abs(predicted.predictions - alone.logits.detach().numpy()).max()),
     }
+
+
+class Detector(torch.nn.Linear):
+    def forward(self, input_ids, labels):
+        return {"loss": input_ids.float().mean(), "logits": input_ids}
+
+
+def boxes():
+    """As in object detection, the labels are a list with a tensor of any length for each sample."""
+
+    def collate(samples):
+        numbers = torch.tensor([sample["input_ids"][0] for sample in samples])
+        return {"input_ids": numbers, "labels": [{"boxes": n.repeat(1 + n % 5)} for n in numbers]}
+
+    arguments = make_trainer("boxes", None, eval_do_concat_batches=False).args
+    batches = Trainer(Detector(1, 1), arguments, collate).predict(records("test")).label_ids
+    return [sample["boxes"].tolist() for batch in batches for sample in batch]
 
 
 def distributed_checkpoint():
@@ -207,8 +224,7 @@ if __name__ == "__main__":
         "83": evaluation("test", dataloader_num_workers=2),
         "1": evaluation("one"),
     }
-    twice = records("one").repeat(2)
-    _, seen["unsorted"] = with_our_warnings(partial(make_trainer("no", None).predict, twice))
+    seen["boxes"] = boxes()
     if dist.get_rank() == 0:
         (folder / "seen.json").write_text(json.dumps(seen))
     dist.destroy_process_group()

@@ -41,10 +41,19 @@ def test_the_program_for_a_tpu_on_one_cpu_device(tmp_path):
 
 def test_the_lines_for_spmd_shard_each_tensor_by_rows():
     need_xla()
-    program, spmd = programs_of("tpu.md")
+    program, spmd, _ = programs_of("tpu.md")
     show = "for name in features: print(torch_xla._XLAC._get_xla_sharding_spec(batch[name]))"
     source = f"{program.partition('def main')[0]}{spmd}*_, batch = loader\n{show}"
     assert re.findall(r"devices=\[(.*?)\]", python("-c", source, **XLA).stdout) == ["8,1", "8"]
+
+
+def test_the_evaluation_for_spmd_gives_each_record_once():
+    need_xla()
+    program, spmd, evaluate = programs_of("tpu.md")
+    model = "model = torch.nn.Linear(16, 4).to('xla')\n"
+    show = "print(len(keys), len(set(keys)), len(guesses))"
+    source = f"{program.partition('def main')[0]}{spmd}{model}{evaluate}{show}"
+    assert python("-c", source, **XLA).stdout.split() == ["203"] * 3
 
 
 def test_training_from_a_manifest():

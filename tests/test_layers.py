@@ -21,7 +21,9 @@ LAYERS = [
     {"backends"},
     {"stages"},
     {"verbs"},
+    {"compile"},
     {"dataset"},
+    {"state"},
     {"loader"},
     {
         "check",
@@ -37,7 +39,6 @@ LAYERS = [
 ]
 LAYER_OF = {part: number for number, layer in enumerate(LAYERS) for part in layer}
 FIRST_WITH_TORCH = LAYER_OF["backends"]  # importing it takes seconds, which commands can't spare
-COMPILERS = {f"{PACKAGE}.dataset.compiler"}
 
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
@@ -148,14 +149,14 @@ def types_asked_for(tree):
             yield from names_in(node)
 
 
-def test_only_the_compiler_asks_for_the_type_of_a_verb():
+def test_no_one_asks_for_the_type_of_a_verb():
     verbs, asking = verb_classes(), set()
     for module, tree in TREES.items():
         # Elsewhere a class may share a verb's name, so it counts only if it comes from verbs/.
         known = {name.rpartition(".")[2] for name in imports(module) if part_of(name) == "verbs"}
         if set(types_asked_for(tree)) & verbs & (verbs if part_of(module) == "verbs" else known):
             asking.add(module)
-    assert asking == COMPILERS
+    assert not asking
 
 
 def test_no_generator_pauses_while_it_handles_an_exception():

@@ -8,7 +8,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 _SECOND_SPLIT = (
     "Accelerate is about to split a stream that is split among the ranks already, so most records "
@@ -35,6 +35,26 @@ def callers_in(*modules: str) -> Iterator[Any]:
 def mp_device_loader() -> Any:
     """The MpDeviceLoader that is calling, or the ParallelLoader whose thread this is, or None."""
     return next(callers_in("torch_xla.distributed.parallel_loader"), None)
+
+
+class Wrapping(NamedTuple):
+    """What stands between the caller and the training loop."""
+
+    batch: int = 1  # the items of which a stock DataLoader makes one batch
+    ahead: int = 0  # the batches that are taken before the loop asks for them
+
+
+def wrapping() -> Wrapping:
+    """A forked worker still has its parent's stack."""
+    batches, device_loader = (
+        next(callers_in("torch.utils.data.dataloader"), None),
+        mp_device_loader(),
+    )
+    ahead = (getattr(batches, "_prefetch_factor", 0) or 0) * getattr(batches, "_num_workers", 0)
+    for queues in getattr(device_loader, "_queues", {}).values():
+        # Besides what the two queues hold, each has a thread with batches in hand.
+        ahead += queues.cpu_loader_queue.max_size() + 2 * queues.queue.max_size() + 1
+    return Wrapping(getattr(getattr(batches, "_index_sampler", None), "batch_size", 1), ahead)
 
 
 def refuse_state_behind(parallel_loader: Any) -> None:

@@ -115,6 +115,12 @@ def xla_replica() -> Rank | None:
     return Rank(xla.runtime.global_ordinal(), xla.runtime.global_device_count())
 
 
+def replica_thread() -> int | None:
+    """The caller's rank, if other ranks are threads of the same process."""
+    replica = xla_replica() if xla_replicas_here() > 1 else None
+    return replica and replica.rank
+
+
 def xla_replicas_here() -> int:
     """How many replicas are threads of this process."""
     xla = _started_xla()

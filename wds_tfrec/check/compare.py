@@ -87,17 +87,20 @@ def _is_one_pass_of_records(schedule: Schedule) -> bool:
     """If so, the records that are missing can be named."""
     program = schedule.program
     makes_items = program.head or program.makes_uncounted_items
-    return not (makes_items or program.members or schedule.continues)
+    return not (makes_items or program.members or program.continues)
 
 
 def _planned_items(schedule: Schedule, plans_passes: bool) -> int | None:
     """All that the counters of an epoch must add up to, if that is known."""
-    program, times = schedule.program, schedule.written_times
-    if program.makes_uncounted_items or not (times or schedule.continues):
+    program, times = schedule.program, schedule.program.times
+    if program.makes_uncounted_items or not (times or program.continues):
         return None
-    if not (schedule.continues and plans_passes):
+    if not (program.continues and plans_passes):
         return schedule.total * (times or 1)
-    return max(schedule.stretch, schedule.total * (times or 1) * (schedule.recipe.weights is None))
+    return max(
+        schedule.partition.records,
+        schedule.total * (times or 1) * (schedule.recipe.weights is None),
+    )
 
 
 def _duplicates(seen: Observation, ids: np.ndarray) -> list[dict[str, Any]]:

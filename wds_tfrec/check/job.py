@@ -22,7 +22,7 @@ from ..dataset import TFRecordDataset
 from ..dataset.run import Run
 from ..errors import ParseError
 from ..loader import Loader
-from ..plan.position import Position
+from ..plan.state import State
 from ..plan.steps import Layout
 from .compare import check_uniqueness, on_every_rank
 from .observe import IdFunction
@@ -123,5 +123,5 @@ def _feature(name: str, sample: Any) -> Any:
 class _NotSplitPerWorker(TFRecordDataset):
     """Broken on purpose, to show that the check can fail."""
 
-    def _run(self, layout: Layout, position: Position, **options: Any) -> Run:
-        return super()._run(Layout(layout.rank, layout.ranks), Position(position.epoch), **options)
+    def _run(self, layout: Layout, state: State, **options: Any) -> Run:
+        return super()._run(Layout(layout.rank, layout.ranks), State(state.epoch), **options)

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from ..backends.collectives import as_loaded
 from ..dataset import TFRecordDataset
-from ..dataset.schedule import Schedule
+from ..dataset.schedule import Schedule, schedule_of
 from ..loader import Loader
 from ..plan.steps import ceil_div
 from ..stages.origins import ITEM, NUMBER, PASS, SHARD, UNKNOWN, as_rows
@@ -99,19 +99,16 @@ class Observation:
         if isinstance(loader.dataset, TFRecordDataset):
             self.dataset = loader.dataset
             self._url_words = [words_of(url)[0] for url in self.dataset._recipe.catalog.urls]
-        progress = loader._progress
-        start = progress.start
-        progress.move_to(start.at_epoch(start.epoch))
-        if recipe := loader._recipe():
-            self.schedule = Schedule(recipe, loader._layout(), progress.start)
-        try:
-            for batch, note in loader._parcels():
-                yield batch, note.origin, note.worker
-        finally:
-            for name in (*COUNTERS, "evened", "cut_short"):
-                self.counts[name] += progress.total(name)
-            loader._end_pass()
-            progress.move_to(start)  # training starts where it would have without the check
+        with loader._progress.aside() as progress:  # training starts where it would have
+            if recipe := loader._recipe():
+                self.schedule = schedule_of(recipe, loader._layout(), progress.start)
+            try:
+                for batch, note in loader._parcels():
+                    yield batch, note.origin, note.worker
+            finally:
+                for name in (*COUNTERS, "evened", "cut_short"):
+                    self.counts[name] += progress.total(name)
+                loader._end_pass()
 
     def _note(self, batch: Any, origin: Any, worker: int) -> None:
         rows = None if origin is None else as_rows(origin)
@@ -151,8 +148,10 @@ class Observation:
         """Not so where `with_epoch` alone asks for more than there is."""
         schedule = self.schedule
         assert schedule
-        goes_round = bool(schedule.program.repeat or schedule.recipe.members)
-        return goes_round or (schedule.continues and schedule.stretch <= schedule.total)
+        goes_round = bool(schedule.program.times != 1 or schedule.recipe.members)
+        return goes_round or (
+            schedule.program.continues and schedule.partition.records <= schedule.total
+        )
 
     def _regroup(self, size: int, drop_last: bool) -> None:
         """Counts steps as a DataLoader does that batches each worker's samples itself."""

@@ -15,17 +15,21 @@ import webdataset as wds
 from torch.utils.data import get_worker_info
 
 from ..backends.ranks import Rank, RankFinder
+from ..compile.compiler import compile_recipe, counts_itself, earlier_draws
+from ..compile.hooks import Hook, places_chosen
+from ..compile.recipe import Recipe
 from ..features import Padding, make_parser
 from ..format import MAX_RECORD_SIZE
 from ..images import Image
 from ..manifest import Catalog
 from ..manifest.catalog import CURES
-from ..plan.position import Position
 from ..plan.runs import UNCOUNTED
+from ..plan.state import State
 from ..plan.steps import Layout
 from ..plan.subsets import Fold, Narrowing, Slice
 from ..stages.collation import collate
 from ..stages.decoding import Decoder, SampleDecoder, split_specs
+from ..stages.surroundings import surroundings
 from ..stages.tally import Handler, is_strict
 from ..storage import Storage
 from ..verbs.base import Verb
@@ -48,13 +52,11 @@ from ..verbs.shuffle import Shuffle
 from ..verbs.to_tuple import ToTuple
 from ..verbs.unbatched import Unbatched
 from ..verbs.with_epoch import WithEpoch
-from .compiler import compile_recipe, counts_itself, earlier_draws
 from .counting import item_counts
-from .epochs import EpochKeeper
-from .hooks import Hook, places_chosen
-from .recipe import Recipe
+from .places import OnePass, Places
+from .promises import check_repeats, length_of, why_no_batch
 from .run import Run
-from .schedule import Schedule
+from .schedule import Schedule, schedule_of
 from .summary import summarise
 from .webdataset_names import WebDatasetNames, check_options
 
@@ -129,7 +131,7 @@ class TFRecordDataset(WebDatasetNames):
             shard_shuffle=shard_shuffle,
         )
         self._ranks = RankFinder(rank, world_size)
-        self._epochs = EpochKeeper()
+        self._places = Places()
         self.shard_selection = shard_selection
 
     def shuffle(
@@ -291,7 +293,7 @@ class TFRecordDataset(WebDatasetNames):
         return self._then(*map(Compose, stages))
 
     def with_epoch(self, nsamples: int = -1, nbatches: int = -1) -> TFRecordDataset:
-        """Cuts or fills an epoch to so many items per rank, counted at this place in the chain."""
+        """Makes an epoch so many items per rank, counted at this place in the chain."""
         return self._then(WithEpoch(at_least(1, max(nsamples, nbatches), "with_epoch's count")))
 
     def with_length(self, n: int, silent: bool = True) -> TFRecordDataset:
@@ -301,7 +303,7 @@ class TFRecordDataset(WebDatasetNames):
         return self._with(replace(self._recipe, length=at_least(0, n, "the length")))
 
     def repeat(self, nepochs: int = -1, nbatches: int = -1) -> TFRecordDataset:
-        """Goes over the data `nepochs` times or for ever, each time by a fresh plan."""
+        """Goes over the data `nepochs` times in an epoch, or for ever."""
         repeated = self._then(Repeat(operator.index(nepochs) if nepochs > 0 else None))
         return repeated.with_epoch(nbatches) if nbatches > 0 else repeated
 
@@ -326,26 +328,33 @@ class TFRecordDataset(WebDatasetNames):
         self._recipe = replace(self._recipe, shard_shuffle=hook)
 
     def set_epoch(self, epoch: int) -> None:
-        """For a stock DataLoader, whose workers it reaches even if they are persistent."""
+        """Chooses the epoch of the next pass, in persistent workers too."""
         self._ranks.refuse_second_split()
-        self._epochs.set(at_least(0, epoch, "the epoch"))
+        self._places.set_epoch(at_least(0, epoch, "the epoch"))
 
     def __iter__(self) -> Iterator[Any]:
-        # A generator, since an error in `iter()` itself makes MpDeviceLoader hang.
-        layout = current_layout(self._ranks.find())
-        program = compile_recipe(self._recipe)
-        is_watched = bool(program.window or program.shuffles_shards or self._recipe.weights)
-        with self._epochs.passing(is_watched and not (layout.rank or layout.worker)) as one_pass:
-            for _, item in self._run(layout, Position(one_pass.epoch)):
-                one_pass.count_item()
-                yield item
+        return self._items(self._places.new_pass())
+
+    def _items(self, one_pass: OnePass) -> Iterator[Any]:
+        layout, outer = current_layout(self._ranks.find()), surroundings()
+        if outer and not self._places.told[1]:  # whoever iterates the holder keeps the place
+            one_pass = Places(outer.epoch_for(self), is_private=True).new_pass()
+        state = one_pass.begin()
+        run = self._run(layout, state)
+        for step, (_, item) in enumerate(run, 1):
+            filled = run.tally.counts["map_filled"] * layout.workers
+            check_repeats(run.schedule, filled, step * layout.workers)
+            one_pass.count_item()
+            yield item
+        if one_pass.finish() and not (state.is_within_epoch or (outer and layout.workers > 1)):
+            warnings.warn(why_no_batch(run.schedule), stacklevel=2)
 
     def __len__(self) -> int:
         """The items that this rank gets in an epoch."""
         if self._recipe.length is not None:
             return self._recipe.length
-        position = Position(self._epochs.epoch)
-        return Schedule(self._recipe, Layout(*self._ranks.find()), position).length()
+        state = State(self._places.state.epoch)
+        return length_of(Schedule(self._recipe, Layout(*self._ranks.find()), state))
 
     def __bool__(self) -> bool:
         return True  # or `if dataset:` would count the shards
@@ -353,8 +362,8 @@ class TFRecordDataset(WebDatasetNames):
     def __repr__(self) -> str:
         return summarise(type(self).__name__, compile_recipe(self._recipe))
 
-    def _run(self, layout: Layout, position: Position, **options: Any) -> Run:
-        return Run(Schedule(self._recipe, layout, position), **options)
+    def _run(self, layout: Layout, state: State, **options: Any) -> Run:
+        return Run(schedule_of(self._recipe, layout, state), **options)
 
     def _then(self, *verbs: Verb) -> TFRecordDataset:
         recipe = replace(self._recipe, verbs=(*self._recipe.verbs, *verbs))
@@ -385,7 +394,7 @@ class TFRecordDataset(WebDatasetNames):
     def __copy__(self) -> TFRecordDataset:
         dataset = object.__new__(type(self))
         vars(dataset).update(vars(self))
-        dataset._epochs = self._epochs.copy()
+        dataset._places = Places(*self._places.told)
         return dataset
 
     def __getstate__(self) -> dict[str, Any]:

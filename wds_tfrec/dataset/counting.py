@@ -18,12 +18,14 @@ import numpy as np
 import torch
 
 from ..backends.cores import usable_cores
+from ..compile.program import Head
+from ..compile.recipe import Recipe
 from ..format import Records
 from ..format.frames import OVERHEAD
 from ..manifest import Catalog
 from ..manifest.counting import cache_folder, host_lock, with_progress
 from ..manifest.items import ItemCounts, ShardItems
-from ..plan.position import Lap
+from ..plan.passes import Pass
 from ..plan.runs import UNCOUNTED, Visit
 from ..plan.seeds import derive
 from ..reading.shards import ShardReader
@@ -35,8 +37,6 @@ from ..storage.urls import shown
 from .fingerprint import fingerprint
 from .head import make_block
 from .items import ItemReader
-from .program import Head
-from .recipe import Recipe
 
 T = TypeVar("T")
 
@@ -177,7 +177,7 @@ def _blocks(shard: ShardItems, are_empty: bool) -> list[int]:
     return [block for block, items in enumerate(shard.items) if (not items) == are_empty]
 
 
-def _seed_for(recipe: Recipe, lap: Lap, *purpose: object) -> int:
+def _seed_for(recipe: Recipe, pass_: Pass, *purpose: object) -> int:
     return derive(recipe.seed, "counting", *purpose)
 
 
@@ -219,7 +219,7 @@ def _count_shard(recipe: Recipe, head: Head, shard: int) -> ShardItems:
     known = catalog if catalog.is_given or catalog.subset else catalog.uncounted()
     reader = ShardReader(known, verify=recipe.verify, max_record_size=recipe.max_record_size)
     seed_for = partial(_seed_for, recipe)
-    make = partial(make_block, recipe, head, lap=Lap(), names=catalog.names, seed_for=seed_for)
+    make = partial(make_block, recipe, head, pass_=Pass(), names=catalog.names, seed_for=seed_for)
     starts, items, end, nbytes, wanted_records = list[list[int]](), list[int](), [0, 0], 0, 0
     left_out = Counter[str]()
     with contextlib.closing(reader):

@@ -7,12 +7,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..features.parsers import WHOLE_SAMPLES
-from ..plan.position import Lap
+from ..plan.passes import Pass
 from ..stages.columns import Columns
-from ..stages.feeds import BlockFeed
+from ..stages.feeds import BlockFeed, Rows
 from ..stages.origins import SHARD, SOURCE
-from ..verbs.base import Consumer, Opened, Stream
-from .ordering import Rows
+from ..verbs.streams import Consumer, Opened, Stream
 from .schedule import Schedule
 
 _BLOCK_BYTES, _BLOCK_ROWS = 2 << 20, 4096
@@ -38,8 +37,8 @@ class Finished:
         self._names = np.array(names, object if names and isinstance(names[0], str) else np.int64)
         self._sources_of = schedule.sources_of
 
-    def open(self, lap: Lap, skip: int) -> Opened:
-        skipped, blocks = self._inputs.open(lap, skip)
+    def open(self, pass_: Pass, skip: int) -> Opened:
+        skipped, blocks = self._inputs.open(pass_, skip)
         if not self._are_packed:
             return skipped, map(self._finished, blocks)
         done = self._consumer.pool.map(self._finished, self._in_batches(blocks), self._bytes_ahead)

@@ -6,20 +6,20 @@ from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from typing import NamedTuple
 
+from ..compile.program import Head, with_nodes
+from ..compile.recipe import Recipe
 from ..errors import DataError
 from ..format import Records
-from ..plan.position import Lap, Position
+from ..plan.passes import Pass
 from ..plan.steps import Layout
 from ..stages.columns import Columns
 from ..stages.feeds import BlockFeed, ItemList
 from ..stages.randomness import seeded_aside
 from ..stages.tally import Tally
 from ..stages.threads import Pool
-from ..verbs.base import Consumer
-from .program import Head, with_nodes
-from .recipe import Recipe
+from ..verbs.streams import Consumer
+from .parsing import Parsing
 from .records import goes_on_after
-from .source import Source
 
 
 class Made(NamedTuple):
@@ -31,13 +31,13 @@ def make_block(
     recipe: Recipe,
     head: Head,
     pieces: Iterable[Records | Exception],
-    lap: Lap,
+    pass_: Pass,
     names: list[str],
     seed_for: Callable[..., int],
 ) -> Made:
     """The items depend on the records and the seeds alone."""
     tally = Tally(lambda message: None, recipe.max_skips)
-    consumer = Consumer(Layout(), Position(0), names, seed_for, tally, Pool(1, 1))
+    consumer = Consumer(Layout(), names, seed_for, tally, Pool(1, 1))
     parts = []
     for piece in pieces:
         if isinstance(piece, Exception):
@@ -47,14 +47,14 @@ def make_block(
     records = Records.concat(parts)
     tally.counts.update(records=len(records), bytes=records.nbytes)
 
-    def open_records(lap: Lap, skip: int) -> tuple[int, BlockFeed]:
+    def open_records(pass_: Pass, skip: int) -> tuple[int, BlockFeed]:
         return 0, BlockFeed(iter([records]), Records.concat)
 
-    source = Source(recipe, head.fast, open_records, consumer, first_rows=len(records))
+    source = Parsing(recipe, head.fast, open_records, consumer, first_rows=len(records))
     stream = with_nodes(source, head.steps, consumer)
     place = records[:1].places()[:, :2].tolist()
-    with seeded_aside(seed_for(lap, "block", place)) if head.runs_user_code else nullcontext():
-        outputs = stream.open(lap, 0)[1]
+    with seeded_aside(seed_for(pass_, "block", place)) if head.runs_user_code else nullcontext():
+        outputs = stream.open(pass_, 0)[1]
         items = Columns.concat(list(outputs)) if stream.gives_columns else ItemList(outputs)
     if consumer.stopped:
         raise DataError(

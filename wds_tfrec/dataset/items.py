@@ -10,23 +10,23 @@ from itertools import pairwise
 
 import numpy as np
 
+from ..compile.program import Head
+from ..compile.recipe import Recipe
 from ..errors import StaleError
 from ..format import Records
 from ..manifest.items import ItemCounts
-from ..plan.blocks import Window
-from ..plan.position import Lap
-from ..plan.runs import COUNT, FIRST, SHARD, TURN, UNCOUNTED, Runs, Visit, visit_of
-from ..reading.shards import Mark, Piece, ShardReader
+from ..plan.blocks import Load
+from ..plan.passes import Pass
+from ..plan.runs import COUNT, FIRST, PASS, SHARD, UNCOUNTED, Runs, Visit, visit_of
+from ..reading.shards import Lost, Mark, Piece, ShardReader
 from ..reading.windows import Task
+from ..stages import origins
 from ..stages.columns import Columns
-from ..stages.feeds import ItemList
+from ..stages.feeds import ItemList, Rows
 from ..stages.tally import Tally, is_strict
-from ..verbs.base import Consumer
+from ..verbs.streams import Consumer
 from .head import Made, make_block
-from .ordering import Rows
-from .program import Head
 from .reading_ahead import done_in_order
-from .recipe import Recipe
 
 _Block = list[Records | Exception]
 
@@ -52,15 +52,18 @@ class ItemReader:
             first_shard=first_shard,
         )
         # The rests of blocks that the next window needs, and where in its block each begins.
-        self._cut: dict[tuple[int, int, Lap], tuple[Rows, int]] = {}
+        self._cut: dict[tuple[int, int, Pass], tuple[Rows, int]] = {}
 
     def visits(self, runs: Runs) -> Iterator[Visit]:
         """One for each run, but one for all that lie in the same block."""
         edges = self._counts.edges
         ends = [
-            [(turn, shard, np.searchsorted(edges[shard], n, "right")) for n in (first, stop - 1)]
-            for shard, first, stop, turn in zip(
-                *(runs[:, SHARD], runs[:, FIRST], runs[:, FIRST] + runs[:, COUNT], runs[:, TURN]),
+            [
+                (pass_number, shard, np.searchsorted(edges[shard], n, "right"))
+                for n in (first, stop - 1)
+            ]
+            for shard, first, stop, pass_number in zip(
+                *(runs[:, SHARD], runs[:, FIRST], runs[:, FIRST] + runs[:, COUNT], runs[:, PASS]),
                 strict=True,
             )
         ]
@@ -68,24 +71,24 @@ class ItemReader:
         for start, stop in pairwise([0, *starts, len(runs)]):
             yield visit_of(runs[start:stop])
 
-    def start(self, visit: Visit, lap: Lap, makes_items: bool) -> Task:
-        """Its pieces are each a `Made`, or the number of items that damage has cost.
+    def start(self, visit: Visit, pass_: Pass, makes_items: bool) -> Task:
+        """Its pieces are each a `Made`, or the items that damage has cost.
 
         The task reads. Unless it `makes_items` too, that is left to whoever takes the pieces.
         """
         shard, numbers = self._counts.shards[visit.shard], self._block_numbers(visit)
         first, blocks = self._read(visit)
 
-        def pieces() -> Iterable[Made | int]:
+        def pieces() -> Iterable[Made | Lost]:
             if makes_items:
-                return list(self._made(visit, first, blocks, lap))
-            return self._made(visit, first, iter(list(blocks)), lap)
+                return list(self._made(visit, first, blocks, pass_))
+            return self._made(visit, first, iter(list(blocks)), pass_)
 
         stored = shard.offsets[numbers.stop] - shard.offsets[numbers.start]
         return Task(max(stored, shard.item_bytes * len(visit.numbers)), pieces)
 
-    def stream(self, visit: Visit, lap: Lap) -> Iterator[Made | int]:
-        return self._made(visit, *self._read(visit), lap)
+    def stream(self, visit: Visit, pass_: Pass) -> Iterator[Made | Lost]:
+        return self._made(visit, *self._read(visit), pass_)
 
     def check(self, shard: int, blocks: list[int]) -> bool:
         """Raises if a block gives another number than was counted. Says if all could be fetched."""
@@ -98,7 +101,7 @@ class ItemReader:
             for number, block in enumerate(read, first):
                 if number not in wanted:
                     continue
-                found, due = len(self._make(block, Lap()).items), counted.items[number]
+                found, due = len(self._make(block, Pass()).items), counted.items[number]
                 errors = [piece for piece in block if isinstance(piece, Exception)]
                 if found > due or (found < due and not errors):
                     raise self._stale(shard, number, found)
@@ -140,7 +143,7 @@ class ItemReader:
                     yield block
                     block = []
                 block.append(piece)
-            elif not isinstance(piece, (str, int)):
+            elif not isinstance(piece, (str, Lost)):
                 numbers = piece.places()[:, 1]
                 if self._subset and self._subset.has_gaps:
                     kept = np.flatnonzero(self._subset.holds(shard, numbers))
@@ -156,10 +159,10 @@ class ItemReader:
         yield from (causes[-1:] for _ in starts)
 
     def _made(
-        self, visit: Visit, first: int, blocks: Iterator[_Block], lap: Lap
-    ) -> Iterator[Made | int]:
+        self, visit: Visit, first: int, blocks: Iterator[_Block], pass_: Pass
+    ) -> Iterator[Made | Lost]:
         edges, numbers = self._counts.edges[visit.shard], visit.numbers
-        lap = lap._replace(path=(), number=visit.turn)
+        pass_ = Pass(visit.pass_number, pass_.is_spare)
         for number, block in enumerate(blocks, first):
             start, stop = edges[number : number + 2].tolist()
             if isinstance(numbers, range) and numbers.step == 1:
@@ -169,16 +172,19 @@ class ItemReader:
                 wanted = numbers[slice(*np.searchsorted(numbers, [start, stop]))] - start
             if not len(wanted) and start < stop:
                 continue
-            key = visit.shard, number, lap
+            key = visit.shard, number, pass_
             items, given = self._cut.pop(key, (None, 0))
             if items is not None and len(wanted) and wanted[0] >= given:
                 tally = Tally(lambda message: None, 0)
             else:  # those that were given are made anew, since a later stage may have changed them
-                (items, tally), given = self._make(block, lap), 0
+                (items, tally), given = self._make(block, pass_), 0
             if given + len(items) != stop - start:
                 if not any(isinstance(piece, Exception) for piece in block):
                     raise self._stale(visit.shard, number, len(items))
-                yield from (Made(items[:0], tally), len(wanted))  # which are left is unknown
+                yield from (
+                    Made(items[:0], tally),
+                    Lost(visit.shard, start + wanted),
+                )  # which are left is unknown
                 continue
             if len(wanted) and (rest := int(wanted[-1]) + 1) < stop - start:
                 self._cut[key] = items.take(np.arange(rest - given, len(items))), rest
@@ -186,7 +192,7 @@ class ItemReader:
                     with suppress(KeyError):  # another thread may have taken it
                         del self._cut[old]
             # A block may be made many times in a pass, so its losses go with its first item.
-            if not len(wanted) or wanted[0] or lap.is_spare:
+            if not len(wanted) or wanted[0] or pass_.is_spare:
                 tally.losses = Counter()
             elif not start:
                 tally.losses += self._counts.left_out[visit.shard]
@@ -213,38 +219,45 @@ class ItemSupply:
         self._is_ours = is_strict(recipe.handler) and not (head.runs_user_code or head.drops)
         self._pool = consumer.pool
         self._is_remote, self._gives_columns = not recipe.catalog.is_local, head.gives_columns
-        self.begun = set[int]()
+        self.begun, self.stops = set[int](), 0
 
     def concat(self, parts: list[Rows]) -> Rows:
         return Columns.concat(parts) if self._gives_columns else ItemList.concat(parts)
+
+    def passes_of(self, rows: Rows) -> np.ndarray:
+        found = rows.origins if self._gives_columns else origins.joined([each for each, _ in rows])
+        return found[:, origins.PASS]
 
     def close(self) -> None:
         self._reader.shards.close()
 
     def lanes(
-        self, lanes: list[list[Visit]], share: int, lap: Lap, stop: Callable[[int], None]
-    ) -> list[Iterator[Rows]]:
-        def made(visits: list[Visit]) -> Iterator[Made | int]:
+        self, lanes: list[list[Visit]], share: int, pass_: Pass, stop: Callable[[int], None]
+    ) -> list[Iterator[Rows | Lost]]:
+        def made(visits: list[Visit]) -> Iterator[Made | Lost]:
             for visit in visits:
                 self.begun.add(visit.shard)
-                yield from self._reader.stream(visit, lap)
+                yield from self._reader.stream(visit, pass_)
 
         self._reader.shards.lanes = len(lanes)
-        return [self._checked(self._pool.ahead(made(v), lambda: self._is_ours), lap) for v in lanes]
+        return [
+            self._checked(self._pool.ahead(made(v), lambda: self._is_ours), pass_) for v in lanes
+        ]
 
-    def windows(self, windows: Iterator[Window], lap: Lap) -> Iterator[Rows | Window]:
-        def tasks(window: Window) -> Iterator[Task]:
-            for visit in self._reader.visits(window.runs):
-                yield self._reader.start(visit, lap, makes_items=self._is_ours)
+    def loads(self, loads: Iterator[Load], pass_: Pass) -> Iterator[Rows | Lost | Load]:
+        def tasks(load: Load) -> Iterator[Task]:
+            for visit in self._reader.visits(load.runs):
+                yield self._reader.start(visit, pass_, makes_items=self._is_ours)
 
         ahead = self._pool, self._most_bytes_ahead, self._is_remote
-        for window, done in done_in_order(windows, tasks, *ahead):
-            yield from [window] if done is None else self._checked(iter(done), lap)
+        for load, done in done_in_order(loads, tasks, *ahead):
+            yield from [load] if done is None else self._checked(iter(done), pass_)
 
-    def _checked(self, pieces: Iterator[Made | int], lap: Lap) -> Iterator[Rows]:
+    def _checked(self, pieces: Iterator[Made | Lost], pass_: Pass) -> Iterator[Rows]:
         for piece in pieces:
-            if isinstance(piece, int):
-                self._tally.counts.update(lost=0 if lap.is_spare else piece, lost_in_replay=1)
+            if isinstance(piece, Lost):
+                self._tally.counts["lost"] += 0 if pass_.is_spare else len(piece.numbers)
+                yield piece
             else:
                 self._tally.add_block(piece.tally)
                 yield piece.items

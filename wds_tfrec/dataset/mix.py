@@ -8,13 +8,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ..compile.compiler import compile_recipe
+from ..compile.recipe import Recipe
 from ..manifest import Catalog
 from ..manifest.catalog import CURES
 from ..plan.seeds import derive
 from .chain import TFRecordDataset
-from .compiler import compile_recipe
-from .epochs import EpochKeeper
-from .recipe import Recipe
+from .places import Places
 
 Name = str | int
 
@@ -49,7 +49,7 @@ def mix(
     )
     compile_recipe(recipe)  # a source that can't be mixed fails here
     mixed = object.__new__(TFRecordDataset)
-    mixed._recipe, mixed._ranks, mixed._epochs = recipe, first._ranks, EpochKeeper()
+    mixed._recipe, mixed._ranks, mixed._places = recipe, first._ranks, Places()
     mixed._selection = None
     return mixed
 
@@ -75,7 +75,7 @@ def _check(name: Name, source: Any, first: TFRecordDataset) -> None:
         raise ValueError(f"The source {name!r} is split by shards, and a mix is split by items.")
     if not recipe.can_count:
         raise ValueError(f"The source {name!r} has no counts. {CURES}, or use .counted(path).")
-    if source._ranks.given != first._ranks.given:
+    if source._ranks.given not in (None, first._ranks.given):
         raise ValueError(f"The source {name!r} has another rank= or world_size= than the first.")
 
 

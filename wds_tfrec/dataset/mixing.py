@@ -7,26 +7,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..compile.program import FastPath
 from ..format import Records
-from ..plan.blend import places_by_source
-from ..plan.position import Lap
-from ..plan.sharing import Sharing
+from ..plan.passes import Pass
 from ..reading.samples import names_of
 from ..stages.columns import Columns
-from ..stages.feeds import BlockFeed
+from ..stages.feeds import BlockFeed, Rows
 from ..stages.origins import ITEM, SOURCE, Item
-from ..verbs.base import Consumer, Opened, Stream, replayed
+from ..verbs.streams import Consumer, Opened, Stream, replayed
 from .finishing import whole_batches
-from .ordering import Rows
-from .program import FastPath, Program
+from .schedule import Schedule
+from .shares import Share
 
-_CHUNK_ROWS = 4096  # over 65,536 rows could overflow `places_by_source`
+_CHUNK_ROWS = 4096
+IN_SOURCE = "source "  # in front of the label of a stage that is part of one
 
 
 class Input(NamedTuple):
     name: str | int
     stream: Stream
-    sharing: Sharing
 
 
 class MixedStream:
@@ -36,38 +35,28 @@ class MixedStream:
     name here, and columns in `Finished`. With a shared parser, the "columns" are `Records`.
     """
 
-    def __init__(self, inputs: Sequence[Input], program: Program, consumer: Consumer) -> None:
-        self._inputs, self._program, self._consumer = inputs, program, consumer
-        self.gives_columns = isinstance(program.fast, FastPath)
-        assert inputs[0].sharing.leg
-        self._leg = inputs[0].sharing.leg
+    def __init__(self, inputs: Sequence[Input], schedule: Schedule, consumer: Consumer) -> None:
+        self._inputs, self._schedule, self._consumer = inputs, schedule, consumer
+        self._program = schedule.program
+        self.gives_columns = isinstance(self._program.fast, FastPath)
         self._forms: dict[int, dict[str, str | None]] = {}  # of each source's first item
 
-    def open(self, lap: Lap, skip: int) -> Opened:
-        position = self._consumer.position
-        if skip and (position.may_have_dropped or position.map_dropped):
-            return replayed(self, self._consumer, lap, skip)
-        start, stop = self._inputs[0].sharing.span(lap)
-        skip, leg = min(skip, stop - start), self._leg
-
-        def open_source(source: int) -> Iterator[Any]:
-            taken = leg.items_before(source, start + skip) - leg.items_before(source, start)
-            return self._inputs[source].stream.open(lap, taken)[1]
-
-        sources = _Opened(open_source)
+    def open(self, pass_: Pass, skip: int) -> Opened:
+        if skip and any(label.startswith(IN_SOURCE) for label in self._consumer.replayed):
+            return replayed(self, self._consumer, pass_, skip)
+        share = self._schedule.share(pass_)
+        skip = min(skip, share.size or 0)
+        taken = share.counts(skip)
+        sources = _Opened(lambda source: self._inputs[source].stream.open(pass_, taken[source])[1])
         mixed = self._columns if self.gives_columns else self._samples
-        items = mixed(sources, leg.phase + start + skip, leg.phase + stop)
-        return skip, self._consumer.tally.timed("mix", items)
+        return skip, self._consumer.tally.timed("mix", mixed(sources, share, skip))
 
-    def _samples(self, sources: _Opened, start: int, stop: int) -> Iterator[Item]:
-        names = self._consumer.names
+    def _samples(self, sources: _Opened, share: Share, start: int) -> Iterator[Item]:
+        names, stop = self._consumer.names, share.size or 0
         streams: dict[int, Iterator[Item]] = {}
         for first in range(start, stop, _CHUNK_ROWS):
-            turns = np.empty(min(_CHUNK_ROWS, stop - first), int)
-            for source, places in places_by_source(self._leg.weights, first, len(turns)).items():
-                turns[places] = source
-            for source in turns.tolist():
-                name, stream, _ = self._inputs[source]
+            for source in share.sources(first, min(first + _CHUNK_ROWS, stop)).tolist():
+                name, stream = self._inputs[source]
                 if source not in streams:
                     streams[source] = sources[source]
                     if stream.gives_columns:
@@ -83,13 +72,14 @@ class MixedStream:
                 yield origin, sample
         sources.finish()
 
-    def _columns(self, sources: _Opened, start: int, stop: int) -> Iterator[Rows]:
+    def _columns(self, sources: _Opened, share: Share, start: int) -> Iterator[Rows]:
+        stop = share.size or 0
         feeds: dict[int, BlockFeed] = {}
         are_encoded = self._program.shared_parser is not None
         batch = rows = min(self._program.batch, _CHUNK_ROWS)
         while start < stop:
             rows, parts, all_places = min(rows, stop - start), [], []
-            for source, places in places_by_source(self._leg.weights, start, rows).items():
+            for source, places in _places_by_source(share.sources(start, start + rows)):
                 is_first = source not in feeds
                 if is_first:
                     feeds[source] = BlockFeed(sources[source], Columns.concat)
@@ -132,6 +122,12 @@ class MixedStream:
                     f"{names} can't be batched together: {key!r} is {other[key]} in one and "
                     f"{dtype} in the other. Declare one dtype for both."
                 )
+
+
+def _places_by_source(sources: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    present, counts = np.unique(sources, return_counts=True)
+    places = np.split(np.argsort(sources, kind="stable"), np.cumsum(counts)[:-1])
+    return zip(present.tolist(), places, strict=True)
 
 
 def _kind_of(value: Any) -> str | None:

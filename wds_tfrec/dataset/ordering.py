@@ -5,24 +5,29 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import count
+from itertools import groupby
 from typing import Any, Protocol
 
 import numpy as np
 
-from ..plan.blocks import BlockOrder, Window
-from ..plan.lanes import Lane, LaneOrder
-from ..plan.position import Lap
-from ..plan.runs import UNCOUNTED, Visit
-from ..plan.sharing import Sharing
-from ..stages.feeds import BlockFeed, discard
-from ..verbs.base import Consumer
+from ..manifest.catalog import CURES
+from ..plan.blocks import Load
+from ..plan.lanes import Lane, Lanes
+from ..plan.passes import STAND_IN, Pass
+from ..plan.runs import PASS, UNCOUNTED, Visit
+from ..reading.shards import Lost
+from ..stages.feeds import BlockFeed, Rows, discard
+from ..verbs.streams import EMPTY, Consumer
+from .schedule import Schedule
+from .shares import Share
+from .source import Part
 
-Rows = Any  # `Records`, `Columns` or `ItemList`: each has `len`, `nbytes`, slices and `take`
 Shuffler = Callable[[int], np.ndarray]  # from the number of rows in a window to their order
 
 _PIECE_BYTES = 1 << 20
-_ENOUGH_LANES, _DEEP_IN_WINDOWS, _DEEP_IN_ITEMS = 8, 10, 2000
+_ENOUGH_LANES, _DEEP_IN_BUFFERS, _DEEP_IN_ITEMS = 8, 10, 2000
+_STAND_INS = 32  # are read at a time, for a stretch of lost items
+_IDLE_PASSES = 3
 
 _CURE = (
     "Rewrite the data with `wds-tfrec reshard --shuffle`, or give plain shards a manifest with "
@@ -33,82 +38,172 @@ _POOR_MIXING = (
     f"shuffle buffer, so sorted data stays sorted. {_CURE}"
 )
 _HEADS_ONLY = "with_epoch ends before most open shards do, so their ends are seldom or never seen. "
-_NEW_ORDER = "That comes of interleave=, or of a state from the first release: start without both."
+_NO_OTHER_START = (
+    "with_epoch ends within the first shard, and without counts each epoch must start at the head "
+    f"of one, so the rest would never be seen. {CURES}."
+)
 
 
 class Supply(Protocol):
-    """Reads what a plan names, and takes trouble to the handler. `stop` is told if that ends it."""
+    """Reads what a plan names, and takes trouble to the handler, which may have it stop."""
 
     begun: set[int]  # the shards in which its lanes have read
+    stops: int  # how often the handler has ended a stream
 
     def concat(self, parts: list[Rows]) -> Rows: ...
 
-    def lanes(
-        self, lanes: list[list[Visit]], share: int, lap: Lap, stop: Callable[[int], None]
-    ) -> list[Iterator[Rows]]: ...
+    def passes_of(self, rows: Rows) -> np.ndarray: ...
 
-    def windows(self, windows: Iterator[Window], lap: Lap) -> Iterator[Rows | Window]:
-        """Each window's rows in the order of its runs, and then the window itself."""
+    def lanes(
+        self, lanes: list[list[Visit]], share: int, pass_: Pass, stop: Callable[[int], None]
+    ) -> list[Iterator[Rows | Lost]]: ...
+
+    def loads(self, loads: Iterator[Load], pass_: Pass) -> Iterator[Rows | Lost | Load]:
+        """Each load's rows in the order of its runs, and then the load itself."""
 
     def close(self) -> None: ...
 
 
 class OrderedStream:
-    """Reads and shuffles. With counts, it starts anywhere at the cost of a window."""
+    """Reads and shuffles. With counts, it starts anywhere at the cost of a buffer."""
 
-    def __init__(self, supply: Supply, sharing: Sharing, consumer: Consumer) -> None:
-        self.supply, self._sharing, self._tally = supply, sharing, consumer.tally
-        # For the first lap in lanes: up to which position how many were open, and shards begun.
+    def __init__(
+        self, supply: Supply, schedule: Schedule, source: int, consumer: Consumer, label: str
+    ) -> None:
+        self.supply, self._schedule, self._source = supply, schedule, source
+        self._consumer, self._tally, self._label = consumer, consumer.tally, label
+        self._keeps_rows = schedule.keeps_rows(-1)
+        self._has_stand_ins = False
+        self._idle_since = consumer.progress, 0, 0  # and the passes and the records by then
+        # For the first pass in lanes: up to which position how many were open, and shards begun.
         self._stages: list[tuple[int, int, int]] = []
 
-    def open(self, lap: Lap, skip: int) -> tuple[int, BlockFeed]:
+    def open(self, pass_: Pass, skip: int) -> tuple[int, BlockFeed]:
         """How many rows were skipped, and the others."""
-        order, concat = self._sharing.order(lap), self.supply.concat
-        self._tally.skips_in_lap = 0
-        if self._sharing.counts is not None and skip and skip >= order.size:
-            return order.size, BlockFeed(iter(()), concat)
-        if isinstance(order, BlockOrder):
-            start, blocks = self._from_blocks(order, lap, skip)
-        else:
-            start, blocks = self._from_lanes(order, lap, skip)
-        feed = BlockFeed(blocks, concat)
+        share, start = self._schedule.share(pass_), 0
+        if skip and share.size is not None and self._label not in self._consumer.replayed:
+            start = share.counts(share.size)[self._source]
+            if skip >= start:
+                return start, BlockFeed(iter(()), self.supply.concat)
+            start = skip
+        blocks = self._blocks(share, pass_, start)
+        keeps_rows = self._keeps_rows or pass_.stand_in is not None
+        feed = BlockFeed(blocks if keeps_rows else self._closed_up(blocks), self.supply.concat)
         return start + discard(feed, skip - start), feed
 
-    def warn_of_a_cut(self, rows: int) -> None:
+    def check_cut(self, rows: int) -> None:
         """A quota has ended the first pass after so many."""
-        sharing = self._sharing
+        order, schedule = self._schedule.orders[self._source], self._schedule
         _, lanes, begun = next((stage for stage in self._stages if rows < stage[0]), (0, 0, 0))
-        starts_anywhere = sharing.leg and sharing.rotates and lanes == 1
-        if sharing.shuffles_shards and 2 * lanes > begun and not starts_anywhere:
-            self._tally.warn(_HEADS_ONLY + (_NEW_ORDER if sharing.is_released else _CURE))
+        if 2 * lanes <= begun or (schedule.needs_counts and (lanes == 1 or not order.shuffles)):
+            return
+        if order.shuffles:
+            self._tally.warn(_HEADS_ONLY + _CURE)
+        elif order.rotates and lanes == begun:  # which is from the second epoch on
+            raise ValueError(_NO_OTHER_START)
 
-    def _from_blocks(self, order: BlockOrder, lap: Lap, skip: int) -> tuple[int, Iterator[Rows]]:
-        start = next(order.windows(skip)).start if skip else 0
-        parts = self._tally.timed("read", self.supply.windows(order.windows(skip), lap))
-        marked = (part.shuffled if isinstance(part, Window) else part for part in parts)
-        return start, self._tally.timed("shuffle", _shuffled(marked, self.supply.concat))
+    def _blocks(self, share: Share, pass_: Pass, skip: int) -> Iterator[Rows]:
+        stops, kept = self.supply.stops, partial(self._in_their_places, share)
+        parts = self._watched(share.parts(self._source, skip), pass_)
+        for are_loads, group in groupby(parts, lambda part: isinstance(part, Load)):
+            for part in [group] if are_loads else group:
+                if isinstance(part, Lanes):
+                    yield from self._from_lanes(part, pass_, kept)
+                else:
+                    pieces = self._tally.timed("read", kept(self.supply.loads(part, pass_)))
+                    marked = (p.shuffled if isinstance(p, Load) else p for p in pieces)
+                    yield from self._tally.timed("shuffle", _shuffled(marked, self.supply.concat))
+                if self.supply.stops != stops and pass_.stand_in is None:
+                    return
 
-    def _from_lanes(self, order: LaneOrder, lap: Lap, skip: int) -> tuple[int, Iterator[Rows]]:
-        can_seek = self._sharing.counts is not None and not (order.max_bytes and order.is_released)
-        start = skip - skip % order.window if can_seek else 0
-        round_start, lanes = order.lanes_from(start)
-        blocks = self._tally.timed("read", self._interleaved(order, lanes, lap, round_start))
-        feed = BlockFeed(blocks, self.supply.concat)
-        discard(feed, start - round_start)
-        if order.window == 1:
-            return start, feed.rest()
-        blocks = _shuffled(_in_windows(feed, order, start), self.supply.concat)
-        return start, self._tally.timed("shuffle", blocks)
+    def _watched(self, parts: Iterator[Part], pass_: Pass) -> Iterator[Any]:
+        """Notes where a pass begins."""
+        latest = None
+        for part in parts:
+            number = part.runs[0, PASS] if isinstance(part, Load) else part.pass_number
+            if number != latest and pass_.stand_in is None:
+                latest, self._tally.skips_in_pass = number, 0
+                self._refuse_to_spin()
+            yield part
+
+    def _refuse_to_spin(self) -> None:
+        """A later stage may pass nothing, and an endless line would then be read for ever."""
+        schedule, records = self._schedule, self._tally.counts["records"]
+        progress, passes, read = self._idle_since
+        if progress != self._consumer.progress:
+            progress, passes, read = self._consumer.progress, 0, records
+        self._idle_since = progress, passes + 1, read
+        program, sources = schedule.program, schedule.sources
+        if passes < _IDLE_PASSES * schedule.layout.consumers or records - read <= program.patience:
+            return
+        is_largest = (
+            len(sources) == 1 or sources[self._source].size * len(sources) >= schedule.total
+        )
+        if is_largest and (program.quota or program.is_endless):
+            raise ValueError(f"{EMPTY} {passes} passes over the data gave nothing.")
+
+    def _in_their_places(self, share: Share, pieces: Iterator[Any]) -> Iterator[Any]:
+        """Other items stand in for lost ones, so that no loss changes the order of the rest."""
+        for piece in pieces:
+            if not isinstance(piece, Lost):
+                yield piece
+            elif not share.keeps_places:
+                self._tally.close_up(self._label)
+            else:
+                yield from self._stand_ins(piece)
+
+    def _stand_ins(self, lost: Lost) -> Iterator[Rows]:
+        self._has_stand_ins = True
+        for group, numbers in groupby(lost.numbers, lambda number: int(number) // _STAND_INS):
+            with self._consumer.elsewhere((lost.shard, group)) as pass_:
+                rows = self.open(pass_, 0)[1].take(_STAND_INS)
+            if len(rows):
+                yield rows.take(np.fromiter(numbers, int) % len(rows))
+            elif self._keeps_rows:
+                raise ValueError(EMPTY)
+
+    def _closed_up(self, blocks: Iterator[Rows]) -> Iterator[Rows]:
+        for rows in blocks:
+            are_own = self._has_stand_ins and self.supply.passes_of(rows) != STAND_IN
+            if self._has_stand_ins and not np.all(are_own):
+                self._tally.close_up(self._label)
+                rows = rows.take(np.flatnonzero(are_own))
+            yield rows
+
+    def _from_lanes(
+        self, part: Lanes, pass_: Pass, kept: Callable[[Iterator[Any]], Iterator[Rows]]
+    ) -> Iterator[Rows]:
+        start, concat = part.start, self.supply.concat
+        turns_start, lanes = part.lanes_from(start)
+        blocks = self._interleaved(part, lanes, pass_, turns_start, kept)
+        feed = BlockFeed(self._tally.timed("read", blocks), concat)
+        discard(feed, start - turns_start)
+        if part.buffer > 1:
+            blocks = _shuffled(_in_buffers(feed, part, start), concat)
+            feed = BlockFeed(self._tally.timed("shuffle", blocks), concat)
+        discard(feed, part.lo - start)
+        if part.hi is None:
+            return feed.rest()
+        return (rows for rows, _ in feed.pieces(part.hi - part.lo))
 
     def _interleaved(
-        self, order: LaneOrder, planned: list[Lane], lap: Lap, start: int
+        self,
+        part: Lanes,
+        planned: list[Lane],
+        pass_: Pass,
+        start: int,
+        kept: Callable[[Iterator[Any]], Iterator[Rows]],
     ) -> Iterator[Rows]:
         stopped: set[int] = set()  # lanes in which the handler asked to end the stream
-        self.supply.begun.clear()
-        streams = self.supply.lanes([lane.visits for lane in planned], order.size, lap, stopped.add)
-        lanes = {n: BlockFeed(stream, self.supply.concat) for n, stream in enumerate(streams)}
-        is_watched = order.window > 1 and not order.is_released and len(lanes) < _ENOUGH_LANES
-        deep, read = max(_DEEP_IN_WINDOWS * order.window, _DEEP_IN_ITEMS), 0
+        if pass_.stand_in is None:
+            self.supply.begun.clear()
+        streams = self.supply.lanes(
+            [lane.visits for lane in planned], part.size, pass_, stopped.add
+        )
+        lanes = {n: BlockFeed(kept(stream), self.supply.concat) for n, stream in enumerate(streams)}
+        is_watched = part.buffer > 1 and len(lanes) < _ENOUGH_LANES
+        is_watched &= self._schedule.sources[self._source].shuffles
+        deep, read = max(_DEEP_IN_BUFFERS * part.buffer, _DEEP_IN_ITEMS), 0
         while lanes := {n: lane for n, lane in lanes.items() if lane.ready() or n in stopped}:
             speeds = {n: planned[n].speed for n in lanes}
             # As many rounds as the shortest block lasts, so that each lane reads at most once.
@@ -117,8 +212,8 @@ class OrderedStream:
             read += sum(map(len, parts.values()))
             if is_watched and read > deep * len(self.supply.begun):
                 self._tally.warn(_POOR_MIXING)
-            if lap == Lap():
-                self._note_stage((start + read) // order.window * order.window, len(lanes))
+            if pass_ == Pass():
+                self._note_stage((start + read) // part.buffer * part.buffer, len(lanes))
             yield self._in_turn(parts, speeds, rounds, stopped)
             if stopped:
                 return
@@ -148,21 +243,16 @@ class OrderedStream:
         return self.supply.concat(list(parts.values())).take(places.ravel()[is_there])
 
 
-def _in_windows(feed: BlockFeed, order: LaneOrder, position: int) -> Iterator[Rows | Shuffler]:
-    """Cuts a stream into windows, which end early at `max_bytes`."""
-    # The early ends are unknown to a resume, so it can only seek if the others stay in place.
-    is_aligned = bool(order.max_bytes) and not order.is_released
-    for number in count(position // order.window):
-        start, nbytes = position, 0
-        stop = start + order.window - (start % order.window if is_aligned else 0)
-        while position < stop and nbytes < (order.max_bytes or UNCOUNTED) and feed.ready():
-            part = feed.take(1 if order.max_bytes else min(stop - position, feed.ready()))
+def _in_buffers(feed: BlockFeed, lanes: Lanes, position: int) -> Iterator[Rows | Shuffler]:
+    """Cuts a stream into what the buffer holds at a time."""
+    while feed.ready():
+        start, stop, nbytes = position, lanes.buffer_stop(position), 0
+        while position < stop and nbytes < (lanes.max_bytes or UNCOUNTED) and feed.ready():
+            part = feed.take(1 if lanes.max_bytes else min(stop - position, feed.ready()))
             position += len(part)
-            nbytes += part.nbytes if order.max_bytes else 0
+            nbytes += part.nbytes if lanes.max_bytes else 0
             yield part
-        if position == start:
-            return
-        yield partial(order.shuffled, start if is_aligned else number)
+        yield partial(lanes.shuffled, start)
 
 
 def _shuffled(
@@ -185,7 +275,7 @@ def _shuffled(
         window, filling, owed = concat(filling), [], 0
         places = part(len(window))
         piece = max(_PIECE_BYTES * len(window) // max(window.nbytes, 1), 1)
-        leaving.extend(window.take(places[at : at + piece]) for at in range(0, len(window), piece))
+        leaving.extend(window.take(places[at : at + piece]) for at in range(0, len(places), piece))
         del window
     while leaving:
         yield leaving.popleft()

@@ -1,4 +1,4 @@
-"""Does the tasks of window after window, some of them ahead of their use."""
+"""Does the tasks of load after load, some of them ahead of their use."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from ..plan.blocks import Window
+from ..plan.blocks import Load
 from ..reading.windows import Task
 from ..stages.threads import Pool
 
@@ -14,8 +14,8 @@ _MOST_REQUESTS, _MOST_REQUESTED_BYTES = 16, 24 << 20
 
 
 class _Job(NamedTuple):
-    window: Window
-    task: Task | None  # None for the window's end
+    load: Load
+    task: Task | None  # None for the load's end
 
     @property
     def nbytes(self) -> int:
@@ -23,23 +23,23 @@ class _Job(NamedTuple):
 
 
 def done_in_order(
-    windows: Iterator[Window],
-    tasks_of: Callable[[Window], Iterator[Task]],
+    loads: Iterator[Load],
+    tasks_of: Callable[[Load], Iterator[Task]],
     pool: Pool,
     most_bytes: int,
     is_remote: bool,
-) -> Iterator[tuple[Window, Iterable[Any] | None]]:
-    """The pieces of each task with its window, and None once that window is complete."""
+) -> Iterator[tuple[Load, Iterable[Any] | None]]:
+    """The pieces of each task with its load, and None once that load is complete."""
 
     def all_jobs() -> Iterator[_Job]:
-        for window in windows:
-            yield from (_Job(window, task) for task in tasks_of(window))
-            yield _Job(window, None)
+        for load in loads:
+            yield from (_Job(load, task) for task in tasks_of(load))
+            yield _Job(load, None)
 
     jobs = all_jobs()
     if is_remote:
         jobs = _requested_early(jobs, min(most_bytes, _MOST_REQUESTED_BYTES))
-    return pool.map(lambda job: (job.window, job.task and job.task.pieces()), jobs, most_bytes)
+    return pool.map(lambda job: (job.load, job.task and job.task.pieces()), jobs, most_bytes)
 
 
 def _requested_early(jobs: Iterator[_Job], most_bytes: int) -> Iterator[_Job]:

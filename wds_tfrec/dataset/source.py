@@ -1,124 +1,255 @@
-"""The start of every chain, which parses."""
+"""One source of a schedule: how many items it has, and where each position of its line lies."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import cached_property
+from itertools import islice
+from math import ceil
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import DataError, ParseError
+from ..compile.program import Program
 from ..format import Records
-from ..plan.position import Lap
-from ..reading.samples import parse_failure, sample_of
-from ..stages.columns import Columns
-from ..stages.feeds import BlockFeed
-from ..stages.origins import Item, origins_of, picture_seeds
+from ..manifest.items import ItemCounts
+from ..plan import cutting
+from ..plan.blocks import Load, loads
+from ..plan.cursor import Slice
+from ..plan.lanes import Lanes
+from ..plan.lines import RunLine
+from ..plan.order import Order, Strategy
+from ..plan.runs import COUNT, FIRST, PASS, SHARD, UNCOUNTED, Runs, Visit, table, visits_of
+from ..plan.seeds import derive, digest_of, permutation
+from ..reading.shards import ShardReader
 from ..stages.tally import is_strict
-from ..stages.threads import MOST_BYTES_AHEAD
-from ..verbs.base import Consumer, Opened, replayed
-from .program import FastPath
-from .recipe import Recipe
-from .records import goes_on_after
+from .counting import item_counts
 
-_TASK_BYTES, _LEAST_TASK = 2 << 20, 32 << 10
-_MAX_TASK_BATCHES, _MAX_TASK_RECORDS = 16, 4096
+Part = Load | Lanes  # what a consumer reads in one go
+
+_LEAST_SHARED_BUFFER, _MOST_REMOTE_LANES = 16, 8
+
+
+class _Buffer(NamedTuple):
+    items: int
+    lanes: int
+    max_bytes: int
 
 
 class Source:
-    """The stream of a consumer's samples or, on the fast path, of their columns."""
+    """It counts and looks at the data only when it is asked. One dataset is a mix of one."""
 
     def __init__(
-        self,
-        recipe: Recipe,
-        fast: FastPath | str,
-        open_records: Callable[[Lap, int], tuple[int, BlockFeed]],
-        consumer: Consumer,
-        *,
-        first_rows: int = 0,  # to parse at once, if not a batch
-        share: float = 1,  # of a mix
-        bytes_ahead: int = MOST_BYTES_AHEAD,
+        self, name: str | int, program: Program, mix: Program | None = None, first_shard: int = 0
     ) -> None:
-        self._recipe, self._fast, self._consumer = recipe, fast, consumer
-        self._open_records, self._first_rows = open_records, first_rows
-        self._task_bytes, self._bytes_ahead = max(_TASK_BYTES * share, _LEAST_TASK), bytes_ahead
-        self.gives_columns = isinstance(fast, FastPath)
-        self.must_replay = consumer.position.may_have_dropped and not is_strict(recipe.handler)
-        self._rows = 0  # given out as columns, over all laps
-        self._parsed_row_bytes = math.inf  # padding and defaults may make it far more than stored
+        self.name, self.program, self.recipe = name, program, program.recipe
+        self.first_shard, self._mix, self._catalog = first_shard, mix, program.recipe.catalog
+        self.key = f"#{name}" if isinstance(name, int) else name  # its name in a state
+        self.seed = derive(self.recipe.seed, name) if mix else self.recipe.seed
+        self.shuffles = program.shuffles_shards
+        if mix and self.recipe.shardshuffle is None:
+            self.shuffles |= mix.shuffles_shards
+        self._shuffled = [each for each in (program, mix) if each and each.buffer and self.shuffles]
+        self._lines: dict[tuple[Order, int], RunLine] = {}
 
-    def open(self, lap: Lap, skip: int) -> Opened:
-        if skip and self.must_replay:
-            return replayed(self, self._consumer, lap, skip)
-        skipped, feed = self._open_records(lap, skip)
-        parsed: Iterator[Any] = (
-            self._columns(feed, lap, self._fast)
-            if isinstance(self._fast, FastPath)
-            else self._samples(feed, lap)
+    @property
+    def strategy(self) -> tuple[Strategy, str]:
+        """And the reason for it. This counts nothing."""
+        recipe = self.recipe
+        if recipe.has_hook or recipe.split_by == "shards":
+            return "sharded", "there is a hook" if recipe.has_hook else "split_by says so"
+        if not recipe.can_count:
+            return "sharded", "the shards have no counts"
+        if not self._shuffled:
+            return (
+                "sequential",
+                "shardshuffle is off" if self.program.window else "there is no shuffle",
+            )
+        if obstacle := self.obstacle_to_seeking:
+            return "sequential", obstacle
+        return "indexed", "it shuffles, and can seek"
+
+    @property
+    def obstacle_to_seeking(self) -> str:
+        items = self.program.head and self.program.head.mark.counts
+        if not items or self._catalog.has_pipes:
+            return self._catalog.obstacle_to_seeking
+        return "the shards are compressed" * any(s.items and not s.offsets for s in items.shards)
+
+    @cached_property
+    def items(self) -> ItemCounts | None:
+        return self.program.head and item_counts(self.recipe, self.program.head)
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        """Of each shard."""
+        if self.items:
+            return self.items.counts
+        strict, limit = is_strict(self.recipe.handler), self.recipe.max_record_size
+        to_seek = bool(self._shuffled) and self.recipe.by_records
+        return self._catalog.count(strict=strict, max_record_size=limit, to_seek=to_seek)
+
+    @cached_property
+    def size(self) -> int:
+        return int(self.counts.sum())
+
+    @cached_property
+    def data(self) -> str:
+        """What tells it from other sources."""
+        return f"{derive(self._catalog.fingerprint, self.recipe.seed):016x}"
+
+    def order(self, seed: int, rotates: bool, share: float, is_counted: bool) -> Order:
+        """Today's numbers for this source, which has a `share` of its mix."""
+        is_indexed = is_counted and self.size > 0 and self.strategy[0] == "indexed"
+        strategy: Strategy = "sequential" if self.recipe.by_records else "sharded"
+        items, lanes, max_bytes = self._buffer(share, is_indexed)
+        shuffle = (self._mix and self._mix.window) or self.program.window
+        order = Order("indexed" if is_indexed else strategy, seed >> 12, self.shuffles, rotates)
+        order = order._replace(buffer_seed=derive(shuffle and shuffle.seed) >> 12)
+        if is_indexed:
+            order = self._in_blocks(order._replace(buffer=items, max_bytes=max_bytes), share)
+        elif max_bytes and self.items:  # only records know their own size
+            order, lanes = order._replace(buffer=items), min(lanes, items // 256)
+        else:  # each lane holds an item or two besides the buffer
+            order = order._replace(buffer=items, max_bytes=max_bytes)
+            lanes = min(lanes, items // 4) if max_bytes else lanes
+        digest = self.digest(order) if is_counted and self.recipe.by_records else ""
+        return order._replace(lanes=max(lanes, 1), digest=digest)
+
+    def digest(self, order: Order) -> str:
+        """It changes if the counts or the offsets give positions another meaning."""
+        if order.strategy == "indexed" and (not self.size or self._cannot_seek()):
+            return "no offsets"
+        return self._blocks(order)[1]
+
+    def parts(self, part: Slice) -> Iterator[Part]:
+        runs = self.line(part.order, part.start, part.stop)
+        if part.order.strategy == "indexed":
+            return loads(part, runs, self.bytes_of)
+        hi = None if part.start + part.hi == part.stop else part.hi
+        return iter([Lanes.of(visits_of(runs), part.order, part.start, part.lo, hi)])
+
+    def line(self, order: Order, start: int, stop: int) -> Runs:
+        """The items between two positions in one pass."""
+        number, first = divmod(start, self.size)
+        if (order, number) not in self._lines:
+            runs, seed = self._blocks(order)[0], derive(order.seed, number)
+            runs = runs[permutation(seed, len(runs))] if order.shuffles else runs
+            self._lines = {(order, number): RunLine(runs, seed * order.rotates)}
+        runs = self._lines[order, number](first, first + stop - start)
+        runs[:, PASS] = number
+        return runs
+
+    def bytes_of(self, runs: Runs) -> float:
+        """About how much memory these would take. It needs offsets."""
+        if self.items:
+            item_bytes = np.array([shard.item_bytes for shard in self.items.shards])
+            return float(item_bytes[runs[:, SHARD]] @ runs[:, COUNT])
+        marks, subset, shards = self._catalog.marks, self._catalog.subset, runs[:, SHARD]
+        assert marks
+        firsts, lasts = runs[:, FIRST], runs[:, FIRST] + runs[:, COUNT] - 1
+        if subset:
+            firsts, lasts = (subset.record_numbers(shards, ends) for ends in (firsts, lasts))
+        spanned = marks.offsets_near(shards, lasts + 1) - marks.offsets_near(shards, firsts)
+        return float(np.sum(spanned * (runs[:, COUNT] / (lasts + 1 - firsts))))
+
+    def _cannot_seek(self) -> bool:
+        if not self.items:  # a chain that no longer shuffles may have a shuffled pass to finish
+            limit = self.recipe.max_record_size
+            self._catalog.count(strict=False, max_record_size=limit, to_seek=True)
+        return bool(self.obstacle_to_seeking)
+
+    def _blocks(self, order: Order) -> tuple[Runs, str]:
+        """What each pass permutes, in the stored order, and its digest."""
+
+        def cut() -> tuple[Runs, str]:
+            catalog = self._catalog
+            if order.strategy != "indexed":
+                runs = table(np.arange(len(self.counts)), 0, self.counts)
+            elif self.items:
+                shards = [(shard.items, shard.offsets) for shard in self.items.shards]
+                runs = cutting.blocks_of_items(order, shards)
+            else:
+                marks = catalog.marks
+                assert marks
+                facts = marks.records, marks.strides, marks.record_bytes, catalog.subset
+                runs = cutting.blocks_of_records(order, *facts, catalog.is_local)
+            return runs, f"{derive(digest_of(runs[:, COUNT]), self.items and self.items.digest):x}"
+
+        return self._kept((order.strategy, order.block, order.block_bytes), cut)
+
+    def _in_blocks(self, order: Order, share: float) -> Order:
+        """Blocks are cut for the largest buffer, so that the weights of a mix may change."""
+        items, _, max_bytes = self._own_buffer(max(self._shuffled, key=_buffer_size), True)
+        given = max(p.buffer.block_bytes or 0 for p in self._shuffled if p.buffer)
+        is_local, stored = self._catalog.is_local, self.size * self._item_bytes
+        if self.items:
+            stored = sum(s.offsets[-1] - s.offsets[0] for s in self.items.shards if s.offsets)
+        block, block_bytes = cutting.block_size(self.size, stored, items, given, is_local)
+        order = order._replace(block=block, block_bytes=block_bytes)
+        blocks = len(self._blocks(order)[0])
+        buffer, mean = order.buffer, ceil(self.size / blocks)
+        if is_local and not (given or self.items):
+            return order._replace(window=cutting.spread_window(buffer, mean))
+        if not (is_local or self.items):
+            least = cutting.remote_buffer(self.size, blocks, self._item_bytes, max_bytes)
+            buffer = max(buffer, ceil(least * share))
+        return order._replace(buffer=max(buffer, mean), window=max(buffer, mean))  # read whole
+
+    def _buffer(self, share: float, is_indexed: bool) -> _Buffer:
+        """Its own, or else its part of the mix's, if that is larger."""
+        own = self._own_buffer(self.program, is_indexed)
+        if not self._mix:
+            return own
+        items, lanes, max_bytes = self._own_buffer(self._mix, is_indexed)
+        least = 1 if max_bytes else min(items, _LEAST_SHARED_BUFFER)
+        part = _Buffer(
+            max(ceil(items * share), least), ceil(lanes * share), ceil(max_bytes * share)
         )
-        return skipped, self._consumer.tally.timed("parse", parsed)
+        return part if part.items >= own.items else own
 
-    def _samples(self, feed: BlockFeed, lap: Lap) -> Iterator[Item]:
-        parser, names, pool = self._recipe.parser, self._consumer.names, self._consumer.pool
+    def _own_buffer(self, program: Program, is_indexed: bool) -> _Buffer:
+        # A later shuffle mixes by itself what lanes give, but blocks need a buffer to be cut by.
+        shuffle, head = program.buffer if is_indexed else program.window, self.program.head
+        lanes = program.lanes if self._catalog.is_local else min(program.lanes, _MOST_REMOTE_LANES)
+        lanes = self.recipe.interleave or lanes
+        if shuffle is None:
+            return _Buffer(1, lanes, 0)
+        items = shuffle.size
+        if self.items and head and head.follows_shuffle and shuffle is self.program.window:
+            # It was written before the items were made, so it holds that many records' items.
+            records = sum(shard.records[-1] - shard.records[0] for shard in self.items.shards)
+            items *= max(round(self.size / (records or 1)), 1)
+        if shuffle.max_bytes:
+            items = max(min(items, int(shuffle.max_bytes / max(self._item_bytes, 1))), 1)
+        return _Buffer(items, lanes, shuffle.max_bytes or 0)
 
-        def parse(records: Records) -> Iterator[Item]:
-            origins = self._origins(records, lap)
-            seeds = picture_seeds(origins).tolist() if parser.random else [0] * len(origins)
-            for origin, payload, seed in zip(origins.tolist(), records, seeds, strict=True):
-                yield origin, sample_of(parser, payload, seed, origin, names)
+    @cached_property
+    def _item_bytes(self) -> float:
+        """The mean where that is known, and else the first record's."""
+        if self.items:
+            sizes = [shard.item_bytes for shard in self.items.shards]
+            return float(self.counts @ sizes) / (self.size or 1)
+        if self.strategy[0] == "indexed" and self.size and (marks := self._catalog.marks):
+            return float(marks.records @ marks.record_bytes) / int(marks.records.sum())
+        return self._kept("first record", self._first_record_bytes)
 
-        groups: Iterator[Iterable[Item]] = map(parse, feed.rest())
-        if parser.heavy and pool:
-            few = (r[at : at + 4] for r in feed.rest() for at in range(0, len(r), 4))
-            groups = pool.map(lambda records: list(parse(records)), few, self._bytes_ahead)
-        for origin, sample in chain.from_iterable(groups):
-            if not isinstance(sample, DataError):
-                yield origin, sample
-            elif not self._goes_on_after(sample, lap):
-                return
+    def _first_record_bytes(self) -> int:
+        if self._catalog.has_pipes and self._catalog.is_local:
+            return 0  # a named pipe gives its data once
+        with closing(ShardReader(self._catalog.uncounted())) as reader:
+            visits = [Visit(shard, range(UNCOUNTED)) for shard in range(len(self._catalog.urls))]
+            pieces = (p for visit in visits for p in islice(reader.start(visit), 1))
+            first = next((piece for piece in pieces if isinstance(piece, Records)), None)
+        return first[:1].nbytes if first else 0
 
-    def _columns(self, feed: BlockFeed, lap: Lap, fast: FastPath) -> Iterator[Columns]:
-        """Parses in blocks of whole batches, which need no copy unless a record is lost."""
-        parser, batch = fast
+    def _kept(self, key: object, make: Callable[[], Any]) -> Any:
+        """Every epoch and every saved state needs these again."""
+        if (key, self.items) not in self._catalog.cuts:
+            self._catalog.cuts[key, self.items] = make()
+        return self._catalog.cuts[key, self.items]
 
-        def inputs() -> Iterator[Records]:
-            wanted = self._first_rows or batch - self._rows % batch
-            most = _MAX_TASK_BATCHES if batch > 1 else _MAX_TASK_RECORDS
-            while len(records := feed.take_what_comes(wanted)):
-                yield records
-                # Small batches are parsed several at once, and `batched` slices them apart.
-                cost = max(records.nbytes / len(records), self._parsed_row_bytes / 2, 1)
-                together = 1 if parser.heavy else int(self._task_bytes / (batch * cost))
-                wanted = batch * min(max(together, 1), most)
 
-        def parse(records: Records) -> list[Columns | DataError]:
-            origins = self._origins(records, lap)
-            seeds = picture_seeds(origins) if parser.random else None
-            try:
-                return [Columns(parser.columns(records, seeds), origins)]
-            except ParseError as error:
-                place, names = origins[error.row].tolist(), self._consumer.names
-                failure, row = parse_failure(error, place, names), error.row
-            # In halves, so that many bad records don't nest too deep.
-            before, rest = records[:row], records[row + 1 :]
-            halves = filter(len, (rest[: len(rest) // 2], rest[len(rest) // 2 :]))
-            return [*(parse(before) if row else ()), failure, *chain(*map(parse, halves))]
-
-        pool = self._consumer.pool
-        for blocks in pool.map(parse, inputs(), self._bytes_ahead):
-            for block in blocks:
-                if not isinstance(block, DataError):
-                    self._rows += len(block)
-                    self._parsed_row_bytes = block.nbytes / len(block)
-                    yield block
-                elif not self._goes_on_after(block, lap):
-                    return
-
-    def _origins(self, records: Records, lap: Lap) -> np.ndarray:
-        return origins_of(records.places(), lap, self._consumer.seed_for(lap, "record"))
-
-    def _goes_on_after(self, error: DataError, lap: Lap) -> bool:
-        self._consumer.tally.counts["lost"] += not lap.is_spare
-        return goes_on_after(error, self._consumer, self._recipe.handler)
+def _buffer_size(program: Program) -> int:
+    return program.buffer.size if program.buffer else 0

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+from ..compile.program import Program
 from ..errors import printable
-from .program import Program
+from ..plan.state import State
+from ..plan.steps import Layout
+from .schedule import Schedule
 
 
 def summarise(name: str, program: Program) -> str:
-    """Reads and counts nothing."""
+    """It counts nothing, and reads no more than the start of a shard."""
     recipe, catalog = program.recipe, program.recipe.catalog
     shards = f"{len(catalog.names)}, {catalog.names[0]}"
     if len(catalog.names) > 1:
         shards += f" ... {catalog.names[-1]}"
-    plan = "by records" if recipe.by_records else "by shards"
-    plan += ", with counts" if recipe.can_count else ", without counts"
-    plan += ", shards shuffled" if program.shuffles_shards else ", in the stored order"
-    if program.buffer and recipe.by_records and not recipe.interleave:
-        plan += f", in blocks where it can seek, or else {program.lanes} read at once"
-    else:
-        plan += f", {program.lanes} read at once"
+    schedule = Schedule(recipe, Layout(), State())
+    reasons = {
+        f"{strategy}, since {reason}": None
+        for strategy, reason in (s.strategy for s in schedule.sources)
+    }
+    resume = "seekable"
+    if replayed := program.replays or ("" if recipe.can_count else "a pass without counts"):
+        resume = f"replayed, since {replayed} can't seek"
     start = ["read", *([program.window.describe()] if program.window else []), "parse"]
     if program.head:
         start = ["read", "parse", f"counted({program.head.made_by})", *start[1:-1]]
@@ -28,10 +32,20 @@ def summarise(name: str, program: Program) -> str:
     lines = {
         "shards": shards,
         "chain": " > ".join(verb.describe() or verb.name for verb in recipe.verbs) or "no verbs",
-        "plan": plan,
+        "plan": "; ".join(reasons),
+        "epoch": _epoch(program),
+        "resume": resume,
         "runs as": " > ".join(runs),
         "fast path": f"no, since {obstacle}"
         if (obstacle := program.obstacle_to_fast_path)
         else "yes",
     }
     return "\n".join([name, *(f"  {key}: {printable(text)}" for key, text in lines.items())])
+
+
+def _epoch(program: Program) -> str:
+    if program.is_fresh_sample:
+        return "a fresh sample, since only running the chain tells how many records it uses"
+    if program.continues:
+        return "the next stretch of the line"
+    return {None: "endless", 1: "one pass"}.get(program.times, f"{program.times} passes")

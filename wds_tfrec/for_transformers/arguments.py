@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..compile.compiler import compile_recipe
+from ..compile.recipe import Recipe
 from ..dataset import TFRecordDataset
-from ..dataset.compiler import compile_recipe
-from ..dataset.recipe import Recipe
 
 
 def loader_options(trainer: Any, dataset: TFRecordDataset) -> dict[str, Any]:

@@ -20,6 +20,11 @@ class TrainingLoader(Loader):
     _step_under_way: int | None = None
     _state_before_it: dict[str, Any] | Exception
 
+    def __len__(self) -> int:
+        length = super().__len__()
+        self._progress.is_len_trusted = True
+        return length
+
     def set_epoch(self, epoch: int) -> None:
         # Where the length is unknown, Trainer counts its epochs from 0 again after a resume.
         if epoch > self.epoch:

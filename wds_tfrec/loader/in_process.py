@@ -13,10 +13,10 @@ import torch
 
 from ..backends.ranks import Rank
 from ..backends.tensors import map_tensors
-from ..dataset.compiler import compile_recipe
-from ..dataset.program import Program
-from ..dataset.recipe import Recipe
-from ..plan.position import Position
+from ..compile.compiler import compile_recipe
+from ..compile.program import Program
+from ..compile.recipe import Recipe
+from ..plan.state import State
 from ..storage import local_path
 from .background import Background
 from .parcels import Parcel
@@ -39,13 +39,13 @@ class InProcess:
         served: Callable[[], WorkerDataset],
         recipe: Recipe | None,
         rank: Rank,
-        position: Position,
+        state: State,
         pins: bool,
     ) -> Iterator[Parcel]:
         program = compile_recipe(recipe) if recipe else None
         if recipe and program and self._threads > 1 and not program.calls_the_user:
-            return self._in_background(served, recipe, rank, position, pins)
-        (dataset := served()).prepare(rank, position)
+            return self._in_background(served, recipe, rank, state, pins)
+        (dataset := served()).prepare(rank, state)
         return _with_tensors(dataset.parcels(), program)
 
     def _in_background(
@@ -53,23 +53,23 @@ class InProcess:
         served: Callable[[], WorkerDataset],
         recipe: Recipe,
         rank: Rank,
-        position: Position,
+        state: State,
         pins: bool,
     ) -> Iterator[Parcel]:
-        def start(position: Position) -> Background:
-            (dataset := served()).prepare(rank, position)
+        def start(state: State) -> Background:
+            (dataset := served()).prepare(rank, state)
             parcels = _with_tensors(dataset.parcels(), compile_recipe(recipe))
             if pins:
                 parcels = _pinned(parcels, _cuda_device())
             return Background(parcels, dataset.interrupt, self._depth)
 
-        def identity(position: Position) -> tuple[Any, ...]:
-            fresh = position if any(position.received) else replace(position, received=(), last=())
+        def identity(state: State) -> tuple[Any, ...]:
+            fresh = state if any(state.received) else replace(state, received=(), last=())
             return recipe, rank, fresh, os.getpid(), _versions(recipe)
 
-        if self._early and self._early["identity"] != identity(position):
+        if self._early and self._early["identity"] != identity(state):
             _give_up(self._early)
-        background = self._early.pop("background", None) or start(position)
+        background = self._early.pop("background", None) or start(state)
         self._early.clear()
         may_start_next = _can_read_early(recipe)
         has_failed = False
@@ -79,7 +79,8 @@ class InProcess:
                 if may_start_next and background.has_ended:
                     may_start_next = False
                     if background.has_time_to_spare and not has_failed:
-                        following = position.at_epoch(position.epoch + 1)
+                        following = state.at_epoch(state.epoch + 1)
+                        following = replace(following, keeps_len=state.keeps_len)
                         self._early.update(
                             identity=identity(following), background=start(following)
                         )

@@ -19,11 +19,6 @@ HIDDEN_STATE = (
     "Lightning has wrapped this Loader in MpDeviceLoader, so its checkpoints don't hold the "
     "position in the data. Build it with device=self.device, and Lightning leaves it as it is."
 )
-SHORT_EPOCH = (
-    "This epoch had fewer batches than len(loader), which after a filter is an upper bound. "
-    "Lightning trusts it: it skips validation, and may repeat batches after a resume. End the "
-    "chain in with_epoch(steps)."
-)
 TOO_OLD = (
     "Before version 2.5, Lightning loses its place in the epoch when it resumes, so batches may be "
     "repeated or left out. Install Lightning 2.5 or later."
@@ -58,6 +53,10 @@ def batches_expected() -> int | None:
 def resumes_between_epochs() -> bool:
     fetcher, loop = _fetcher(), _training_loop()
     return fetcher is not None and not fetcher.fetched and loop.restarting and _resumes(loop)
+
+
+def is_training() -> bool:
+    return _training_loop() is not None
 
 
 def hides_state() -> bool:

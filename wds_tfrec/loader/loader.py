@@ -7,6 +7,9 @@ import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from itertools import islice
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,15 +18,21 @@ import webdataset as wds
 from torch.utils.data import DataLoader, IterableDataset
 
 from ..backends import delivery
+from ..backends.callers import wrapping
 from ..backends.cores import cores_of_a_rank
-from ..backends.ranks import Rank, RankFinder, xla_replica, xla_replicas_here
+from ..backends.ranks import Rank, RankFinder, replica_thread, xla_replica, xla_replicas_here
+from ..compile.recipe import Recipe
 from ..dataset import TFRecordDataset
 from ..dataset.chain import at_least
-from ..dataset.recipe import Recipe
-from ..dataset.schedule import Schedule
-from ..plan.steps import Layout, ceil_div
+from ..dataset.places import places_of
+from ..dataset.promises import check_repeats, check_steps, length_of, why_no_batch
+from ..dataset.schedule import Schedule, schedule_of
+from ..plan.state import State
+from ..plan.steps import Layout, ceil_div, in_turn
 from ..stages.collation import collate
-from . import lightning, state
+from ..state.loading import load
+from ..state.saving import obstacle_to_resuming, save
+from . import lightning
 from .arguments import check_arguments
 from .in_process import InProcess
 from .parcels import Note, Parcel, Unpacker
@@ -31,10 +40,7 @@ from .progress import Progress
 from .workers import WorkerDataset, has_lost_a_worker, with_last_marked
 from .wrappers import Wrappers
 
-_MAP_DROPPED = (
-    "A map dropped a sample by returning None. Other ranks can't know of that, so to resume "
-    "exactly this rank needs its own state. Drop with .select(...), and rank 0's is enough."
-)
+_NO_BATCH = "This epoch has no batch."
 
 
 class Loader:
@@ -89,14 +95,15 @@ class Loader:
         )
         self._pin, self._options = pin_memory, options
         self._replica = xla_replica()  # only this thread can tell
-        self._progress = Progress(
-            dataset._epochs.epoch if self._recipe() else 0, max(num_workers, 1)
-        )
-        self._seen_set_epoch_calls = self._set_epoch_calls()
+        self._places, self._thread = places_of(dataset), replica_thread()
+        place, self._told = self._places.get(self._thread)
+        tell_chain = partial(self._places.put, self._thread)
+        self._progress = Progress(place, max(num_workers, 1), tell_chain)
         self._workers: tuple[WorkerDataset, DataLoader[Any]] | None = None
         self._pass: Callable[[], Generator[Parcel, None, None] | None] = lambda: None
         self._in_process = InProcess(self._threads, self._depth)
         self._passes = 0
+        self._under_way: Schedule | None = None
         self._warned: set[str] = set()
         self._wrappers = Wrappers(self._progress)
 
@@ -120,23 +127,59 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch received, as a small dict that JSON can hold."""
         recipe, position = self._recipe(), self._wrappers.position_of_the_loop()
-        if obstacle := state.obstacle_to_resuming(recipe, position):
+        if obstacle := obstacle_to_resuming(recipe, position):
             self._warn(f"This state can't be resumed: {obstacle}. Save at the end of an epoch.")
-        return state.save(recipe, self._layout(), position)
+        return save(recipe, self._layout(), position)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Makes the next pass continue exactly, or raises ValueError with the reason."""
-        position = state.load(self._recipe(), self._layout(), state_dict, self._warn)
+        position = load(self._recipe(), self._layout(), state_dict)
         self._end_pass()
-        self._seen_set_epoch_calls = self._set_epoch_calls()  # the state overrules them
+        self._told = self._places.get(self._thread)[
+            1
+        ]  # the state overrules the dataset's set_epoch
         self._progress.move_to(position)
         self._wrappers.state_was_loaded()
+
+    def skip(self, steps: int) -> None:
+        """Moves on as if so many batches had been received, across epochs too."""
+        steps = at_least(0, steps, "the steps to skip")
+        self._follow_dataset()
+        while steps:
+            self._end_pass()
+            self._progress.move_to(self._progress.position)
+            steps -= self._seek(steps) or self._discard(steps)
+        self._end_pass()
+        self._progress.move_to(self._progress.position)
+        self._wrappers.state_was_loaded()
+
+    def _seek(self, steps: int) -> int:
+        """How many of these steps it has passed over without making them."""
+        recipe, state = self._recipe(), self._progress.start
+        if not (recipe and (schedule := self._schedule(recipe, state)).can_seek):
+            return 0
+        workers, done = schedule.layout.workers, sum(state.received)
+        length = sum(schedule.steps_of(worker) or 0 for worker in range(workers))
+        if schedule.program.is_endless or done + steps < length:
+            self._progress.move_to(replace(state, received=in_turn(done + steps, workers), last=()))
+            return steps
+        epochs = 1 if state.is_within_epoch or not length else steps // length
+        if length:
+            self._progress.move_to(state.at_epoch(state.epoch + epochs))
+        return epochs * length - done
+
+    def _discard(self, steps: int) -> int:
+        was_begun = self._progress.start.is_within_epoch
+        made = sum(1 for _ in islice(self._parcels(), steps))
+        if not (made or was_begun):
+            raise ValueError("Can't skip any steps: an epoch of this dataset has no batch.")
+        return made
 
     def stats(self) -> dict[str, Any]:
         """This rank's counters and times, for the pass in progress or the last one."""
         stats = self._progress.stats()
         if (recipe := self._recipe()) and recipe.members:
-            passes = state.passes_reached(recipe, self._layout(), self._progress.last_pass)
+            passes = self._schedule(recipe, self._progress.last_pass).passes_reached()
             stats["sources"] = {
                 name: {"items": self._progress.total(f"source {source}"), "passes": passes[source]}
                 for source, (name, _) in enumerate(recipe.members)
@@ -148,8 +191,9 @@ class Loader:
         if lightning.hides_state():  # this is the one call that gets through its wrapper
             self._warn(lightning.HIDDEN_STATE)
         if (recipe := self._recipe()) and recipe.length is None:
-            position = self._progress.start.at_epoch(self.epoch)
-            return Schedule(recipe, self._layout(), position).length()
+            length = length_of(Schedule(recipe, self._layout(), State(self.epoch)))
+            self._progress.is_len_trusted |= lightning.is_training()
+            return length
         items, size = len(self.dataset), self._batch_size or 1
         return items // size if self._drop_last else ceil_div(items, size)
 
@@ -172,25 +216,24 @@ class Loader:
     def _parcels(self) -> Iterator[Parcel]:
         """Begins a pass."""
         self._end_pass()
-        if self._seen_set_epoch_calls != self._set_epoch_calls():
-            self._seen_set_epoch_calls = self._set_epoch_calls()
-            self.set_epoch(self.dataset._epochs.epoch)
-        if self._progress.begin_pass() > 1 and not self._wrappers.choose_epochs:
-            self._warn(
-                "The last pass was left before its end, so this one starts the same epoch again. "
-                "Call loader.set_epoch(n) to move on, or use with_epoch(steps) for shorter epochs."
-            )
+        self._follow_dataset()
+        self._progress.begin_pass(wrapping().ahead)
         arriving = self._arriving()
         self._pass = weakref.ref(arriving)
         return self._received(arriving, self._passes)
 
     def _received(self, arriving: Generator[Parcel, None, None], number: int) -> Iterator[Parcel]:
-        is_finished = False
+        progress, is_finished = self._progress, False
         with closing(arriving):
             for batch, note in arriving:
-                self._progress.receive(note)
+                start = progress.start if note.is_last else None
+                progress.receive(note)
                 is_finished = note.is_last
                 self._relay_warnings(note)
+                if self._under_way and note.counts.get("map_filled"):
+                    check_repeats(self._under_way, progress.total("map_filled"), progress.batches)
+                if start and not (progress.batches or start.is_within_epoch):
+                    self._warn(why_no_batch(self._under_way) if self._under_way else _NO_BATCH)
                 if note.has_batch:
                     yield batch, note
                 for later in note.following:
@@ -204,13 +247,13 @@ class Loader:
             )
 
     def _arriving(self) -> Generator[Parcel, None, None]:
-        layout, position = self._layout(), self._progress.start
+        layout = self._layout()
         if recipe := self._recipe():
-            schedule = Schedule(recipe, layout, position)
-            schedule.check()
-            for stock in schedule.stocks:  # once here, and not in every worker
-                _ = schedule.is_counted and stock.counts, stock.blocks
-                stock.recipe.catalog.storage.preload(stock.recipe.catalog.urls[0])
+            schedule = self._under_way = self._schedule(recipe, self._progress.start)
+            check_steps(schedule)
+            _ = schedule.orders, schedule.is_counted and schedule.total  # not in every worker
+            for source in schedule.sources:
+                source.recipe.catalog.storage.preload(source.recipe.catalog.urls[0])
         with closing(with_last_marked(self._from_workers(layout))) as parcels:
             if self.device and self._is_xla:
                 options = self._xla_options
@@ -257,12 +300,6 @@ class Loader:
         for each in (note, *note.following):
             for message in each.warnings:
                 self._warn(message)
-        if (
-            self._progress.map_dropped
-            and _MAP_DROPPED not in self._warned
-            and self._rank().ranks > 1
-        ):
-            self._warn(_MAP_DROPPED)
 
     def _warn(self, message: str) -> None:
         if message not in self._warned:
@@ -275,8 +312,14 @@ class Loader:
         if arriving := self._pass():
             arriving.close()
 
-    def _set_epoch_calls(self) -> int:
-        return self.dataset._epochs.calls if isinstance(self.dataset, TFRecordDataset) else 0
+    def _follow_dataset(self) -> None:
+        """Its `set_epoch` counts as the loader's."""
+        if self._told != (told := self._places.get(self._thread)[1]):
+            self._told = told
+            self.set_epoch(told[0])
+
+    def _schedule(self, recipe: Recipe, state: State) -> Schedule:
+        return schedule_of(recipe, self._layout(), state)
 
     def _recipe(self) -> Recipe | None:
         if not isinstance(self.dataset, TFRecordDataset):

@@ -32,6 +32,7 @@ class Note:
     origin: Any = None
     counts: dict[str, int] = field(default_factory=dict)  # the worker's totals so far
     seconds: dict[str, float] = field(default_factory=dict)
+    closed_up: frozenset[str] = frozenset()
     warnings: list[str] = field(default_factory=list)
     error: BaseException | None = None
     # Set in the training process: the notes with no batch that came before the next batch.

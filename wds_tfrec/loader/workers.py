@@ -13,11 +13,11 @@ from ..backends.ranks import Rank, assumed
 from ..dataset import TFRecordDataset
 from ..dataset.chain import current_layout
 from ..dataset.run import Run
-from ..plan.position import Position
-from ..stages.surroundings import Surroundings
+from ..plan.state import State
+from ..stages.surroundings import Surroundings, inner_epoch
 from .parcels import Note, Packer, Parcel, shared_bytes
 
-_MAILBOX_BYTES = 1 << 20  # for a position, whose pages are only touched as needed
+_MAILBOX_BYTES = 16 << 20  # for a state, whose pages are only touched as needed
 
 
 class WorkerDataset(IterableDataset[Any]):
@@ -35,33 +35,34 @@ class WorkerDataset(IterableDataset[Any]):
         if self._run:
             self._run.close_sources()
 
-    def prepare(self, rank: Rank, position: Position) -> None:
+    def prepare(self, rank: Rank, state: State) -> None:
         """Says what the next pass is."""
-        message = pickle.dumps((rank, position))
+        message = pickle.dumps((rank, state))
         self._mailbox.numpy().data[: len(message)] = message
 
     def __iter__(self) -> Iterator[Any]:
         return map(Packer().pack, self.parcels())
 
     def parcels(self) -> Generator[Parcel, None, None]:
-        rank, position = pickle.loads(self._mailbox.numpy().data)
+        rank, state = pickle.loads(self._mailbox.numpy().data)
         layout, warnings = current_layout(rank), list[str]()
         run = None
 
         def note(**facts: Any) -> Note:
             if run:
                 facts.update(counts=dict(run.tally.counts), seconds=dict(run.tally.seconds))
+                facts.update(closed_up=run.tally.closed_up)
             said, warnings[:] = warnings[:], []
             return Note(layout.worker, warnings=said, **facts)
 
         # DataLoader asks worker 0 first, so those ahead of the one that is due pass their turn.
-        if position.is_ahead(layout.worker):
+        if state.is_ahead(layout.worker):
             yield None, note()
         try:
             if isinstance(self._dataset, TFRecordDataset):
                 options = {"threads": self._threads, "depth": self._depth, "warn": warnings.append}
-                run = self._run = self._dataset._run(layout, position, **options)
-            for origin, batch in run or self._foreign(rank, position.epoch):
+                run = self._run = self._dataset._run(layout, state, **options)
+            for origin, batch in run or self._foreign(rank, state):
                 yield batch, note(has_batch=True, origin=origin)
         except Exception as error:
             last = note(error=error)
@@ -69,10 +70,10 @@ class WorkerDataset(IterableDataset[Any]):
             last = note()
         yield None, last
 
-    def _foreign(self, rank: Rank, epoch: int) -> Iterator[tuple[None, Any]]:
+    def _foreign(self, rank: Rank, state: State) -> Iterator[tuple[None, Any]]:
         if hasattr(self._dataset, "set_epoch"):
-            self._dataset.set_epoch(epoch)
-        items = Surroundings(epoch).iterate(lambda: self._batched(self._dataset))
+            self._dataset.set_epoch(state.epoch)
+        items = Surroundings(inner_epoch(state)).iterate(lambda: self._batched(self._dataset))
         while True:
             with assumed(rank):
                 item = next(items, self)

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..backends import callers
 from ..backends.parallel_loader import pass_errors_on
-from ..plan.position import Position
+from ..plan.state import State
 from . import lightning
 from .parcels import Parcel
 from .progress import Progress
@@ -26,7 +26,7 @@ class Wrappers:
 
     def pass_ended(self) -> None:
         self._queues: Any = None  # those of an MpDeviceLoader
-        self._trained_up_to: Position | None = None  # where Lightning keeps a batch in hand
+        self._trained_up_to: State | None = None  # where Lightning keeps a batch in hand
 
     def state_was_loaded(self) -> None:
         self._last_told, self._has_state = None, True
@@ -36,7 +36,7 @@ class Wrappers:
         """If so, it is no mistake to leave a pass early."""
         return self._last_told is not None
 
-    def position_of_the_loop(self) -> Position:
+    def position_of_the_loop(self) -> State:
         callers.refuse_state_behind(self._queues)
         return self._trained_up_to or self._progress.position
 
@@ -84,8 +84,6 @@ class Wrappers:
             if (parcel := next(parcels, None)) is None:
                 break
             yield parcel[0]
-        if lightning.batches_expected():
-            warn(lightning.SHORT_EPOCH)
 
     def _behind_mp_device_loader(
         self, begin: Callable[[], Iterator[Parcel]], queues: Any

@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import DataError
 from ..format import MAX_RECORD_SIZE, RecordReader
-from ..plan.blocks import Blocks
 from ..plan.subsets import Narrowing, Subset
 from ..storage import Storage, local_path, redact
 from ..storage.mounts import warn_of_counting_a_mounted_bucket
@@ -26,9 +26,6 @@ from .idx import read_idx
 from .marks import Marks
 
 CURES = 'Write a manifest with `wds-tfrec index`, or pass counts= (a list, a function or "scan")'
-
-_QUICK_BYTES = 8 << 30  # a scan of so many takes seconds
-_INFLATING_COST = 8
 
 
 class Catalog:
@@ -47,7 +44,7 @@ class Catalog:
         self.is_given = extents is not None
         self._has_same_offsets = False  # as every other host has
         self.has_counts = self.is_given or scan
-        self.cuts: dict[Any, Blocks | None] = {}  # kept, as every epoch and saved state needs them
+        self.cuts: dict[Any, Any] = {}  # kept, as every epoch and saved state needs them
         self.is_local = all(local_path(url) for url in urls)
 
     @classmethod
@@ -98,8 +95,12 @@ class Catalog:
     @cached_property
     def has_pipes(self) -> bool:
         """Whether some data comes from a command or a named pipe, which give it only once."""
-        has_commands = any(url.startswith("pipe:") for url in self.urls)
-        return has_commands or (self.is_local and self.sizes is None)
+        return any(url.startswith("pipe:") or _is_named_pipe(url) for url in self.urls)
+
+    @property
+    def is_on_disk(self) -> bool:
+        """If so, it is counted when that is first needed."""
+        return self.is_local and not self.has_pipes
 
     @cached_property
     def is_compressed(self) -> bool:
@@ -116,12 +117,6 @@ class Catalog:
             self.storage.open(self.urls[first], stop=16), self.names[first]
         ) as reader:
             return reader.compression != "none"
-
-    @property
-    def is_quick_to_scan(self) -> bool:
-        if self.sizes is None:
-            return False
-        return sum(self.sizes) * (_INFLATING_COST if self.is_compressed else 1) <= _QUICK_BYTES
 
     def count(
         self, *, strict: bool, max_record_size: int = MAX_RECORD_SIZE, to_seek: bool = False
@@ -152,9 +147,24 @@ class Catalog:
         return None if marks and is_unsure and self.is_compressed else marks  # as with .idx files
 
     @property
+    def obstacle_to_seeking(self) -> str:
+        """Why a reader can't start anywhere, as far as that shows without counting."""
+        if self.has_pipes:
+            return "a pipe can't seek"
+        if self._has_same_offsets and self.marks:
+            return ""
+        if self.is_given and not (self.is_local or any(e.offsets for e in self.extents or ())):
+            is_compressed = any(e.compression not in (None, "none") for e in self.extents or ())
+            return "the shards are compressed" if is_compressed else "the counts have no offsets"
+        with contextlib.suppress(OSError, DataError):  # reading will report it
+            if self.is_compressed:
+                return "the shards are compressed"
+        return "some shards have no offsets" if self._has_same_offsets else ""
+
+    @property
     def _lacks_offsets_at_hand(self) -> bool:
         has_offsets = any(extent.offsets for extent in self.extents or ())
-        return not has_offsets and self.is_quick_to_scan and not self.is_compressed
+        return not has_offsets and self.is_on_disk and not self.is_compressed
 
     @cached_property
     def fingerprint(self) -> str:
@@ -179,6 +189,13 @@ def _file_size(url: str) -> int | None:
     except FileNotFoundError:
         return 0
     return found.st_size if stat.S_ISREG(found.st_mode) else None
+
+
+def _is_named_pipe(url: str) -> bool:
+    with contextlib.suppress(OSError):  # reading will report it
+        mode = os.stat(local_path(url) or "").st_mode
+        return not (stat.S_ISREG(mode) or stat.S_ISDIR(mode))
+    return False
 
 
 def _local_facts(url: str, with_content: bool) -> list[Any]:

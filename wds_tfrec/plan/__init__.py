@@ -1,4 +1,5 @@
-"""Who reads which records, and in which order: pure functions, with no I/O.
+"""Who reads which items, and in which order: pure functions, with no I/O.
 
-Saved loader states depend on every result here. A change to one needs a new state version.
+A state stores the numbers of its `Order`, so these may be tuned freely. A change to what an order
+means needs a new state version.
 """

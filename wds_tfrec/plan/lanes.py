@@ -1,17 +1,17 @@
-"""The order of a consumer that reads its shards from front to back, a few side by side."""
+"""How a window is read without an index: from front to back, a few shards side by side."""
 
 from __future__ import annotations
 
 import heapq
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from .lines import Line
-from .runs import UNCOUNTED, Visit, runs_of, size
+from .order import Order
+from .runs import UNCOUNTED, Visit, size
 from .seeds import derive, permutation
 from .steps import ceil_div
 
@@ -21,131 +21,84 @@ _SPEEDS = (11, 4, 8, 6, 10, 5, 9, 7)
 
 class Lane(NamedTuple):
     visits: list[Visit]
-    speed: int  # the items that it gives in a round
+    speed: int  # the items that it gives in its turn
 
 
 @dataclass(frozen=True)
-class LaneOrder:
-    """Takes items from each lane in turn, and permutes consecutive windows of that stream.
+class Lanes:
+    """Takes items from each lane in turn, and shuffles that stream a buffer at a time.
 
-    Given counts, every position can be found without reading.
+    Of the result, items `lo` to `hi` are wanted. To start anywhere but at 0 takes counts.
     """
 
-    visits: list[Visit]
-    interleave: int
-    window: int  # 1 for no shuffling
+    lanes: list[Lane]
+    buffer: int  # 1 for no shuffling
+    max_bytes: int  # if not 0, a buffer ends early when it holds so many
     seed: int
-    is_released: bool = True  # if so, lanes move in step
-    max_bytes: int | None = None  # a window ends early when it holds so many
+    lo: int = 0
+    hi: int | None = None
+
+    @classmethod
+    def of(cls, visits: list[Visit], order: Order, seed: int, lo: int, hi: int | None) -> Lanes:
+        # Ten shards get 5 lanes and not 8, which would end on a long stretch of only two.
+        count = ceil_div(len(visits), ceil_div(len(visits), order.lanes) or 1)
+        if count == 1 or not order.shuffles:
+            lanes = [Lane(visits[lane::count], 1) for lane in range(count)]
+        else:
+            lanes = _at_own_speeds(visits, count)
+        seed = derive(order.seed, order.buffer_seed, seed)
+        return cls(lanes, order.buffer, order.max_bytes, seed, lo, hi)
 
     @property
     def size(self) -> int:
-        return size(self.visits)
+        return min(sum(size(lane.visits) for lane in self.lanes), UNCOUNTED)
 
-    def shuffled(self, window_number: int, items: int) -> np.ndarray:
-        return permutation(derive(self.seed, window_number), items)
+    @property
+    def pass_number(self) -> int:
+        return self.lanes[0].visits[0].pass_number if self.lanes else 0
 
-    @cached_property
-    def lanes(self) -> list[Lane]:
-        # Ten shards get 5 lanes and not 8, which would end on a long stretch of only two.
-        depth = ceil_div(len(self.visits), self.interleave)
-        count = ceil_div(len(self.visits), depth or 1)
-        if self.is_released or count == 1:
-            return [Lane(self.visits[lane::count], 1) for lane in range(count)]
-        lanes = [Lane([], _SPEEDS[lane % len(_SPEEDS)]) for lane in range(count)]
-        # Each visit goes to the lane that will be free first, so that all end about together.
-        free = [(0.0, lane) for lane in range(count)]
-        for visit in self.visits:
-            time, lane = free[0]
-            lanes[lane].visits.append(visit)
-            heapq.heapreplace(free, (time + 1 / lanes[lane].speed, lane))
-        return lanes
+    @property
+    def start(self) -> int:
+        """Where the buffer starts that holds `lo`."""
+        return self.lo - self.lo % self.buffer
+
+    def buffer_stop(self, position: int) -> int:
+        """A resume can't know where `max_bytes` ended a buffer, so the others stay in place."""
+        return position - position % self.buffer + self.buffer
+
+    def shuffled(self, position: int, items: int) -> np.ndarray:
+        return permutation(derive(self.seed, position), items)
 
     def lanes_from(self, position: int) -> tuple[int, list[Lane]]:
-        """The start of the round that holds a position, and what is left of the lanes then."""
+        """The start of the turns that hold a position, and what is left of the lanes then."""
         if not position:
             return 0, self.lanes
-        taken = self._taken_in(self._rounds_before(position))
-        rest = zip(self.lanes, taken, strict=True)
-        return sum(taken), [Lane(_between(v, done, UNCOUNTED), s) for (v, s), done in rest]
+        sizes = [(size(lane.visits), lane.speed) for lane in self.lanes]
 
-    def rest(self, done: int) -> Line:
-        """The items that have yet to come out of the shuffle."""
-        return lambda start, stop: runs_of(self._delivered(done + start, done + stop))
+        def taken(turns: int) -> list[int]:
+            return [min(items, turns * speed) for items, speed in sizes]
 
-    def _delivered(self, start: int, stop: int) -> list[Visit]:
-        inner_start = min(ceil_div(start, self.window) * self.window, stop)
-        inner_stop = max(stop - stop % self.window, inner_start)
-        inner = self._stretch(inner_start, inner_stop)
-        return [
-            *self._part_of_window(start, inner_start),
-            *(visit for lane, _ in inner for visit in lane.visits if len(visit.numbers)),
-            *self._part_of_window(inner_stop, stop),
-        ]
-
-    def _stretch(self, start: int, stop: int) -> list[tuple[Lane, range]]:
-        """Each lane's visits within a stretch of the stream, and their places in the lane."""
-        ends = zip(self.lanes, self._taken(start), self._taken(stop), strict=True)
-        return [
-            (Lane(_between(visits, first, last), speed), range(first, last))
-            for (visits, speed), first, last in ends
-        ]
-
-    def _part_of_window(self, start: int, stop: int) -> list[Visit]:
-        if start == stop:
-            return []
-        number, offset = divmod(start, self.window)
-        stretch = self._stretch(start - offset, start - offset + self.window)
-        visits = [visit for lane, _ in stretch for visit in lane.visits]
-        homes = np.repeat([(v.turn, v.shard) for v in visits], [len(v.numbers) for v in visits], 0)
-        numbers = np.concatenate([np.asarray(v.numbers, np.int64) for v in visits])
-        rounds = np.concatenate([np.array(places, int) // lane.speed for lane, places in stretch])
-        stream = np.argsort(rounds, kind="stable")
-        chosen = stream[self.shuffled(number, len(stream))[offset : offset + stop - start]]
-        homes, numbers = homes[chosen], numbers[chosen]
-        return [
-            Visit(shard, np.sort(numbers[(homes == (turn, shard)).all(axis=1)]), turn)
-            for turn, shard in np.unique(homes, axis=0).tolist()
-        ]
-
-    @cached_property
-    def _sizes(self) -> list[int]:
-        return [size(lane.visits) for lane in self.lanes]
-
-    def _taken_in(self, rounds: int) -> list[int]:
-        return [
-            min(n, rounds * lane.speed) for n, lane in zip(self._sizes, self.lanes, strict=True)
-        ]
-
-    def _rounds_before(self, position: int) -> int:
-        least, most = 0, position
-        while least < most:
-            middle = (least + most + 1) // 2
-            if sum(self._taken_in(middle)) <= position:
-                least = middle
-            else:
-                most = middle - 1
-        return least
-
-    def _taken(self, position: int) -> list[int]:
-        """How many items each lane has given once `position` were taken from all in turn."""
-        rounds = self._rounds_before(position)
-        taken = self._taken_in(rounds)
-        left = position - sum(taken)
-        for lane, after_round in enumerate(self._taken_in(rounds + 1)):
-            more = min(after_round - taken[lane], left)
-            taken[lane] += more
-            left -= more
-        return taken
+        done = taken(bisect_right(range(position + 1), position, key=lambda n: sum(taken(n))) - 1)
+        rest = zip(self.lanes, done, strict=True)
+        return sum(done), [Lane(after(visits, items), speed) for (visits, speed), items in rest]
 
 
-def _between(visits: Sequence[Visit], start: int, stop: int) -> list[Visit]:
-    """Positions `start` to `stop` of visits that are laid end to end."""
-    found = []
+def _at_own_speeds(visits: list[Visit], count: int) -> list[Lane]:
+    """Each visit goes to the lane that will be free first, so that all end about together."""
+    lanes = [Lane([], _SPEEDS[lane % len(_SPEEDS)]) for lane in range(count)]
+    free = [(0.0, lane) for lane in range(count)]
     for visit in visits:
-        if stop <= 0:
-            break
-        if start < len(visit.numbers) or start <= 0:
-            found.append(visit._replace(numbers=visit.numbers[max(start, 0) : stop]))
-        start, stop = start - len(visit.numbers), stop - len(visit.numbers)
-    return found
+        time, lane = free[0]
+        lanes[lane].visits.append(visit)
+        heapq.heapreplace(free, (time + 1 / lanes[lane].speed, lane))
+    return lanes
+
+
+def after(visits: Sequence[Visit], items: int) -> list[Visit]:
+    """What is left of visits that are laid end to end."""
+    left = []
+    for visit in visits:
+        if items < len(visit.numbers) or items <= 0:
+            left.append(visit._replace(numbers=visit.numbers[max(items, 0) :]))
+        items -= len(visit.numbers)
+    return left

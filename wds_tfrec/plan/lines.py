@@ -2,15 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache
-
 import numpy as np
 
-from .runs import COUNT, FIRST, NO_RUNS, TURN, Runs
-
-Line = Callable[[int, int], Runs]  # from a start and a stop
-ENDLESS = 1 << 61  # the length of a line that has no end
+from .runs import COUNT, FIRST, NO_RUNS, Runs
 
 
 class RunLine:
@@ -44,42 +38,3 @@ class RunLine:
         runs[:, FIRST] += cut_off
         runs[:, COUNT] = np.minimum(stop - starts, runs[:, COUNT]) - cut_off
         return runs
-
-
-def passes(size: int, line_of: Callable[[int], Line]) -> Line:
-    """Passes of `size` items each, end to end for ever."""
-    line_of = lru_cache(2)(line_of)
-
-    def between(start: int, stop: int) -> Runs:
-        if not size:
-            return line_of(0)(0, 0)
-        parts = [NO_RUNS]
-        while start < stop:
-            turn, first = divmod(start, size)
-            count = min(stop - start, size - first)
-            parts.append(line_of(turn)(first, first + count))
-            parts[-1][:, TURN] = turn
-            start += count
-        return np.concatenate(parts)
-
-    return between
-
-
-def joined(sizes: Sequence[int] | np.ndarray, line_of: Callable[[int], Line]) -> Line:
-    """Lines of these sizes, end to end. Each is only made when it is needed."""
-    starts, line_of = np.concatenate([[0], np.cumsum(sizes)]), lru_cache(4)(line_of)
-
-    def between(start: int, stop: int) -> Runs:
-        parts = [NO_RUNS]
-        while start < stop:
-            part = int(np.searchsorted(starts, start, side="right")) - 1
-            first, count = start - int(starts[part]), min(stop, int(starts[part + 1])) - start
-            parts.append(line_of(part)(first, first + count))
-            start += count
-        return np.concatenate(parts)
-
-    return between
-
-
-def onwards(line: Line, position: int) -> Line:
-    return lambda start, stop: line(position + start, position + stop)

@@ -10,10 +10,10 @@ import numpy as np
 UNCOUNTED = 1 << 62  # where a visit stops if the shard's count is not known
 
 # Runs of neighbouring items are a table with these columns, since a buffer holds hundreds of them.
-# TURN is the pass over the data, and JOINS is 1 where a run is part of the visit before it.
+# PASS is the pass over the data.
 Runs = np.ndarray
-SHARD, FIRST, COUNT, TURN, JOINS = range(5)
-NO_RUNS = np.empty((0, 5), np.int64)
+SHARD, FIRST, COUNT, PASS = range(4)
+NO_RUNS = np.empty((0, 4), np.int64)
 
 
 class Visit(NamedTuple):
@@ -21,7 +21,7 @@ class Visit(NamedTuple):
 
     shard: int
     numbers: range | np.ndarray
-    turn: int = 0
+    pass_number: int = 0
 
 
 def size(visits: Sequence[Visit]) -> int:
@@ -32,30 +32,15 @@ def table(
     shards: np.ndarray | int,
     firsts: np.ndarray | int,
     counts: np.ndarray | int,
-    turns: np.ndarray | int = 0,
+    passes: np.ndarray | int = 0,
 ) -> Runs:
-    return np.stack(np.broadcast_arrays(shards, firsts, counts, turns, 0), axis=1, dtype=np.int64)
-
-
-def runs_of(visits: Sequence[Visit]) -> Runs:
-    parts = [NO_RUNS]
-    for shard, numbers, turn in visits:
-        if isinstance(numbers, range):
-            parts.append(np.array([[shard, numbers.start, len(numbers), turn, 0]]))
-        else:
-            parts.append(table(shard, numbers, 1, turn))
-            parts[-1][1:, JOINS] = 1
-    return np.concatenate(parts)
+    return np.stack(np.broadcast_arrays(shards, firsts, counts, passes), axis=1, dtype=np.int64)
 
 
 def visits_of(runs: Runs) -> list[Visit]:
-    starts = np.flatnonzero(runs[:, JOINS] == 0)
-    visits = []
-    for start, stop in zip(starts.tolist(), [*starts[1:].tolist(), len(runs)], strict=False):
-        shard, first, count, turn, _ = runs[start].tolist()
-        numbers = range(first, first + count) if stop == start + 1 else runs[start:stop, FIRST]
-        visits.append(Visit(shard, numbers, turn))
-    return visits
+    return [
+        Visit(shard, range(first, first + n), number) for shard, first, n, number in runs.tolist()
+    ]
 
 
 def places_within(counts: np.ndarray) -> np.ndarray:
@@ -73,12 +58,12 @@ def one_by_one(runs: Runs) -> Runs:
 
 def visit_of(runs: Runs) -> Visit:
     """Of rising runs in one shard."""
-    shard, first, _, turn, _ = runs[0].tolist()
+    shard, first, _, pass_number = runs[0].tolist()
     numbers = range(first, int(runs[-1, FIRST] + runs[-1, COUNT]))
     is_whole = runs[:, COUNT].sum() == len(numbers)
-    return Visit(shard, numbers if is_whole else one_by_one(runs)[:, FIRST], turn)
+    return Visit(shard, numbers if is_whole else one_by_one(runs)[:, FIRST], pass_number)
 
 
 def stored_order(runs: Runs) -> np.ndarray:
     """The places of the runs as they are best read: pass by pass, through each shard."""
-    return np.lexsort((runs[:, FIRST], runs[:, SHARD], runs[:, TURN]))
+    return np.lexsort((runs[:, FIRST], runs[:, SHARD], runs[:, PASS]))

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
+
 # What becomes of records that don't fill a last step on every rank: they are dropped, the step
 # is filled up (with masked rows or repeats), it is short, or the ranks are free to differ.
 Tail = Literal["drop", "fill", "short", "free"]
@@ -34,12 +36,14 @@ def dealt(items: int, hand: int, hands: int) -> int:
     return len(range(hand, items, hands))
 
 
+def in_turn(steps: int, workers: int) -> tuple[int, ...]:
+    """How many of a rank's first steps each worker delivers."""
+    return tuple(dealt(steps, worker, workers) for worker in range(workers))
+
+
 @dataclass(frozen=True)
 class Partition:
-    """A line of records, cut into one range per rank and these into whole batches per worker.
-
-    Step s of a rank belongs to worker s mod `workers`.
-    """
+    """So many records, dealt to the ranks in turn. Step s of a rank is worker s mod `workers`'s."""
 
     records: int
     ranks: int
@@ -70,10 +74,7 @@ class Partition:
 
     def taken(self, rank: int, worker: int, batches: int) -> int:
         """The records in a worker's first `batches` batches."""
-        steps = self.steps(rank)
-        lack = steps * self.batch - self.rank_size(rank)
-        # A last step that would be empty takes half of the one before it.
-        moved = self.batch // 2 if self.tail == "short" and lack == self.batch else 0
+        steps, lack, moved = self.steps(rank), self._lack(rank), self._moved(rank)
         own = range(worker, steps, self.workers)[:batches]
         return (
             len(own) * self.batch - (steps - 2 in own) * moved - (steps - 1 in own) * (lack - moved)
@@ -88,7 +89,15 @@ class Partition:
     def size(self, rank: int, worker: int) -> int:
         return self.taken(rank, worker, self.records)
 
-    def span(self, rank: int, worker: int) -> tuple[int, int]:
-        each, extra = divmod(self.records - self.dropped, self.ranks)
-        start = rank * each + min(rank, extra) + sum(self.size(rank, w) for w in range(worker))
-        return start, start + self.size(rank, worker)
+    def rows(self, rank: int, worker: int, start: int, stop: int) -> np.ndarray:
+        """Which of its rank's records a worker's are, from its `start` to its `stop`."""
+        batches, within = np.divmod(np.arange(start, stop), self.batch)
+        steps = batches * self.workers + worker
+        return steps * self.batch + within - (steps == self.steps(rank) - 1) * self._moved(rank)
+
+    def _lack(self, rank: int) -> int:
+        return self.steps(rank) * self.batch - self.rank_size(rank)
+
+    def _moved(self, rank: int) -> int:
+        """A last step that would be empty takes half of the one before it."""
+        return self.batch // 2 if self.tail == "short" and self._lack(rank) == self.batch else 0

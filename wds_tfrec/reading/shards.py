@@ -17,11 +17,19 @@ from ..manifest import Catalog, Extent, scan_shard
 from ..plan.runs import UNCOUNTED, Visit
 from ..storage import local_path
 
-Piece = Records | Exception | str | int  # a str is a warning, and an int so many records lost
+
+class Lost(NamedTuple):
+    """Items that damage has cost. Given counts, it comes just where they would have."""
+
+    shard: int
+    numbers: range | np.ndarray
+
+
+Piece = Records | Exception | Lost | str  # a str is a warning
 _Opened = tuple[Any, RecordReader]
 
 _MANY_SHARERS = 4
-TURN_SHIFT = 24  # a record's shard is tagged with its pass, from this bit on
+PASS_SHIFT = 24  # a record's shard is tagged with its pass, from this bit on
 
 
 class Mark(NamedTuple):
@@ -78,8 +86,8 @@ class ShardReader:
                 opened = self._open(visit, mark)
         return self._accounted(visit, self._visit(visit, opened, share, mark))
 
-    def tag(self, shard: Any, turn: Any) -> Any:
-        return self._first_shard + shard + (turn << TURN_SHIFT)
+    def tag(self, shard: Any, pass_number: Any) -> Any:
+        return self._first_shard + shard + (pass_number << PASS_SHIFT)
 
     def close(self) -> None:
         self._is_closed = True
@@ -87,21 +95,24 @@ class ShardReader:
             stream.close()
 
     def _accounted(self, visit: Visit, pieces: Generator[Piece, None, None]) -> Iterator[Piece]:
-        """Adds how many records were lost, and keeps a damaged shard out of the cache."""
+        """Adds which records were lost, and keeps a damaged shard out of the cache."""
         storage, url = self._catalog.storage, self._catalog.urls[visit.shard]
-        due, damaged = len(visit.numbers), 0
+        numbers, done, damaged = visit.numbers, 0, 0
+        is_counted = self._catalog.extents and len(numbers) <= self._extent(visit.shard).records
         with closing(pieces):
             for piece in pieces:
-                due -= len(piece) if isinstance(piece, Records) else 0
                 if isinstance(piece, DataError):
                     damaged += 1
                     storage.forget(url)
+                elif is_counted and isinstance(piece, Records) and len(piece):
+                    place = bisect_left(numbers, piece[:1].places()[0, 1], done)
+                    yield from [Lost(visit.shard, numbers[done:place])] * (place > done)
+                    done = place + len(piece)
                 yield piece
         if damaged:  # reading on has completed the copy
             storage.forget(url)
-        is_counted = self._catalog.extents and due <= self._extent(visit.shard).records
-        if lost := due if is_counted else damaged:
-            yield lost
+        if len(lost := numbers[done:] if is_counted else range(damaged)):
+            yield Lost(visit.shard, lost)
 
     def _narrowed(self, visits: list[Visit]) -> Iterator[Visit]:
         """From the numbers in a subset to those in the shard."""
@@ -150,7 +161,7 @@ class ShardReader:
         return stream, RecordReader(
             stream,
             self._catalog.names[visit.shard],
-            shard=self.tag(visit.shard, visit.turn),
+            shard=self.tag(visit.shard, visit.pass_number),
             number=mark.number,
             offset=mark.offset,
             verify=self._verify,

@@ -13,7 +13,7 @@ import numpy as np
 from ..format import Records
 from ..format.core import loops
 from ..manifest import Catalog
-from ..plan.runs import COUNT, FIRST, SHARD, TURN, Runs, one_by_one, places_within, visit_of
+from ..plan.runs import COUNT, FIRST, PASS, SHARD, Runs, one_by_one, places_within, visit_of
 from ..storage import local_path
 from .shards import Piece, ShardReader
 
@@ -56,7 +56,7 @@ class WindowReader:
         task_of = nbytes[:-1] // (_LOCAL_TASK if self.is_local else _REMOTE_TASK)
         is_near = starts[1:] - ends[:-1] <= (_LOCAL_GAP if self.is_local else _REMOTE_GAP)
         is_near |= firsts[1:] - firsts[1:] % self._marks.strides[shards[1:]] < stops[:-1]
-        homes = np.stack([shards, runs[:, TURN], task_of])
+        homes = np.stack([shards, runs[:, PASS], task_of])
         joins = is_near & (homes[:, 1:] == homes[:, :-1]).all(axis=0)
         # A span is some runs that are read in one go. These are the places of their first runs.
         bounds = np.flatnonzero(np.concatenate([[True], ~joins, [True]]))
@@ -85,7 +85,7 @@ class WindowReader:
         expected = np.where(stops == is_last, _END_OF_FILE, np.where(is_marked, ends, _ANYWHERE))
         guesses = np.maximum(ends - offsets, 0)
         guesses += np.where(expected == _ANYWHERE, np.minimum(guesses // 8, 4096), 0)
-        tags = self._shards.tag(shards, first_runs[:, TURN])
+        tags = self._shards.tag(shards, first_runs[:, PASS])
         columns = (
             shards,
             tags,

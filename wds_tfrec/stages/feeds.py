@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+Rows = Any  # `Records`, `Columns` or `ItemList`: each has `len`, `nbytes`, slices and `take`
+
 
 class ItemList(list[Any]):
     """Samples with their origins, which can stand where `Records` do."""

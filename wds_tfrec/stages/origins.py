@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..plan.position import Lap
+from ..plan.passes import STAND_IN, Pass
 from ..plan.seeds import derive, record_seeds
-from ..reading.shards import TURN_SHIFT
+from ..reading.shards import PASS_SHIFT
 
 # For a sample, a list with these columns. For a batch, an array with a row for each real sample.
 # PASS is the pass over the data, and a packed row's SIZE is its number of real tokens.
@@ -24,15 +24,15 @@ NO_ITEM = -1  # the sample is a whole record
 NO_ROWS = np.empty((0, WIDTH), np.int64)
 
 
-def origins_of(places: np.ndarray, lap: Lap, seed: int) -> np.ndarray:
-    """From `Records.places()`, and the lap's seed for pictures."""
+def origins_of(places: np.ndarray, pass_: Pass, seed: int) -> np.ndarray:
+    """From `Records.places()`, and the pass's seed for pictures."""
     columns = np.empty((WIDTH, len(places)), np.int64)  # NumPy is slow on short rows
     columns[:ITEM] = places.T
-    columns[ITEM], columns[IS_REPEAT] = NO_ITEM, lap.is_spare
-    np.right_shift(columns[SHARD], TURN_SHIFT, out=columns[PASS])
-    columns[SHARD] &= (1 << TURN_SHIFT) - 1
-    # One lap may hold a record in many passes, and each needs a seed of its own.
-    columns[DRAW] = (columns[PASS] - lap.number) << 32 ^ np.uint64(seed).view(np.int64)
+    np.right_shift(columns[SHARD], PASS_SHIFT, out=columns[PASS])
+    columns[ITEM], columns[IS_REPEAT] = NO_ITEM, pass_.is_spare or columns[PASS] == STAND_IN
+    columns[SHARD] &= (1 << PASS_SHIFT) - 1
+    # An epoch may hold a record in many passes, and each needs a seed of its own.
+    columns[DRAW] = (columns[PASS] - pass_.number) << 32 ^ np.uint64(seed).view(np.int64)
     return columns.T
 
 

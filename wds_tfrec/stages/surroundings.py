@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ..plan.seeds import derive
+from ..plan.state import State
 
 _thread = threading.local()
 
@@ -46,6 +47,10 @@ class Surroundings:
 
 def surroundings() -> Surroundings | None:
     return getattr(_thread, "surroundings", None)
+
+
+def inner_epoch(state: State) -> int:
+    return distant_epoch(state.epoch, "again", state.restarts) if state.restarts else state.epoch
 
 
 def distant_epoch(*parts: object) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -24,8 +25,12 @@ def is_strict(handler: Handler) -> bool:
     return handler in (wds.reraise_exception, wds.filters.reraise_exception)
 
 
+def may_stop(handler: Handler) -> bool:
+    return handler in (wds.ignore_and_stop, wds.warn_and_stop)
+
+
 class Tally:
-    """Counters, times and warnings, which are only reported, and the cap on skips."""
+    """Counters, times and warnings, the stages that have shifted rows, and the cap on skips."""
 
     def __init__(self, warn: Callable[[str], None], max_skips: int) -> None:
         self.counts: Counter[str] = Counter()
@@ -34,7 +39,26 @@ class Tally:
         self._max_skips = max_skips
         self._timed = 0.0
         self._last_error: Exception | None = None
-        self.skips_in_lap = 0
+        self._is_aside = False
+        self.skips_in_pass = 0
+        self.closed_up: frozenset[str] = frozenset()
+
+    def close_up(self, stage: str) -> None:
+        """It has lost an item and left no row for it, so a resume can't seek through it."""
+        if stage not in self.closed_up and not self._is_aside:
+            self.closed_up |= {stage}
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """For reading what is not this consumer's to count or to report."""
+        before = self.counts.copy(), self.skips_in_pass, self._is_aside
+        self._is_aside = True
+        try:
+            yield
+        finally:
+            counts, self.skips_in_pass, self._is_aside = before
+            self.counts.clear()
+            self.counts.update(counts)
 
     def remove(self, reason: str, origin: Origin) -> None:
         """Counts an item that goes no further. Repeats in it were never part of the epoch."""
@@ -47,9 +71,11 @@ class Tally:
 
     def handle(self, handler: Handler, error: Exception) -> bool:
         """Asks the handler whether to go on without whatever caused the error."""
+        if self._is_aside and not is_strict(handler):
+            return True
         goes_on = handler(error)
         self.counts["skips"] += 1
-        self.skips_in_lap += 1
+        self.skips_in_pass += 1
         self._check_skips(error)
         return goes_on
 
@@ -61,7 +87,7 @@ class Tally:
     def losses(self, losses: Counter[str]) -> None:
         for name in _LOSSES:
             self.counts[name] = losses[name]
-        self.skips_in_lap = min(self.skips_in_lap, losses["skips"])
+        self.skips_in_pass = min(self.skips_in_pass, losses["skips"])
 
     def add_block(self, block: Tally) -> None:
         """What a counted block left out is in its count already, and shifts nothing."""
@@ -71,12 +97,12 @@ class Tally:
         for message in sorted(block._warned):
             self.warn(message)
         if block._last_error:
-            self.skips_in_lap += block.skips_in_lap
+            self.skips_in_pass += block.skips_in_pass
             self._check_skips(block._last_error)
 
     def _check_skips(self, error: Exception) -> None:
         self._last_error = error
-        if self.skips_in_lap > self._max_skips:
+        if self.skips_in_pass > self._max_skips:
             raise DataError(
                 f"One worker skipped more than {self._max_skips} times in one pass; raise "
                 f"max_skips= if that is expected. The last error was: {error}"

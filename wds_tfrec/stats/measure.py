@@ -12,7 +12,7 @@ import torch
 from ..dataset import TFRecordDataset
 from ..errors import DataError, ParseError
 from ..features.paths import required, value_at
-from ..plan.position import Position
+from ..plan.state import State
 from ..plan.steps import Layout
 from ..stages.origins import Origin, as_rows, located
 from ..verbs.frames import STEP
@@ -35,7 +35,7 @@ def statistics(dataset: TFRecordDataset, keys: str | Iterable[str]) -> dict[str,
         raise TypeError(f'statistics takes keys such as ["action"]; got {keys!r}')
     recipe = plain_pass(dataset._recipe, keys)
     summaries: dict[str, Summary] = {}
-    for origin, item in dataset._with(recipe)._run(Layout(0, 1), Position(0)):
+    for origin, item in dataset._with(recipe)._run(Layout(0, 1), State()):
         try:
             for key in keys:
                 _add(summaries, key, _rows(item, key))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..dataset.recipe import Recipe
+from ..compile.recipe import Recipe
 
 
 def plain_pass(recipe: Recipe, keys: list[str], is_in_mix: bool = False) -> Recipe:

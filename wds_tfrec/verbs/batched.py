@@ -5,24 +5,24 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from itertools import count, repeat
+from itertools import count
 from typing import Any
 
 import numpy as np
 
 from ..errors import DataError
-from ..plan.position import Lap
+from ..plan.passes import Pass
 from ..plan.steps import ceil_div
 from ..stages.collation import CollationError, collate
 from ..stages.columns import Columns
+from ..stages.draws import EarlierDraws
 from ..stages.masks import with_mask
 from ..stages.origins import IS_REPEAT, SOURCE, Item, joined, located, repeats_in, rows_in
-from ..stages.randomness import seeded_aside
-from .base import Count, Node, Opened, Traits, Verb, feed_of
+from .base import ColumnPath, Count, Draft, Node, Step, Traits, Verb
 from .each_item import EachItem
-from .laps import open_not_empty
+from .streams import Opened, feed_of
 
-_MASKED_BATCHES_A_LAP = 256  # a lap must end, in case a later stage drops them all
+_MASKED_BATCHES_A_PASS = 256  # a pass must end, in case a later stage drops them all
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Batched(Verb):
     """Groups items in their order. With `pad`, its mask is true only for rows that are due."""
 
     name = "batched"
+    nesting = 1
     size: int
     collation: Callable[[list[Any]], Any] | None
     partial: bool
@@ -50,7 +51,7 @@ class Batched(Verb):
             return Count(None)
         batches = self._batches_of(inputs.items + self._lack_before(inputs.items))
         kept = _first(inputs, batches * self.size)
-        return Count(batches, kept, None if self.shortened else self.size)
+        return Count(batches, kept, None if self.shortened else self.size, inputs.is_filtered)
 
     def for_statistics(self) -> Batched:
         """Later functions may read the mask of `pad=True`, so it stays, and is all true."""
@@ -63,12 +64,36 @@ class Batched(Verb):
         tail = ", pad=True" if self.pad else "" if self.partial else ", partial=False"
         return f"batched({self.size}{tail})"
 
-    def open(self, node: Node, lap: Lap, skip: int) -> Opened:
-        if self.pad and lap.fills is not None and (self.is_filled or not self.is_undone):
-            skip = min(skip, _MASKED_BATCHES_A_LAP)
-            return skip, self._masked(node, lap.fills, _MASKED_BATCHES_A_LAP - skip)
+    @property
+    def collates(self) -> bool:
+        return self.collation is collate
+
+    def add_to(self, draft: Draft) -> None:
+        later = list[Verb]()
+        while self.collates and draft.steps and draft.steps[-1].verb.may_follow_batching:
+            later.insert(0, draft.steps.pop().verb)
+        if self.pad:
+            draft.steps[:] = [s._replace(verb=s.verb.before_padding()) for s in draft.steps]
+        draft.batchers.append((draft.append(self), self))
+        draft.has_padding |= self.pad
+        for verb in later:
+            verb.add_to(draft)
+
+    def take_columns(self, path: ColumnPath, step: Step) -> bool:
+        if self.collates:
+            path.steps.append(step._replace(verb=replace(self, renamings=tuple(path.renamings))))
+            path.batch = self.size
+        return self.collates
+
+    def draws_after(self, draws: EarlierDraws, takes_batches: bool) -> EarlierDraws:
+        return draws.after_hidden_stage() if self.traits.runs_user_code else draws
+
+    def open(self, node: Node, pass_: Pass, skip: int) -> Opened:
+        if self.pad and pass_.is_spare and (self.is_filled or not self.is_undone):
+            skip = min(skip, _MASKED_BATCHES_A_PASS)
+            return skip, self._masked(node, pass_, _MASKED_BATCHES_A_PASS - skip)
         lack = self._lack_before(skip)
-        skipped, items = node.inputs.open(lap, skip * self.size - lack)
+        skipped, items = node.inputs.open(pass_, skip * self.size - lack)
         return self._batches_of(skipped + lack), node.timed(self._batches(node, items, skip))
 
     def _batches_of(self, items: int) -> int:
@@ -89,17 +114,15 @@ class Batched(Verb):
             else:
                 yield self._batch(node, rows, len(rows))
 
-    def _masked(self, node: Node, lap: Lap, batches: int) -> Iterator[Item]:
+    def _masked(self, node: Node, pass_: Pass, batches: int) -> Iterator[Item]:
         """Batches that are all padding: copies of one row from anywhere in the data."""
-        counts = node.consumer.tally.counts
-        before = counts.copy()
-        # With its own seed, so that it is the same whichever step first needs it.
-        with seeded_aside(node.consumer.seed_for(lap, "stand-in")):
-            row = feed_of(node.inputs, open_not_empty(node.inputs, lap, 0)[1]).take(1)
-        counts.clear()
-        counts.update(before)
-        for rows in repeat(row, batches):
-            yield self._batch(node, rows, 0)
+        if pass_.stand_in is None:
+            for _ in range(batches):
+                yield self._batch(node, node.consumer.stand_in(node.inputs, None), 0)
+            return
+        feed = feed_of(node.inputs, node.inputs.open(pass_, 0)[1])
+        while len(row := feed.take(1)):  # until a later stage keeps one
+            yield self._batch(node, row, 0)
 
     def _batch(self, node: Node, rows: Any, real: int) -> Item:
         # An `unbatched` gives the repeats too, still masked, since a quota has asked for them.
@@ -124,8 +147,8 @@ class Batched(Verb):
     def _from_columns(self, node: Node, rows: Columns) -> Any:
         def renamed(items: Iterator[Item]) -> list[Any]:
             for verb in self.renamings:
-                step = Node(verb, verb.name, node.inputs, node.consumer, False, False)
-                items = verb.outputs(step, Lap(), items)
+                step = Node(verb, verb.name, node.inputs, node.consumer)
+                items = verb.outputs(step, Pass(), items)
             return [value for _, value in items]
 
         if rows.is_uneven:  # the renamings may yet leave out what differs

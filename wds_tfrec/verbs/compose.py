@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress, count, islice, tee
 from typing import Any
 
@@ -13,8 +13,9 @@ import numpy as np
 import torch
 import webdataset as wds
 
-from ..plan.position import Lap
+from ..plan.passes import Pass
 from ..stages.collation import column_lengths
+from ..stages.draws import EarlierDraws
 from ..stages.masks import MaskWatch, mask_of
 from ..stages.origins import (
     IS_REPEAT,
@@ -28,7 +29,8 @@ from ..stages.origins import (
 )
 from ..stages.randomness import seeded_aside
 from ..stages.surroundings import Surroundings, distant_epoch
-from .base import Count, Node, Opened, Traits, Verb
+from .base import Count, Node, Traits, Verb
+from .streams import Opened
 
 _COMPARED_OUTPUTS = 64
 
@@ -52,27 +54,43 @@ class Compose(Verb):
         return "compose"
 
     @property
-    def is_unseeded_shuffle(self) -> bool:
+    def hides_count(self) -> bool:
+        return True
+
+    @property
+    def row_tokens(self) -> int:
+        return 0
+
+    @property
+    def obstacle_to_resuming(self) -> str:
         """The usual stage that can't be replayed, which is known without running it."""
         is_shuffle = getattr(self.stage, "f", None) is wds.shuffle.f
         options = getattr(self.stage, "kw", {})
-        return is_shuffle and options.get("seed") is None and options.get("rng") is None
+        is_unseeded = is_shuffle and options.get("seed") is None and options.get("rng") is None
+        return "wds.shuffle in compose has no seed" if is_unseeded else ""
 
-    def open(self, node: Node, lap: Lap, skip: int) -> Opened:
-        consumer = node.consumer
-        if any(consumer.position.received) and node.label not in consumer.trusted:
-            self._check_repeatable(node, lap)
+    def before_padding(self) -> Compose:
+        return replace(self, precedes_padding=True)
+
+    def draws_after(self, draws: EarlierDraws, takes_batches: bool) -> EarlierDraws:
+        return draws.after_hidden_stage()
+
+    def open(self, node: Node, pass_: Pass, skip: int) -> Opened:
+        consumer, items = node.consumer, node.inputs.open(pass_, 0)[1]
+        if consumer.is_resume and node.label not in consumer.trusted:
+            items, tried = tee(items)  # so that the trial reads nothing again
+            self._check_repeatable(node, pass_, tried)
             consumer.trusted.add(node.label)
-        return 0, node.timed(self._outputs(node, lap, node.inputs.open(lap, 0)[1]))
+        return 0, node.timed(self._outputs(node, pass_, items))
 
-    def _outputs(self, node: Node, lap: Lap, items: Iterator[Item]) -> Iterator[Item]:
+    def _outputs(self, node: Node, pass_: Pass, items: Iterator[Item]) -> Iterator[Item]:
         watch, latest = MaskWatch("compose"), NO_ROWS
 
         def values() -> Iterator[Any]:
             nonlocal latest
             for origin, value in items:
                 latest = origin
-                if not lap.is_spare and (repeats := repeats_in(origin)):
+                if not pass_.is_spare and (repeats := repeats_in(origin)):
                     self._lose_sight_of(repeats, node)
                 yield watch.given(value) if node.carries_mask else value
 
@@ -80,7 +98,7 @@ class Compose(Verb):
 
         def row(value: Any) -> Origin:
             origin = recovered(value, next(serials), latest)
-            origin[IS_REPEAT] = int(lap.is_spare)
+            origin[IS_REPEAT] = int(pass_.is_spare)
             return origin
 
         def origin_of(value: Any, like: Origin) -> Origin:
@@ -95,11 +113,9 @@ class Compose(Verb):
                 keys = list(compress(keys, mask.tolist()))
             return joined([row({"__key__": key}) for key in keys])
 
-        for result in _run(self.stage, values(), node, lap):
+        for result in _run(self.stage, values(), node, pass_):
             value = watch.checked(result, has_same_rows=False)
-            # Released states hold digests of origins that took every output for one sample.
-            is_released = node.consumer.position.is_released_order
-            yield row(value) if is_released else origin_of(value, latest), value
+            yield origin_of(value, latest), value
 
     def _lose_sight_of(self, repeats: int, node: Node) -> None:
         if self.precedes_padding:
@@ -109,21 +125,21 @@ class Compose(Verb):
             )
         node.consumer.tally.counts["repeats"] += repeats
 
-    def _check_repeatable(self, node: Node, lap: Lap) -> None:
+    def _check_repeatable(self, node: Node, pass_: Pass, inputs: Iterator[Item]) -> None:
         """Runs two copies of the stage on the same inputs, since a resume replays it."""
         try:
             pickled = cloudpickle.dumps(self.stage)
         except Exception:
             return  # running the stage itself could disturb a state that it keeps
         results: list[list[Any]] = []
-        for items in tee(node.inputs.open(lap, 0)[1]):
-            values = (copy.copy(value) if type(value) is dict else value for _, value in items)
-            with seeded_aside(node.consumer.seed_for(lap, "trial")):
-                outputs = _run(cloudpickle.loads(pickled), values, node, lap)
+        for items in tee(inputs):
+            values = (copy.deepcopy(value) for _, value in items)  # the stage may change them
+            with seeded_aside(node.consumer.seed_for(pass_, "trial")):
+                outputs = _run(cloudpickle.loads(pickled), values, node, pass_)
                 results.append([])
                 for value in islice(outputs, _COMPARED_OUTPUTS):
                     results[-1].append(_mark(value))
-                    node.consumer.progress += 1  # or a `repeat` would take its laps for idle
+                    node.consumer.progress += 1  # or a `repeat` would take its passes for idle
         if results[0] != results[1]:
             raise ValueError(
                 "Can't resume exactly: a stage in compose gives other samples each time it runs. "
@@ -132,16 +148,10 @@ class Compose(Verb):
             )
 
 
-def _run(stage: Any, values: Iterator[Any], node: Node, lap: Lap) -> Iterator[Any]:
-    position = node.consumer.position
-
-    def start() -> Iterator[Any]:
-        return iter(wds.DataPipeline().invoke(stage, values))
-
-    if position.is_released_order:
-        return start()
-    epoch = distant_epoch(position.epoch, lap.path) if lap.path else position.epoch
-    return Surroundings(epoch).iterate(start)
+def _run(stage: Any, values: Iterator[Any], node: Node, pass_: Pass) -> Iterator[Any]:
+    epoch = node.consumer.inner_epoch
+    surroundings = Surroundings(distant_epoch(epoch, pass_.number) if pass_.number else epoch)
+    return surroundings.iterate(lambda: wds.DataPipeline().invoke(stage, values))
 
 
 def _is_list_of_items(value: Any, like: Origin) -> bool:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from ..manifest.items import ItemCounts
-from ..plan.position import Lap
-from .base import Count, Node, Opened, Traits, Verb
+from ..plan.passes import Pass
+from .base import Count, Draft, Node, Traits, Verb
+from .streams import Opened
 
 
 class Counted(Verb):
@@ -14,7 +15,7 @@ class Counted(Verb):
     """
 
     name = "counted"
-    ends_head = True
+    ends_head = is_planned = True
 
     def __init__(self, count_file: str | None) -> None:
         self.count_file = count_file  # None if `pack` or `frames` counts by itself
@@ -30,5 +31,8 @@ class Counted(Verb):
     def describe(self) -> str:
         return "counted"
 
-    def open(self, node: Node, lap: Lap, skip: int) -> Opened:
-        return node.inputs.open(lap, skip)
+    def add_to(self, draft: Draft) -> None:
+        """It is no step."""
+
+    def open(self, node: Node, pass_: Pass, skip: int) -> Opened:
+        return node.inputs.open(pass_, skip)

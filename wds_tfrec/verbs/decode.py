@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any
 
-from ..plan.position import Lap
+from ..plan.passes import Pass
 from ..stages.decoding import SampleDecoder
 from ..stages.origins import Item
 from ..stages.tally import is_strict
@@ -39,10 +39,10 @@ class Decode(EachItem):
     def describe(self) -> str:
         return ""
 
-    def outputs(self, node: Node, lap: Lap, items: Iterator[Item]) -> Iterator[Item]:
-        if not lap.is_spare:  # which may be a single sample
+    def outputs(self, node: Node, pass_: Pass, items: Iterator[Item]) -> Iterator[Item]:
+        if not pass_.is_spare:  # which may be a single sample
             items = self.decoder.watched(items, node.consumer.tally.warn, itemgetter(1))
-        return super().outputs(node, lap, items)
+        return super().outputs(node, pass_, items)
 
     def apply(self, value: Any, draws: Draws) -> Any:
         decoded = self.decoder(value)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch.utils.data import get_worker_info
 
 from ..errors import DataError, ParseError
 from ..images import Image, seeds_drawn_by
-from ..plan.position import Lap
+from ..plan.passes import Pass
 from ..plan.seeds import derive, record_seeds
 from ..stages.draws import EarlierDraws
 from ..stages.masks import MASK
@@ -28,9 +28,10 @@ from ..stages.origins import (
     seeds_of,
 )
 from ..stages.pictures import decode_pictures, encoded_pictures, has_many_keys, with_pictures
-from ..stages.tally import Handler, is_strict
-from .base import Count, Node, Opened, Traits, Verb
+from ..stages.tally import Handler, is_strict, may_stop
+from .base import Count, Draft, Node, Traits, Verb
 from .each_item import goes_on_after
+from .streams import Opened
 
 _BATCHES_AHEAD = 2
 
@@ -48,7 +49,7 @@ class DecodeImages(Verb):
     """
 
     name = "decode_images"
-    decodes_pictures = True
+    is_one_by_one = keeps_keys = keeps_values = decodes_pictures = True
     handler: Handler
     images: Mapping[str, Image]
     earlier: EarlierDraws
@@ -81,11 +82,27 @@ class DecodeImages(Verb):
     def describe(self) -> str:
         return ""
 
-    def open(self, node: Node, lap: Lap, skip: int) -> Opened:
-        skipped, items = node.inputs.open(lap, skip)
-        return skipped, node.timed(self._outputs(node, items))
+    @property
+    def hides_count(self) -> bool:
+        return may_stop(self.handler)
 
-    def _outputs(self, node: Node, items: Iterator[Item]) -> Iterator[Item]:
+    @property
+    def may_follow_batching(self) -> bool:
+        return not self.traits.drops  # it then decodes straight into the batch
+
+    def add_to(self, draft: Draft) -> None:
+        verbs = [step.verb for step in draft.steps]
+        keeps_all = not any(verb.traits.drops for verb in verbs)
+        draft.append(replace(self, looks_ahead=bool(verbs) and verbs[-1].collates and keeps_all))
+
+    def draws_after(self, draws: EarlierDraws, takes_batches: bool) -> EarlierDraws:
+        return draws.after_decoding(self.picture_seeds)
+
+    def open(self, node: Node, pass_: Pass, skip: int) -> Opened:
+        skipped, items = node.inputs.open(pass_, skip)
+        return skipped, node.timed(self._outputs(node, pass_, items))
+
+    def _outputs(self, node: Node, pass_: Pass, items: Iterator[Item]) -> Iterator[Item]:
         def decode(job: _Job) -> tuple[Origin, Any]:
             origin, value = job.item
             if not isinstance(value, Mapping):
@@ -108,7 +125,9 @@ class DecodeImages(Verb):
         for origin, value in results:
             if not isinstance(value, Exception):
                 yield origin, value
-            elif not goes_on_after(value, origin, node, self.handler):
+            elif goes_on_after(value, origin, node, self.handler):
+                yield from node.in_place_of(origin, pass_)
+            else:
                 return
 
     def _decoded(
@@ -137,7 +156,7 @@ def _seeds(origins: np.ndarray, node: Node, by_record: bool) -> np.ndarray:
     seeds = picture_seeds(origins, by_record=by_record)
     is_unknown = origins[:, OFFSET] == UNKNOWN
     if is_unknown.any():  # then other consumers have the same origins for other samples
-        own, rows = np.uint64(node.consumer.own_seed(Lap(), "pictures")), origins[is_unknown]
+        own, rows = np.uint64(node.consumer.own_seed(Pass(), "pictures")), origins[is_unknown]
         seeds[is_unknown] = seeds_of(rows[:, DRAW].astype(np.uint64) ^ own, rows)
     return seeds
 

@@ -11,21 +11,33 @@ import numpy as np
 
 from ..errors import DataError, ParseError, describe_place
 from ..features import paths
-from ..plan.position import Lap
+from ..plan.passes import Pass
 from ..plan.seeds import derive
 from ..stages.masks import MaskWatch
-from ..stages.origins import OFFSET, PASS, UNKNOWN, Item, Origin, as_rows, identity, located
-from ..stages.tally import Handler
-from .base import Count, Node, Opened, Verb
+from ..stages.origins import (
+    OFFSET,
+    PASS,
+    UNKNOWN,
+    Item,
+    Origin,
+    as_rows,
+    identity,
+    located,
+    rows_in,
+)
+from ..stages.tally import Handler, may_stop
+from .base import Count, Node, Verb
+from .streams import Opened
 
 Draws = Callable[[], np.random.Generator]  # makes the generator of the item at hand
-DROP = object()
+DROP, _LOST = object(), object()
 
 
 @dataclass(frozen=True)
 class EachItem(Verb):
     """A subclass says what becomes of one value. Origins, errors and masks are seen to here."""
 
+    is_one_by_one = True
     handler: Handler
 
     @abstractmethod
@@ -35,21 +47,25 @@ class EachItem(Verb):
     def output_count(self, inputs: Count) -> Count:
         return inputs
 
-    def open(self, node: Node, lap: Lap, skip: int) -> Opened:
-        skipped, items = node.inputs.open(lap, skip)
-        return skipped, node.timed(self.outputs(node, lap, items))
+    @property
+    def hides_count(self) -> bool:
+        return may_stop(self.handler)
 
-    def outputs(self, node: Node, lap: Lap, items: Iterator[Item]) -> Iterator[Item]:
-        tally, origin, is_filter = node.consumer.tally, None, bool(self.describe())
+    def open(self, node: Node, pass_: Pass, skip: int) -> Opened:
+        skipped, items = node.inputs.open(pass_, skip)
+        return skipped, node.timed(self.outputs(node, pass_, items))
+
+    def outputs(self, node: Node, pass_: Pass, items: Iterator[Item]) -> Iterator[Item]:
+        tally, origin = node.consumer.tally, None
 
         def draws() -> np.random.Generator:
             rows = as_rows(origin)
             if (rows[:, OFFSET] == UNKNOWN).any():
-                seed = node.consumer.own_seed(lap, node.label)
+                seed = node.consumer.own_seed(pass_, node.label)
             else:
-                seed = node.consumer.seed_for(lap, node.label)
-            # One lap may hold the same record in many passes.
-            if (rows[:, PASS] != lap.number).any() and not node.consumer.position.is_released_order:
+                seed = node.consumer.seed_for(pass_, node.label)
+            # An epoch may hold the same record in many passes.
+            if (rows[:, PASS] != pass_.number).any():
                 seed = derive(seed, rows[:, PASS].tolist())
             return np.random.default_rng(derive(seed, identity(rows)))
 
@@ -58,13 +74,14 @@ class EachItem(Verb):
             try:
                 result = self.apply(watch.given(value) if watch else value, draws)
             except Exception as error:
-                if goes_on_after(error, origin, node, self.handler):
-                    continue
-                return
+                if not goes_on_after(error, origin, node, self.handler):
+                    return
+                result = _LOST
             if result is DROP:
                 tally.remove("filtered", origin)
-                tally.counts["removed"] += 1
-                tally.counts["map_dropped"] += not is_filter
+                tally.counts["map_filled"] += rows_in(origin) * node.keeps_rows
+            if result is DROP or result is _LOST:
+                yield from node.in_place_of(origin, pass_)
             else:
                 yield origin, watch.checked(result, has_same_rows=True) if watch else result
 
@@ -84,7 +101,7 @@ def goes_on_after(error: Exception, origin: Origin, node: Node, handler: Handler
     consumer.tally.remove("lost", origin)
     if not goes_on:
         consumer.stopped.add(node.label)
-        consumer.tally.counts["stopped"] = 1  # `repeat` forgets it when it fills a quota
+        consumer.tally.close_up(node.label)
     return goes_on
 
 

@@ -4,24 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from itertools import count
 from typing import Any
 
-from ..plan.position import Lap
+from ..plan.passes import Pass
 from ..stages.origins import NO_ROWS, PASS, as_rows, rows_in
-from .base import Count, Node, Opened, Traits, Verb, feed_of
-from .laps import in_a_row, open_not_empty
+from .base import Count, Node, Traits, Verb
+from .streams import Opened, feed_of, in_a_row
 
 
 @dataclass(frozen=True)
 class Fill(Verb):
-    """Gives exactly `quota` items: its inputs, cut short or followed by those of spare laps.
+    """Gives exactly `quota` items: its inputs, cut short or followed by those of spare passes.
 
-    The rows of a spare lap are marked as repeats, and `batched(pad=True)` masks them.
+    The rows of a spare pass are marked as repeats, and `batched(pad=True)` masks them.
     """
 
     name = "fill"
+    passes_on = keeps_keys = keeps_values = True
     quota: int
     rows_per_item: int = 1
     surplus: str = ""  # the warning for inputs that are left over
@@ -35,16 +35,19 @@ class Fill(Verb):
         return Traits(drops=False, reorders=False, runs_user_code=False)
 
     def output_count(self, inputs: Count) -> Count:
-        return inputs if inputs.items == self.quota else Count(self.quota)
+        is_same = inputs.items == self.quota
+        return inputs._replace(is_filtered=False) if is_same else Count(self.quota)
 
     def describe(self) -> str:
         return ""  # it follows from the other verbs
 
-    def open(self, node: Node, lap: Lap, skip: int) -> Opened:
+    def open(self, node: Node, pass_: Pass, skip: int) -> Opened:
+        if pass_.stand_in is not None:
+            return node.inputs.open(pass_, skip)
         skip = min(skip, self.quota)
-        skipped, own = node.inputs.open(lap, skip)
-        laps = (lap.again(node.label, number)._replace(fills=lap) for number in count(1))
-        _, spare = in_a_row(laps, partial(open_not_empty, node.inputs), skip - skipped)
+        skipped, own = node.inputs.open(pass_, skip)
+        passes = (Pass(number, is_spare=True) for number in count(pass_.number + 1))
+        _, spare = in_a_row(node.inputs, node.consumer, passes, skip - skipped)
         return skip, self._filled(node, own, spare, self.quota - skip)
 
     def _filled(self, node: Node, own: Any, spare: Any, left: int) -> Iterator[Any]:
@@ -86,8 +89,8 @@ class Fill(Verb):
             return
         if repeats > self.quota * self.rows_per_item / 100:
             tally.warn(
-                "Over 1% of a worker's samples are repeats: it ran short, through a filter, "
-                "skipped records, uneven shards or a hook that leaves some out, and must keep to "
+                "Over 1% of a worker's samples are repeats: it ran short, through "
+                "lost records, uneven shards or a hook that leaves some out, and must keep to "
                 "its steps. To avoid repeats, use batched(n, pad=True), a smaller with_epoch or "
                 "equal_steps=False."
             )

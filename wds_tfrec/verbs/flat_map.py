@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from ..features import Parser
-from ..plan.position import Lap
+from ..plan.passes import Pass
+from ..stages.draws import EarlierDraws
 from ..stages.masks import MaskWatch
 from ..stages.origins import Item, Origin, recovered, repeats_in, rows_in
 from ..stages.tally import Handler, is_strict
@@ -20,8 +20,6 @@ class FlatMap(MakesItems):
     """Gives all that the function gives. A dict's key is the sample's, a colon and its place."""
 
     name = "flat_map"
-    gives_columns = False
-    least_block_items = 0
     handler: Handler
     function: Callable[[Any], Iterable[Any]]
     precedes_padding: bool = False  # set by compiling
@@ -33,10 +31,13 @@ class FlatMap(MakesItems):
     def describe(self) -> str:
         return "flat_map"
 
-    def column_parser(self, parser: Parser) -> None:
-        return None
+    def before_padding(self) -> FlatMap:
+        return replace(self, precedes_padding=True)
 
-    def outputs(self, node: Node, lap: Lap, inputs: Iterator[Any]) -> Iterator[Any]:
+    def draws_after(self, draws: EarlierDraws, takes_batches: bool) -> EarlierDraws:
+        return draws.after_hidden_stage() if takes_batches else draws.after_new_items()
+
+    def outputs(self, node: Node, pass_: Pass, inputs: Iterator[Any]) -> Iterator[Any]:
         watch = MaskWatch(self.name)
 
         def samples() -> Iterator[Item]:

@@ -12,9 +12,8 @@ import numpy as np
 import torch
 
 from ..errors import ParseError
-from ..features import Parser
 from ..features.paths import flattened, required, value_at
-from ..plan.position import Lap
+from ..plan.passes import Pass
 from ..stages.columns import tensor_rows
 from ..stages.origins import Item
 from ..stages.tally import Handler, is_strict
@@ -37,8 +36,6 @@ class Frames(MakesItems):
     """
 
     name = "frames"
-    gives_columns = False
-    least_block_items = 0
     handler: Handler
     offsets: Mapping[str, Any]  # each becomes an array, or None for a value of the whole episode
     keep: str | None
@@ -67,10 +64,7 @@ class Frames(MakesItems):
         windows = [name for name, offsets in self.offsets.items() if np.any(offsets)]
         return any(f"{key}/".startswith(f"{name}/") for name in windows)
 
-    def column_parser(self, parser: Parser) -> None:
-        return None
-
-    def outputs(self, node: Node, lap: Lap, inputs: Iterator[Any]) -> Iterator[Any]:
+    def outputs(self, node: Node, pass_: Pass, inputs: Iterator[Any]) -> Iterator[Any]:
         cut = partial(self._frames, warn=node.consumer.tally.warn)
         return items_of_each(cut, map(_checked_episode, inputs), node, self.handler)
 

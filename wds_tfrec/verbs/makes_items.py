@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable, Iterator
 from math import comb
 from typing import Any
 
-from ..features import Parser
-from ..plan.position import Lap
+from ..plan.passes import Pass
+from ..stages.draws import EarlierDraws
 from ..stages.origins import ITEM, NO_ITEM, Item
 from ..stages.tally import Handler
-from .base import Count, Node, Opened, Verb
+from .base import Count, Node, Verb
 from .each_item import goes_on_after
+from .streams import Opened
 
 
 class MakesItems(Verb):
@@ -21,28 +22,28 @@ class MakesItems(Verb):
     So its outputs must depend on its inputs alone, and it must keep nothing between two openings.
     """
 
-    @property
-    @abstractmethod
-    def gives_columns(self) -> bool: ...
+    makes_items = True
 
     @property
-    @abstractmethod
-    def least_block_items(self) -> int:
-        """How many items a block must give, so that its end wastes little."""
+    def hides_count(self) -> bool:
+        return True
+
+    @property
+    def row_tokens(self) -> int:
+        return 0
+
+    def draws_after(self, draws: EarlierDraws, takes_batches: bool) -> EarlierDraws:
+        return draws.after_new_items()
 
     @abstractmethod
-    def column_parser(self, parser: Parser) -> Parser | None:
-        """A parser whose `Columns` it can take in place of samples, if there is one."""
-
-    @abstractmethod
-    def outputs(self, node: Node, lap: Lap, inputs: Iterator[Any]) -> Iterator[Any]:
+    def outputs(self, node: Node, pass_: Pass, inputs: Iterator[Any]) -> Iterator[Any]:
         """No two may have the same shard, record number and ITEM in their origins."""
 
     def output_count(self, inputs: Count) -> Count:
         return Count(None)
 
-    def open(self, node: Node, lap: Lap, skip: int) -> Opened:
-        return 0, node.timed(self.outputs(node, lap, node.inputs.open(lap, 0)[1]))
+    def open(self, node: Node, pass_: Pass, skip: int) -> Opened:
+        return 0, node.timed(self.outputs(node, pass_, node.inputs.open(pass_, 0)[1]))
 
 
 def items_of_each(

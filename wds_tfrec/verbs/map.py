@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from ..stages.draws import EarlierDraws
 from ..stages.tally import is_strict
 from .base import Traits
 from .each_item import DROP, Draws, EachItem
@@ -25,6 +26,9 @@ class Map(EachItem):
 
     def describe(self) -> str:
         return ""
+
+    def draws_after(self, draws: EarlierDraws, takes_batches: bool) -> EarlierDraws:
+        return draws.after_hidden_stage() if takes_batches else draws  # it may move their rows
 
     def apply(self, value: Any, draws: Draws) -> Any:
         result = self.function(value, draws()) if self.takes_rng else self.function(value)

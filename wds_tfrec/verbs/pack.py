@@ -13,7 +13,7 @@ from ..features import Parser
 from ..features.ragged import Ragged
 from ..format import Records
 from ..packing import LEAST_ROWS, Chunk, DocumentReader, Packing, lengths_of
-from ..plan.position import Lap
+from ..plan.passes import Pass
 from ..stages.columns import Columns
 from ..stages.origins import IS_REPEAT, ITEM, SIZE, Item, joined
 from ..stages.packed_rows import PackedRows
@@ -64,7 +64,7 @@ class Pack(MakesItems):
                 self._packing.padding(key, column.values)
         return ragged
 
-    def outputs(self, node: Node, lap: Lap, inputs: Iterator[Any]) -> Iterator[Columns]:
+    def outputs(self, node: Node, pass_: Pass, inputs: Iterator[Any]) -> Iterator[Columns]:
         blocks = inputs if node.inputs.gives_columns else self._blocks_of(node, inputs)
         made = 0
         for chunk in self._chunks(self._usable(node, blocks)):

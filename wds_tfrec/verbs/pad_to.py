@@ -7,7 +7,7 @@ from typing import Any
 
 from ..features import Padding
 from ..stages.tally import is_strict
-from .base import Traits
+from .base import ColumnPath, Step, Traits
 from .each_item import Draws, EachItem
 
 
@@ -27,6 +27,12 @@ class PadTo(EachItem):
 
     def describe(self) -> str:
         return ""
+
+    def take_columns(self, path: ColumnPath, step: Step) -> bool:
+        if path.renamings or not (padded := path.parser.padded(self.padding)):
+            return False
+        path.parser = padded
+        return True
 
     def apply(self, value: Any, draws: Draws) -> Any:
         return self.padding.apply(value)

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ..features import paths
+from ..features.parsers import WHOLE_SAMPLES
+from ..plan.passes import Pass
+from ..stages.columns import Columns
 from ..stages.tally import is_strict
-from .base import Traits
+from .base import ColumnPath, Count, Node, Step, Traits, Verb
 from .each_item import Draws, EachItem, alternatives, first_found
+from .streams import Opened
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,7 @@ class Rename(EachItem):
     """Moves values to new keys. It treats a batch like a sample, so it suits the fast path."""
 
     name = "rename"
+    keeps_values = True
     names: Mapping[str, Any]  # for each new key, the old ones to try
     keeps_others: bool
 
@@ -26,6 +31,15 @@ class Rename(EachItem):
 
     def describe(self) -> str:
         return ""
+
+    def take_columns(self, path: ColumnPath, step: Step) -> bool:
+        path.renamings.append(self)
+        return not self.traits.drops
+
+    def on_columns(self) -> Verb | None:
+        """Columns have no key or URL to rename."""
+        keys = [*self.names, *(key for old in self.names.values() for key in alternatives(old))]
+        return None if any(str(key).startswith("__") for key in keys) else _RenameColumns(self)
 
     def apply(self, value: Any, draws: Draws) -> Any:
         moved = {new: first_found(value, old) for new, old in self.names.items()}
@@ -37,3 +51,33 @@ class Rename(EachItem):
                 if path := paths.find(others, key):
                     del paths.own_holder(others, path)[path[-1]]
         return others | moved
+
+
+@dataclass(frozen=True)
+class _RenameColumns(Verb):
+    """Renames each block of `Columns` as if it were one sample."""
+
+    name = "rename"
+    is_one_by_one = True
+    rename: Rename
+
+    @property
+    def traits(self) -> Traits:
+        return self.rename.traits
+
+    def output_count(self, inputs: Count) -> Count:
+        return inputs
+
+    def describe(self) -> str:
+        return ""
+
+    def open(self, node: Node, pass_: Pass, skip: int) -> Opened:
+        skipped, blocks = node.inputs.open(pass_, skip)
+        return skipped, self._renamed(node, pass_, blocks)
+
+    def _renamed(self, node: Node, pass_: Pass, blocks: Iterator[Columns]) -> Iterator[Columns]:
+        for block in blocks:
+            values = block.values.get(WHOLE_SAMPLES) or [block.values]
+            items = zip(block.origins[: len(values)].tolist(), values, strict=True)
+            values = [value for _, value in self.rename.outputs(node, pass_, items)]
+            yield Columns({WHOLE_SAMPLES: values} if block.is_uneven else values[0], block.origins)

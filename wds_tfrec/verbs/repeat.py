@@ -2,37 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
-from itertools import chain, count
-from typing import Any
+from itertools import count
 
-from ..plan.position import Lap
-from .base import Count, Node, Opened, Traits, Verb
-from .laps import EMPTY, in_a_row, open_not_empty
+from ..plan.passes import Pass
+from .base import ColumnPath, Count, Draft, Node, Step, Traits, Verb
+from .streams import Opened, in_a_row
+from .with_epoch import WithEpoch
 
-_IDLE_LAPS = 3
+_APART = 1 << 20  # the passes between two openings of an endless one
 
 
 @dataclass(frozen=True)
 class Repeat(Verb):
-    """Opens its inputs again and again, each time by a fresh plan."""
+    """Lengthens the epoch. It only runs where the plan can't tell how long that is."""
 
     name = "repeat"
+    is_planned = passes_on = keeps_keys = keeps_values = True
     times: int | None  # None for ever
-    moved_ahead: frozenset[str] = frozenset()  # the stages that were written after it
-    patience: int | None = None  # the records that later stages may take without giving an item
+    goes_on: bool = False  # with spare passes, for a quota that follows
 
     @property
     def traits(self) -> Traits:
         return Traits(drops=False, reorders=False, runs_user_code=False)
 
     def output_count(self, inputs: Count) -> Count:
-        if self.times is None or inputs.items is None:
+        if self.times is None or self.goes_on or inputs.items is None:
             return Count(None)
         contents = inputs.contents and self.output_count(inputs.contents)
-        return Count(inputs.items * self.times, contents)
+        return Count(inputs.items * self.times, contents, None, inputs.is_filtered)
 
     def for_statistics(self) -> None:
         return None
@@ -40,35 +38,28 @@ class Repeat(Verb):
     def describe(self) -> str:
         return f"repeat({self.times or ''})"
 
-    def laps(self, label: str, lap: Lap) -> Iterator[Lap]:
-        for number in range(self.times) if self.times else count():
-            yield lap.again(label, number)._replace(number=number)
+    def add_to(self, draft: Draft) -> None:
+        if draft.times != 1 or draft.repeat:
+            raise ValueError("A chain can have one with_epoch and one repeat.")
+        draft.times = self.times
+        if not draft.epoch:
+            draft.repeat = draft.append(self)
+        elif self.times:
+            draft.quota *= self.times
+            draft.rewrite(draft.epoch, WithEpoch(draft.quota))
+        else:  # epochs without end are one endless epoch
+            draft.rewrite(draft.epoch, self)
+            draft.repeat, draft.epoch, draft.quota, draft.rows_per_item = draft.epoch, None, 0, 1
 
-    def open(self, node: Node, lap: Lap, skip: int) -> Opened:
-        laps = self._while_wanted(node, self.laps(node.label, lap))
-        if self.times is None:
-            return in_a_row(laps, partial(open_not_empty, node.inputs), skip)
-        skipped, items = in_a_row(laps, node.inputs.open, skip)
+    def take_columns(self, path: ColumnPath, step: Step) -> bool:
+        path.steps.append(step._replace(gives_columns=True))
+        return True
 
-        def checked() -> Iterator[Any]:
-            if (first := next(items, None)) is not None:
-                yield from chain([first], items)
-            elif not skipped:  # an empty share is fine, but an empty dataset raises
-                open_not_empty(node.inputs, lap._replace(fills=lap), 0)
-
-        return skipped, checked()
-
-    def _while_wanted(self, node: Node, laps: Iterator[Lap]) -> Iterator[Lap]:
-        consumer, counts = node.consumer, node.consumer.tally.counts
-        consumer.stopped -= self.moved_ahead
-        progress, idle_laps, read_before = consumer.progress, 0, counts["records"]
-        for lap in laps:
-            yield lap
-            if consumer.stopped & self.moved_ahead:
-                return
-            idle_laps += 1
-            if consumer.progress != progress:
-                progress, idle_laps, read_before = consumer.progress, 0, counts["records"]
-            read = counts["records"] - read_before
-            if self.patience and idle_laps >= _IDLE_LAPS and read > self.patience:
-                raise ValueError(f"{EMPTY} {idle_laps} passes over the data gave nothing.")
+    def open(self, node: Node, pass_: Pass, skip: int) -> Opened:
+        if pass_.stand_in is not None:
+            return node.inputs.open(pass_, skip)
+        due = self.times or _APART**3
+        first = pass_.number * (_APART if self.goes_on else self.times or _APART)
+        numbers = count() if self.goes_on else range(due)
+        passes = (Pass(first + n, pass_.is_spare or n >= due) for n in numbers)
+        return in_a_row(node.inputs, node.consumer, passes, skip)

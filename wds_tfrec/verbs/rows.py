@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..plan.position import Lap
-from .base import Count, Node, Opened, Traits, Verb
+from ..plan.passes import Pass
+from .base import Count, Node, Traits, Verb
+from .streams import Opened
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,7 @@ class Rows(Verb):
     """Gives each row of `Columns` as a sample."""
 
     name = "rows"
+    is_one_by_one = True
     reason: str  # why the columns go no further
 
     @property
@@ -25,6 +27,6 @@ class Rows(Verb):
     def describe(self) -> str:
         return ""
 
-    def open(self, node: Node, lap: Lap, skip: int) -> Opened:
-        skipped, blocks = node.inputs.open(lap, skip)
+    def open(self, node: Node, pass_: Pass, skip: int) -> Opened:
+        skipped, blocks = node.inputs.open(pass_, skip)
         return skipped, (row for block in blocks for row in block.samples(node.consumer.names))

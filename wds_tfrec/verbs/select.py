@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from .base import Traits
+from .base import Count, Traits
 from .each_item import DROP, Draws, EachItem
 
 
@@ -21,6 +21,17 @@ class Select(EachItem):
     @property
     def traits(self) -> Traits:
         return Traits(drops=True, reorders=False, runs_user_code=True)
+
+    @property
+    def hides_count(self) -> bool:
+        return True
+
+    @property
+    def counts_itself(self) -> bool:
+        return not self.takes_rng
+
+    def output_count(self, inputs: Count) -> Count:
+        return inputs._replace(is_filtered=True)
 
     def describe(self) -> str:
         return "select"

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..plan.buffer import through_buffer
-from ..plan.position import Lap
-from .base import Count, Node, Opened, Traits, Verb
+from ..plan.passes import Pass
+from .base import Count, Draft, Node, Traits, Verb
+from .streams import Opened
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,7 @@ class Shuffle(Verb):
     """A buffer of samples. At the head of a chain the source does it, on encoded records."""
 
     name = "shuffle"
+    is_planned = keeps_keys = keeps_values = True
     size: int
     initial: int | None
     seed: int | None
@@ -36,7 +38,26 @@ class Shuffle(Verb):
         given = "".join(f", {key}={n}" for key, n in options.items() if n is not None)
         return f"shuffle({self.size}{given})"
 
-    def open(self, node: Node, lap: Lap, skip: int) -> Opened:
-        _, items = node.inputs.open(lap, 0)
-        seed = node.consumer.own_seed(lap, node.label, self.seed)
+    def add_to(self, draft: Draft) -> None:
+        """It commutes with `repeat` and with our own one-to-one verbs, and is cheapest first."""
+        draft.shuffles |= not draft.epoch  # a later one must not change which items are kept
+        earlier = [step.verb for step in draft.steps if step.label != draft.repeat]
+        if not draft.window and all(map(_commutes, earlier)):
+            draft.window = replace(self, initial=None)
+        elif self.max_bytes:
+            raise ValueError(
+                "max_bytes limits encoded records or counted items: put this shuffle first in the "
+                "chain, or right after counted."
+            )
+        else:
+            draft.late_shuffle = draft.late_shuffle or self
+            draft.append(self)
+
+    def open(self, node: Node, pass_: Pass, skip: int) -> Opened:
+        _, items = node.inputs.open(pass_, 0)
+        seed = node.consumer.own_seed(pass_, node.label, self.seed)
         return 0, node.timed(through_buffer(items, self.size, self.initial or self.size, seed))
+
+
+def _commutes(verb: Verb) -> bool:
+    return verb.is_one_by_one and not verb.traits.runs_user_code

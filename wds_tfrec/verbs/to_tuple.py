@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..stages.masks import MASK
 from ..stages.tally import is_strict
-from .base import Traits
+from .base import ColumnPath, Draft, Step, Traits
 from .each_item import Draws, EachItem, first_found
 
 
@@ -16,6 +16,7 @@ class ToTuple(EachItem):
     """Picks values from a dict. It treats a batch like a sample, so it suits the fast path."""
 
     name = "to_tuple"
+    keeps_values = True
     keys: tuple[Any, ...]
     missing_is_error: bool
     none_is_error: bool
@@ -27,6 +28,13 @@ class ToTuple(EachItem):
 
     def describe(self) -> str:
         return ""
+
+    def add_to(self, draft: Draft) -> None:
+        draft.append(replace(self, keeps_mask=draft.carries_mask))
+
+    def take_columns(self, path: ColumnPath, step: Step) -> bool:
+        path.renamings.append(self)
+        return self.missing_is_error and not self.traits.drops
 
     def apply(self, value: Any, draws: Draws) -> Any:
         picked = [first_found(value, key, is_required=self.missing_is_error) for key in self.keys]

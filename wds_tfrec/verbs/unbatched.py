@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
-import numpy as np
-
-from ..plan.position import Lap
+from ..plan.passes import Pass
 from ..stages.collation import rows_of
+from ..stages.draws import EarlierDraws
 from ..stages.masks import mask_of
 from ..stages.origins import IS_REPEAT, Item, Origin, parts_of, recovered, repeats_in, rows_in
-from .base import Count, Node, Opened, Traits, Verb
+from .base import Count, Draft, Node, Traits, Verb
 from .batched import Batched
+from .streams import Opened
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Unbatched(Verb):
     """Gives the rows of batches or the items of lists, without any padding."""
 
     name = "unbatched"
+    nesting = -1
     undoes: Batched | None = None  # set by compiling
 
     @property
@@ -29,29 +30,45 @@ class Unbatched(Verb):
         return Traits(drops=False, reorders=True, runs_user_code=False)
 
     def output_count(self, inputs: Count) -> Count:
-        return inputs.contents or Count(None)
+        return (inputs.contents or Count(None))._replace(is_filtered=inputs.is_filtered)
+
+    @property
+    def hides_count(self) -> bool:
+        return True
+
+    def add_to(self, draft: Draft) -> None:
+        if not draft.batchers:
+            draft.append(self)
+            return
+        label, batcher = draft.batchers[-1]
+        is_filled = draft.place(draft.epoch) > draft.place(label)
+        draft.rewrite(label, replace(batcher, is_undone=True, is_filled=is_filled))
+        draft.append(replace(self, undoes=batcher))
+        draft.batchers.pop()
+
+    def draws_after(self, draws: EarlierDraws, takes_batches: bool) -> EarlierDraws:
+        return draws if takes_batches else draws.after_hidden_stage()
 
     def describe(self) -> str:
         return "unbatched"
 
-    def open(self, node: Node, lap: Lap, skip: int) -> Opened:
-        return 0, node.timed(self._rows(node.inputs.open(lap, 0)[1], node, lap))
+    def open(self, node: Node, pass_: Pass, skip: int) -> Opened:
+        return 0, node.timed(self._rows(node.inputs.open(pass_, 0)[1], node, pass_))
 
-    def _rows(self, batches: Iterator[Item], node: Node, lap: Lap) -> Iterator[Item]:
-        serials, is_released_order = count(), node.consumer.position.is_released_order
+    def _rows(self, batches: Iterator[Item], node: Node, pass_: Pass) -> Iterator[Item]:
+        serials = count()
         for origin, batch in batches:
-            values = self._real_rows(batch, origin, lap)
-            # Released states hold digests of origins that knew no batches within a list.
-            parts = parts_of(np.asarray(origin) if is_released_order else origin)
+            values = self._real_rows(batch, origin, pass_)
+            parts = parts_of(origin)
             if not isinstance(origin, list) and len(parts) == len(values):
                 yield from zip(parts, values, strict=True)
                 continue
             for value in values:
                 found = recovered(value, next(serials), origin)
-                found[IS_REPEAT] |= lap.is_spare
+                found[IS_REPEAT] |= pass_.is_spare
                 yield found, value
 
-    def _real_rows(self, batch: Any, origin: Origin, lap: Lap) -> list[Any]:
+    def _real_rows(self, batch: Any, origin: Origin, pass_: Pass) -> list[Any]:
         made = self.undoes
         mask = mask_of(batch) if made and made.pad else None
         if made and made.collation is None and mask is not None and isinstance(batch[0], list):
@@ -59,7 +76,7 @@ class Unbatched(Verb):
         values = batch if self._lists_samples(batch, origin) else list(rows_of(batch))
         if not (made and made.pad):
             return values
-        if lap.is_spare and not rows_in(origin):  # a later quota needs rows, even masked ones
+        if pass_.is_spare and not rows_in(origin):  # a later quota needs rows, even masked ones
             return values
         if mask is not None and len(mask) == len(values) and not repeats_in(origin):
             return [value for value, is_real in zip(values, mask.tolist(), strict=True) if is_real]

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from math import prod
 
-from .base import Count
+from .base import ColumnPath, Count, Draft, Step
 from .fill import Fill
 
 
 @dataclass(frozen=True)
 class WithEpoch(Fill):
-    """A quota that the user sets for a rank. Compiling gives each worker its part."""
+    """Sets the epoch's length, as a quota for a rank. Each worker gets its part."""
 
     name = "with_epoch"
     shortage_is_normal: bool = True
@@ -23,3 +24,13 @@ class WithEpoch(Fill):
 
     def describe(self) -> str:
         return f"with_epoch({self.quota})"
+
+    def add_to(self, draft: Draft) -> None:
+        if any(step.label.startswith(self.name) for step in draft.steps):
+            raise ValueError("A chain can have one with_epoch and one repeat.")
+        draft.epoch, draft.quota = draft.append(self), self.quota
+        draft.rows_per_item = prod(batcher.size for _, batcher in draft.batchers)
+
+    def take_columns(self, path: ColumnPath, step: Step) -> bool:
+        path.steps.append(step._replace(gives_columns=True))
+        return True

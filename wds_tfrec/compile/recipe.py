@@ -34,7 +34,7 @@ class Recipe:
     verbs: tuple[Verb, ...] = ()
     members: tuple[tuple[str | int, Recipe], ...] = ()  # of a mix, whose catalog has all shards
     weights: tuple[float, ...] | None = None
-    # What compiling made of it, by whether the order is the released one.
+    # What compiling made of it, by whether a filter counts itself.
     programs: dict[bool, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @property
@@ -44,9 +44,7 @@ class Recipe:
     @property
     def can_count(self) -> bool:
         is_counted = any(verb.count_file for verb in self.verbs)
-        return (
-            is_counted or self.catalog.has_counts or (self.catalog.is_local and not self.has_hook)
-        )
+        return is_counted or self.catalog.has_counts or self.catalog.is_on_disk
 
     @property
     def by_records(self) -> bool:

@@ -1,0 +1,1 @@
+"""From verbs to a program. Nothing here reads the data."""

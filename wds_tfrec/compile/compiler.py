@@ -1,0 +1,162 @@
+"""Turns verbs into the steps that run. Each verb states its own rewrites, so none is named here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from ..features import Parser
+from ..stages.draws import EarlierDraws
+from ..verbs.base import Count, Draft, Verb
+from ..verbs.counted import Counted
+from .columns import after_columns, columns_to_batcher, from_records
+from .program import FastPath, Head, Member, Program
+from .recipe import Recipe
+
+
+def compile_recipe(recipe: Recipe, *, counts_filter: bool = False) -> Program:
+    """Raises ValueError for a chain that can't run. `counts_filter` counts a `select` if it can."""
+    if counts_filter not in recipe.programs:
+        verbs = _with_filter_counted(recipe) if counts_filter else recipe.verbs
+        recipe.programs[counts_filter] = _compile(recipe, verbs, ends_in_columns=False)
+    return recipe.programs[counts_filter]
+
+
+def counts_itself(recipe: Recipe) -> bool:
+    """Whether the items so far depend on nothing but local files and our own verbs."""
+    is_ours = not recipe.parser_is_user_code and all(
+        _suits_head(verb) and not verb.traits.runs_user_code for verb in recipe.verbs
+    )
+    return is_ours and recipe.catalog.is_on_disk and not recipe.members
+
+
+def earlier_draws(recipe: Recipe) -> EarlierDraws:
+    draws, levels = EarlierDraws().after_decoding(recipe.parser.picture_seeds), 0
+    for _, source in recipe.members:
+        draws = draws.mixed_with(earlier_draws(source))
+    for verb in recipe.verbs:
+        draws, levels = verb.draws_after(draws, levels > 0), max(levels + verb.nesting, 0)
+    return draws
+
+
+def draft_of(verbs: Iterable[Verb]) -> Draft:
+    draft = Draft()
+    for verb in verbs:
+        verb.add_to(draft)
+    return draft
+
+
+def _compile(recipe: Recipe, verbs: Sequence[Verb], ends_in_columns: bool) -> Program:
+    head, later = _take_head(recipe, verbs)
+    draft, members = draft_of(later), list[Member]()
+    fast: FastPath | str
+    if recipe.members:
+        members, fast = _compile_members(recipe, draft)
+        steps = after_columns(draft.steps, not isinstance(fast, str), ends_in_columns)
+    elif head:
+        fast = FastPath(Parser(), 1) if head.gives_columns else "counted items are samples"
+        steps = after_columns(draft.steps, head.gives_columns, ends_in_columns)
+    else:
+        fast, steps = from_records(recipe.parser, draft.steps, ends_in_columns)
+    shared_parser = None if isinstance(fast, str) else _shared_parser(members)
+    return Program(recipe, head, tuple(members), shared_parser, draft, tuple(steps), fast)
+
+
+def _with_filter_counted(recipe: Recipe) -> Sequence[Verb]:
+    verbs = recipe.verbs
+    end = max((place + 1 for place, verb in enumerate(verbs) if verb.counts_itself), default=0)
+    is_countable = recipe.catalog.is_on_disk and not recipe.members and end > 0
+    for verb in verbs[:end]:
+        is_by_chance = verb.is_one_by_one and verb.hides_count and not verb.counts_itself
+        is_countable &= _suits_head(verb) and not is_by_chance
+    return (*verbs[:end], Counted(None), *verbs[end:]) if is_countable else verbs
+
+
+def _take_head(recipe: Recipe, verbs: Sequence[Verb]) -> tuple[Head | None, list[Verb]]:
+    """The verbs up to the last `counted`, less `shuffle` and `repeat`, which apply to its items."""
+    marks = [
+        n for n, v in enumerate(verbs) if v.ends_head and (v.count_file or not recipe.has_hook)
+    ]
+    if not marks:
+        return None, list(verbs)
+    before, mark, after = verbs[: marks[-1]], verbs[marks[-1]], verbs[marks[-1] + 1 :]
+    if recipe.members:
+        raise ValueError("A mix can't be counted. Make and count the items within each source.")
+    if unfit := [verb.name for verb in before if not _suits_head(verb)]:
+        raise ValueError(
+            f"counted runs the verbs before it on one block of records at a time, which {unfit[0]} "
+            "can't be. Put it after counted; for a stage of your own, use flat_map."
+        )
+    # Only one shuffle can be done by the plan, and one that was written for the items is better.
+    shuffles = [] if draft_of(after).window else _shuffles(before)[-1:]
+    repeats = [verb for verb in before if verb.is_planned and not verb.traits.reorders]
+    own = [verb for verb in before if not verb.is_planned]
+    fast, steps = from_records(recipe.parser, draft_of(own).steps, ends_in_columns=True)
+    head = Head(
+        steps=tuple(steps),
+        fast=fast,
+        mark=mark,
+        made_by=" ".join(verb.describe() or verb.name for verb in own),
+        gives_columns=steps[-1].gives_columns if steps else not isinstance(fast, str),
+        least_items=max((verb.least_block_items for verb in own), default=0),
+        runs_user_code=recipe.parser_is_user_code or any(v.traits.runs_user_code for v in own),
+        drops=any(verb.traits.drops for verb in own),
+        follows_shuffle=bool(shuffles) and not any(verb.row_tokens for verb in own),
+    )
+    return head, [*shuffles, *repeats, *after]
+
+
+def _suits_head(verb: Verb) -> bool:
+    return verb.is_one_by_one or verb.makes_items or verb.is_planned
+
+
+def _shuffles(verbs: Iterable[Verb]) -> list[Verb]:
+    return [verb for verb in verbs if verb.is_planned and verb.traits.reorders]
+
+
+def _compile_members(recipe: Recipe, draft: Draft) -> tuple[list[Member], FastPath | str]:
+    """The mix gives columns if all its sources do, and its own steps take them."""
+    if recipe.has_hook:
+        raise ValueError(
+            "A mix is split by items, so it takes no shard_selection or shard_shuffle."
+        )
+    fast = columns_to_batcher(Parser(), draft.steps, ends_in_columns=False)[0]
+    members = []
+    for name, source in recipe.members:
+        # A shuffle commutes with all that a source may hold, so the plan does it.
+        end = max((place + 1 for place, v in enumerate(source.verbs) if v.ends_head), default=0)
+        shuffles = _shuffles(source.verbs[end:])
+        others = [verb for verb in source.verbs[end:] if verb not in shuffles]
+        verbs = (*source.verbs[:end], *shuffles[-1:], *others)
+        program = _compile(replace(source, verbs=verbs), verbs, not isinstance(fast, str))
+        for step in program.steps:
+            _check_in_source(name, step.verb)
+        members.append(Member(name, program))
+    for name, program in members:
+        steps = program.steps
+        last = steps[-1].gives_columns if steps else not isinstance(program.fast, str)
+        if not (last or isinstance(fast, str)):
+            fast = f"the source {name!r} makes one sample at a time"
+    return members, fast
+
+
+def _shared_parser(members: list[Member]) -> Parser | None:
+    """Mixing parsed columns copies them, which costs about as much as parsing."""
+    parsers = []
+    for _, source in members:
+        if source.head or source.steps or source.may_drop or isinstance(source.fast, str):
+            return None
+        parsers.append(source.fast.parser)
+    return parsers[0] if parsers and all(map(parsers[0].parses_like, parsers)) else None
+
+
+def _check_in_source(name: str | int, verb: Verb) -> None:
+    if not (verb.is_one_by_one or verb.makes_items):
+        raise ValueError(
+            f"The source {name!r} has {verb.name}, which belongs after the mix. A mix takes single "
+            "items, and goes round each source by itself."
+        )
+    if verb.makes_items or verb.output_count(Count(0)).is_filtered:
+        raise ValueError(
+            f"The source {name!r} has no counts after {verb.name}. Add .counted(path) to it."
+        )

@@ -1,0 +1,119 @@
+"""Equal steps, `len` and few repeats: what is said where a schedule can't keep one of them."""
+
+from __future__ import annotations
+
+from ..errors import printable
+from ..manifest.catalog import CURES
+from ..verbs.streams import EMPTY
+from .schedule import Schedule
+
+_COUNTED = "put .counted(path) after flat_map, pack or frames (in a mix, within each source)"
+_UNEQUAL = "end the chain with with_epoch(steps), or pass equal_steps=False"
+_LEAST_ENDLESS_ROWS = 10_000  # that stand for an epoch, where neither it nor a pass has a length
+
+
+def check_steps(schedule: Schedule) -> list[str]:
+    """Raises where ranks could end up with unequal steps, or returns what to warn of."""
+    recipe, program, ranks = schedule.recipe, schedule.program, schedule.layout.ranks
+    if schedule.keeps_in_step and not schedule.has_fixed_quotas:
+        raise ValueError(_why_unequal(schedule))
+    if (program.quota or program.times != 1) and schedule.needs_counts and not schedule.total:
+        raise ValueError(EMPTY)
+    if ranks > 1 and schedule.selects_all:
+        return [
+            f"shard_selection returned every shard, so each of the {ranks} ranks gets all the "
+            "data. Return this rank's part, or leave the hook out."
+        ]
+    if recipe.selected is not None and schedule.is_equal_by_counts:
+        own, mean = schedule.sources[0].counts[list(recipe.selected)].sum(), schedule.total / ranks
+        is_masked = program.batcher and program.batcher.pad
+        if own > 2 * mean or (own < mean / 2 and not is_masked):
+            raise ValueError(
+                f"shard_selection gives this rank {own} of {schedule.total} records, far from an "
+                f"even share of {ranks}, so equal steps would repeat or leave out most of them. "
+                f"Leave the hook out, {_UNEQUAL}."
+            )
+    return []
+
+
+def _why_unequal(schedule: Schedule) -> str:
+    program, hangs = schedule.program, "and a rank that runs out makes the others hang"
+    if program.makes_uncounted_items and not schedule.recipe.has_hook:
+        return f"The number of items is not known, {hangs}: {_COUNTED}. Or else {_UNEQUAL}."
+    if program.count.is_filtered:
+        return (
+            f"How many items select keeps is not known, {hangs}. It counts itself only on local "
+            "shards, ahead of mix and batched, with no hook and no rng. Put .counted(path) after "
+            f"it, unless it draws by chance. Or else {_UNEQUAL}."
+        )
+    if schedule.recipe.can_count or program.quota:
+        cause = "compose, or unbatched without its batched, may change the number of items"
+        return f"{cause}, {hangs}: {_UNEQUAL}."
+    return f"The shards' counts are unknown, so ranks may get unequal steps. {CURES}, {_UNEQUAL}."
+
+
+def length_of(schedule: Schedule) -> int:
+    """The items that this rank gets, or a TypeError."""
+    program, cure = (
+        schedule.program,
+        "Use with_epoch(steps) to fix it, or with_length(n) to declare it.",
+    )
+    if program.is_endless:
+        raise TypeError(f"A dataset that repeats for ever has no length. {cure}")
+    if program.count.items is None and program.makes_uncounted_items:
+        raise TypeError(f"The length is not known unless you {_COUNTED}. {cure}")
+    if program.count.items is None:
+        raise TypeError(f"The length is not known after compose or unbatched. {cure}")
+    if program.count.is_filtered and not schedule.has_fixed_quotas:
+        raise TypeError(
+            f"The length is not known after select, unless .counted(path) follows. {cure}"
+        )
+    steps = [schedule.steps_of(worker) for worker in range(schedule.layout.workers)]
+    if None not in steps:
+        return sum(filter(None, steps))
+    if schedule.recipe.has_hook:
+        raise TypeError(f"The length is not known with shard_selection or shard_shuffle. {cure}")
+    raise TypeError(f"The length is not known without the shards' counts. {CURES}. {cure}")
+
+
+def check_repeats(schedule: Schedule, filled: int, steps: int) -> None:
+    """Repeats have `filled` so many rows that a `map` dropped, in a rank's first `steps`."""
+    program = schedule.program
+    if not filled or program.draft.carries_mask:
+        return
+    rows = program.quota * program.draft.rows_per_item
+    if not rows:
+        whole = (
+            schedule.total // schedule.layout.ranks if schedule.is_counted else _LEAST_ENDLESS_ROWS
+        )
+        rows = whole * program.times if program.times else max(whole, steps * program.batch)
+    if filled > rows / 100:
+        raise ValueError(
+            "A map has dropped over 1% of this rank's epoch by returning None. The steps are fixed "
+            "beforehand, so repeats have had to take those rows. Drop samples with .select(...)."
+        )
+
+
+def why_no_batch(schedule: Schedule) -> str:
+    """For an epoch that has given a rank nothing."""
+    program, catalog, ranks = schedule.program, schedule.recipe.catalog, schedule.layout.ranks
+    cause = f"Its shards, such as {printable(catalog.names[0])}, are empty"
+    if catalog.subset or program.head:
+        cause += ", or a slice or a counted verb leaves nothing of them"
+    if schedule.is_counted and not schedule.total:
+        return f"The dataset has no records. {cause}."
+    drops_tail = program.batcher and not program.batcher.partial
+    if schedule.is_counted and drops_tail and schedule.total < ranks * program.batch:
+        return (
+            f"{schedule.total} records don't fill one batch on each of {ranks} ranks, so "
+            "partial=False leaves no steps. Use pad=True."
+        )
+    causes = (
+        []
+        if schedule.is_counted
+        else [f"the dataset has no records ({cause.lower()[:1]}{cause[1:]})"]
+    )
+    causes += ["the stages drop them all"] * (program.may_drop or program.runs_user_code)
+    causes += ["they don't fill one batch, under partial=False"] * bool(drops_tail)
+    causes += ["the other ranks have them all"] * (ranks > 1)
+    return f"This epoch has no batch: {', or '.join(causes) or 'its steps are too few'}."

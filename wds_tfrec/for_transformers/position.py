@@ -67,8 +67,8 @@ class TFRecordPosition(transformers.TrainerCallback, ExportableState):
         if has_length(self.loader) and not self._agrees_with(args, state):
             raise ValueError(
                 "Trainer finds its place by dividing the step by an epoch's steps, and would not "
-                "find the checkpoint's. Either the ranks or gradient_accumulation_steps have "
-                "changed, or a filter has cut epochs short, which with_epoch prevents. "
+                "find the checkpoint's. The ranks, the batch size or gradient_accumulation_steps "
+                "have changed. "
                 + _START_EPOCH_AGAIN
             )
 

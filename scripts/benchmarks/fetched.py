@@ -57,6 +57,7 @@ def _job(
     server: Any, data: str, suffix: str, has_manifest: bool, epochs: int, cache_dir: str | None
 ) -> Iterator[float]:
     from wds_tfrec.plan.position import Position
+
     from wds_tfrec.plan.steps import Layout
 
     paths, before = shards(data, suffix), server.bytes_served

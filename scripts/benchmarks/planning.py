@@ -64,10 +64,11 @@ def write(folder: str, server: str) -> int:
 
 
 def plan(server: str, ranks: int, has_manifest: bool) -> dict[str, Any]:
+    from wds_tfrec.plan.position import Lap, Position
+
     from wds_tfrec import TFRecordDataset
     from wds_tfrec.dataset.schedule import Schedule
     from wds_tfrec.plan.blocks import BlockOrder
-    from wds_tfrec.plan.position import Lap, Position
     from wds_tfrec.plan.steps import Layout
 
     before, start = reset_peak(), time.monotonic()

@@ -49,6 +49,11 @@ REMOVING = [
     ".map(fails, wds.ignore_and_stop).batched(4)",
     ".repeat(2).map(fails, wds.ignore_and_stop).batched(4).select(not_thirds)",
 ]
+UNFIT_FOR_EQUAL_STEPS = {
+    chain: "over 1%.*select" if "None" in chain else "How many items select keeps"
+    for chain in REMOVING
+    if "None" in chain or ".batched(4).select" in chain
+}
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +64,10 @@ def paths(tmp_path_factory):
 @pytest.mark.parametrize("plan", PLANS)
 @pytest.mark.parametrize("chain", KEEPING + REMOVING)
 def test_the_accounts_add_up(paths, chain, plan):
+    if plan in ("ranks", "shards") and (reason := UNFIT_FOR_EQUAL_STEPS.get(chain)):
+        with pytest.raises(ValueError, match=reason):
+            run_epoch(paths, chain, **PLANS[plan])
+        return
     epoch = run_epoch(paths, chain, **PLANS[plan])
     assert epoch.accounted == RECORDS * (2 if "repeat" in chain else 1)
     if "repeat" not in chain and not epoch.stats["repeats"]:

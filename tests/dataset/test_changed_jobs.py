@@ -27,12 +27,12 @@ def maker(paths, chain, **given):
     ],
 )
 @pytest.mark.parametrize("counts", [(None, SIZES), (SIZES, None)])
-def test_counts_that_change_the_order_may_not_come_or_go(tmp_path, options, chain, legs, counts):
+def test_counts_may_come_or_go(tmp_path, options, chain, legs, counts):
     paths = write_shards(tmp_path, SIZES, "gzip")
     before, after = (maker(paths, chain, counts=each, **options) for each in counts)
     _, state = run_legs(before, legs)
-    with pytest.raises(ValueError, match="the counts.*have changed"):
-        run_leg(after, legs[-1][0], state)
+    rest = [(legs[-1][0], None)]
+    assert steps(run_legs(after, rest, state)[0]) == steps(run_legs(before, rest, state)[0])
 
 
 def test_counts_that_change_nothing_may_come(tmp_path):
@@ -42,24 +42,35 @@ def test_counts_that_change_nothing_may_come(tmp_path):
     assert steps(first + run_legs(after, [(1, None)], state)[0]) == steps(before())
 
 
-def test_a_shuffle_may_not_move_across_counted(tmp_path):
+def test_a_shuffle_that_moves_across_counted_finishes_the_epoch_in_the_saved_order(tmp_path):
     paths = write_shards(tmp_path / "d", SIZES)
 
     def items(records):
         return records.flat_map(lambda sample: [sample] * 3).counted(tmp_path / "counts")
 
-    _, state = run_leg(maker(paths, lambda d: items(d.shuffle(70))), 1, steps=9)
-    with pytest.raises(ValueError, match="the shuffle of the dataset have changed"):
-        run_leg(maker(paths, lambda d: items(d).shuffle(70)), 1, state)
+    before = maker(paths, lambda d: items(d.shuffle(70)))
+    first, state = run_legs(before, [(1, 9)])
+    rest, _ = run_legs(maker(paths, lambda d: items(d).shuffle(70)), [(1, None)], state)
+    assert steps(first + rest) == steps(before())
 
 
-def test_a_map_ahead_of_the_shuffle_starts_a_new_pass(tmp_path):
+def test_a_map_ahead_of_the_shuffle_finishes_the_pass(tmp_path):
     paths = write_shards(tmp_path, SIZES, "gzip")
     before = maker(paths, lambda d: d.shuffle(30).batched(5).with_epoch(6))
-    _, state = run_legs(before, [(4, 2), (1, None)])
-    after = maker(paths, lambda d: d.map(dict).shuffle(30).batched(5).with_epoch(40))
-    with pytest.warns(UserWarning, match="starts a new pass"):
-        assert sorted(flat(steps(run_legs(after, [(1, None)], state)[0]))) == list(range(TOTAL))
+    first, state = run_legs(before, [(4, 2), (1, None)])
+    after = maker(paths, lambda d: d.map(dict).shuffle(30).batched(5).with_epoch(28))
+    assert sorted(flat(steps(first + run_legs(after, [(1, None)], state)[0]))) == list(range(TOTAL))
+
+
+@pytest.mark.parametrize("steps_taken", [3, None])
+def test_other_data_is_refused_with_the_way_to_go_on(tmp_path, steps_taken):
+    before, after = (
+        maker(write_shards(tmp_path / name, sizes), lambda d: d.shuffle(9).batched(5))
+        for name, sizes in [("a", SIZES), ("b", SIZES[1:])]
+    )
+    _, state = run_leg(before, 1, steps=steps_taken)
+    with pytest.raises(ValueError, match=rf"load no state, and call set_epoch\({state['epoch']}\)"):
+        run_leg(after, 1, state)
 
 
 def mixer(sources, weights, chain):

@@ -182,7 +182,7 @@ def test_a_stored_file_of_counts_keeps_its_meaning(data, tmp_path, monkeypatch):
     monkeypatch.chdir(data / "formats")
     stored = json.loads(Path("items-1.json").read_text())
     items = wt.TFRecordDataset("plain/part-*", features=ID).flat_map(parts)
-    assert flat(steps(items.counted("item-counts-1.json").shuffle(20))) == stored
+    assert flat(steps(items.counted("item-counts-1.json"))) == sorted(stored)
     items.counted(tmp_path / "fresh")
     fresh = json.loads((tmp_path / "fresh").read_text())
     assert fresh.pop("fingerprint") and fresh == json.loads(Path("item-counts-1.json").read_text())

@@ -43,7 +43,9 @@ def test_a_read_ahead_that_is_left_behind_never_touches_the_next_file(tmp_path):
     chain = wt.TFRecordDataset(paths, features=ID).select(bool).batched(1).with_epoch(3)
     loader = wt.Loader(chain, num_threads=2)
     with one_core():
-        assert {tuple(flat(steps(loader))) for _ in range(400)} == {(1000, 1001, 1002)}
+        for _ in range(400):
+            loader.set_epoch(0)
+            assert flat(steps(loader)) == [1000, 1001, 1002]
 
 
 HOLDS_AN_ITERATOR = """

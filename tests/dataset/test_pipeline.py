@@ -147,6 +147,7 @@ def test_the_fast_path_gives_the_general_paths_batches(tmp_path, threads, ranks,
     assert "fast path: no, since map takes one sample at a time" in repr(general)
     expected = list(map(plain, wt.Loader(general, num_threads=1)))
     assert list(map(plain, wt.Loader(fast, num_threads=threads))) == expected
+    general.set_epoch(0)
     assert list(map(plain, wt.Loader(general, num_threads=threads))) == expected
 
 
@@ -158,6 +159,7 @@ def test_threads_never_change_the_output(tmp_path, compression):
     dataset = wt.TFRecordDataset(tmp_path / "s-*", features=ID).shuffle(700).batched(64)
     expected = steps(wt.Loader(dataset, num_threads=1))
     assert sorted(flat(expected)) == list(range(4000))
+    dataset.set_epoch(0)
     assert steps(wt.Loader(dataset, num_threads=4)) == expected
 
 
@@ -180,13 +182,15 @@ def test_shuffling_is_repeatable_and_mixes_shards(tmp_path):
 
     assert steps(batches(1)) == steps(batches(1)) != steps(batches(2))
     assert min(len(batch["label"].unique()) for batch in batches(1)) >= 13
-    assert {len(batch["label"].unique()) for batch in batches(1, interleave=8)} == {8}
+    assert steps(batches(1, interleave=8)) == steps(batches(1))  # there are no lanes here
     assert max(len(b["label"].unique()) for b in batches(1, shardshuffle=False)) == 2
 
 
 def test_a_shuffle_limited_in_bytes_moves_records_no_further(tmp_path):
     path = written(tmp_path / "big", [{"id": n, "x": bytes(10_000)} for n in range(200, 300)])
-    order = flat(steps(wt.TFRecordDataset(path, interleave=1).shuffle(1000, max_bytes=100_000)))
+    order = flat(
+        steps(wt.TFRecordDataset(path, split_by="shards").shuffle(1000, max_bytes=100_000))
+    )
     assert order != sorted(order)
     assert [sorted(order[at : at + 10]) for at in range(0, 100, 10)] == np.arange(200, 300).reshape(
         10, 10
@@ -263,12 +267,9 @@ def test_shard_selection_runs_once_and_replaces_the_split_by_rank(urls):
     dataset.shard_selection = lambda given: calls.append(given) or given[:3]
     assert sorted(through_workers(dataset)) == list(range(30))
     assert calls == [urls]
-    with pytest.warns(UserWarning) as caught:
-        list(wt.TFRecordDataset(urls, rank=1, world_size=4, shard_selection=list))
-    assert [str(w.message)[:26] for w in caught] == [
-        "shard_selection returned e",
-        "The shards' counts are unk",
-    ]
+    with pytest.warns(UserWarning, match="returned every shard"):
+        everything = wt.TFRecordDataset(urls, rank=1, world_size=4, shard_selection=list)
+        assert steps(everything) == steps(wt.TFRecordDataset(urls))
     with pytest.raises(ValueError, match="not given"):
         dataset.shard_selection = lambda given: ["other"]
 

@@ -20,6 +20,7 @@ SHORT = {
     "no repeat": lambda d: d.shuffle(30).map(dict).batched(5).with_epoch(9),
     "in samples": lambda d: d.shuffle(30).with_epoch(43).batched(5),
     "unbatched": lambda d: d.shuffle(30).with_epoch(9),
+    "in order": lambda d: d.batched(5).with_epoch(9),
     "shards only": lambda d: d.shuffle(1).repeat().batched(5, pad=True).with_epoch(9),
 }
 
@@ -54,7 +55,7 @@ def test_no_record_gets_ahead_of_another_whatever_the_layouts(paths, name):
     for _ in range(2):
         batches, state = run_legs(maker(paths, SHORT[name]), [(5, None)], state)
         seen.update(flat(steps(batches)))
-    assert spread(seen) <= 1 and state["plan"]["legs"] == []
+    assert spread(seen) <= 1 and state["plan"]["sources"][""]["pending"] == []
 
 
 def test_forty_quarters_are_ten_passes(paths):
@@ -82,12 +83,15 @@ def test_the_line_goes_on_with_another_batch_size_and_epoch_length(tmp_path):
     assert sorted(flat(steps(first + run_legs(later, [(1, None)], state)[0]))) == list(range(TOTAL))
 
 
-def test_another_shuffle_starts_a_new_pass_and_says_so(tmp_path):
-    paths = write_shards(tmp_path, SIZES)
-    _, state = run_legs(maker(paths, SHORT["no repeat"]), [(2, None)])
-    later = maker(paths, lambda d: d.shuffle(99).batched(40).with_epoch(10))
-    with pytest.warns(UserWarning, match="starts a new pass"):
-        assert sorted(flat(steps(run_legs(later, [(1, None)], state)[0]))) == list(range(TOTAL))
+@pytest.mark.parametrize("buffers", [(30, 99), (2000, 7), (30, 0), (0, 30)])
+def test_another_buffer_finishes_the_pass_under_way(paths, buffers):
+    before, after = (
+        maker(paths, lambda d, n=n, rows=rows: d.shuffle(n).batched(rows).with_epoch(5))
+        for n, rows in zip(buffers, (5, 31), strict=True)
+    )
+    first, state = run_legs(before, [(2, 1), (4, None)])
+    rest, state = run_legs(after, [(2, None)], state)
+    assert sorted(flat(steps(first + rest))) == list(range(TOTAL))
 
 
 @pytest.mark.parametrize(
@@ -117,8 +121,7 @@ def test_an_endless_repeat_goes_on_with_what_its_pass_had_left(tmp_path, shuffle
 
 def test_an_unshuffled_epoch_takes_its_remaining_steps_with_no_repeat(tmp_path):
     make = maker(write_shards(tmp_path, SIZES), lambda d: d.batched(5).with_epoch(12))
-    with pytest.warns(UserWarning, match="cuts the data short"):
-        seen = flat(steps(run_legs(make, [(2, 5), (3, None)])[0]))
+    seen = flat(steps(run_legs(make, [(2, 5), (3, None)])[0]))
     assert len(seen) == len(set(seen)) == (2 * 5 + 3 * 7) * 5
 
 
@@ -129,13 +132,43 @@ def test_lanes_get_through_their_shards_where_an_epoch_can_not_continue(tmp_path
     assert len({n for _ in range(30) for n in flat(steps(loader))}) == 1600
 
 
-@pytest.mark.parametrize(
-    "options, cure", [({"interleave": 4}, "interleave="), ({"split_by": "shards"}, "reshard")]
-)
-def test_an_epoch_that_sees_only_the_heads_of_shards_warns(tmp_path, options, cure):
-    data = wt.TFRecordDataset(write_shards(tmp_path, [300] * 4), features=ID, **options)
-    with pytest.warns(UserWarning, match=f"never seen.*{cure}"):
+def test_an_epoch_that_sees_only_the_heads_of_shards_warns(tmp_path):
+    urls = [f"pipe:cat {path}" for path in write_shards(tmp_path, [300] * 4)]
+    data = wt.TFRecordDataset(urls, features=ID)
+    with pytest.warns(UserWarning, match="never seen.*reshard"):
         list(islice(wt.Loader(data.shuffle(20).batched(10).with_epoch(5)), 9))
+
+
+@pytest.mark.parametrize("options", [{}, {"split_by": "shards"}])
+@pytest.mark.parametrize("shuffle", [0, 20])
+def test_a_fresh_sample_starves_nothing(paths, shuffle, options):
+    data = wt.TFRecordDataset(paths, features=ID, **options).shuffle(shuffle)
+    chain = data.select(lambda sample: sample["id"] % 2).batched(10).with_epoch(4)
+    assert "fresh sample" in repr(chain)
+    assert {n for _ in range(60) for n in flat(steps(chain))} == set(range(1, TOTAL, 2))
+
+
+def test_unshuffled_shards_without_counts_start_elsewhere_or_are_refused(tmp_path):
+    urls = [f"pipe:cat {path}" for path in write_shards(tmp_path, [20] * 4)]
+    data = wt.TFRecordDataset(urls, features=ID)
+    longer, shorter = (wt.Loader(data.batched(5).with_epoch(count)) for count in (6, 2))
+    assert {n for _ in range(15) for n in flat(steps(longer))} == set(range(80))
+    assert flat(steps(shorter)) == list(range(10))
+    with pytest.raises(ValueError, match="never be seen.*wds-tfrec index"):
+        steps(shorter)
+
+
+@pytest.mark.parametrize("is_mix", [False, True])
+def test_a_very_long_epoch_finishes_each_pass_before_the_next(paths, is_mix):
+    def make(**options):
+        data = wt.TFRecordDataset(paths, features=ID, **options)
+        data = wt.mix([data.slice(100), data.slice(100, TOTAL)], [1, 3]) if is_mix else data
+        return data.shuffle(30).batched(10).with_epoch(10**9)
+
+    taken, _ = run_leg(make, 4, steps=20)
+    for half in slice(10), slice(10, 20):
+        seen = flat([steps(own[half]) for own in taken])
+        assert len(set(seen)) >= TOTAL - 8 * is_mix  # a mix holds its shares to within a few rows
 
 
 def test_repeats_are_reported_after_a_change_of_layout(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import warnings
 from itertools import islice
 from pathlib import Path
@@ -56,7 +57,7 @@ def test_gzip_lanes_do_not_move_in_step(tmp_path):
         data = wt.TFRecordDataset(urls, features=ID, **options).shuffle(500).batched(256)
         return np.mean([len({n // 400 for n in batch}) for batch in steps(wt.Loader(data))])
 
-    assert classes() > 2 * classes(interleave=31)
+    assert classes() > 2 * classes(interleave=31, shardshuffle=False)
 
 
 @pytest.mark.parametrize("options", [{}, {"verify": False}])
@@ -180,14 +181,29 @@ def test_an_epoch_over_http_fetches_the_data_about_once_in_few_requests(tmp_path
         assert fetched(1, block_bytes=2 << 20)[1] < 70 < 300 < fetched(1, block_bytes=50_000)[1]
 
 
-def test_a_lone_consumer_does_not_count_much_data(tmp_path, monkeypatch):
-    monkeypatch.setattr("wds_tfrec.manifest.catalog._QUICK_BYTES", 1000)
-    data = wt.TFRecordDataset(write_shards(tmp_path, [100] * 9), features=ID).shuffle(50).batched(9)
-    first = steps(islice(wt.Loader(data), 20))
+def test_a_lone_consumer_counts_only_in_order_to_shuffle(tmp_path):
+    data = wt.TFRecordDataset(write_shards(tmp_path, [100] * 9), features=ID)
+    loader = wt.Loader(data.batched(9))
+    assert flat(steps(islice(loader, 20))) == list(range(180)) and loader.state_dict()
     assert not list(Path(os.environ["WDS_TFREC_CACHE"]).iterdir())
-    assert len(data) == 100 and steps(islice(wt.Loader(data), 20)) == first
-    with pytest.warns(UserWarning, match="each short epoch starts a fresh pass"):
-        next(iter(wt.Loader(data.with_epoch(50))))
+    batch = next(iter(wt.Loader(data.shuffle(50).batched(50))))
+    assert len(set((batch["id"] // 100).tolist())) >= 8
+
+
+@pytest.mark.parametrize(
+    "compression, options, chain, words",
+    [
+        (None, {}, lambda d: d.shuffle(9), "indexed, since it shuffles.*one pass.*seekable"),
+        (None, {}, lambda d: d.repeat(2), "sequential, since there is no shuffle.*2 passes"),
+        ("gzip", {}, lambda d: d.shuffle(9).with_epoch(3), "since the shards are compressed.*next"),
+        (None, {"split_by": "shards"}, lambda d: d.repeat(), "sharded, since split_by.*endless"),
+        (None, {}, lambda d: d.select(bool).with_epoch(3), "fresh sample.*replayed, since select"),
+    ],
+)
+def test_repr_names_the_strategy_and_counts_nothing(tmp_path, compression, options, chain, words):
+    data = wt.TFRecordDataset(write_shards(tmp_path, [9, 9], compression), **options)
+    assert re.search(words, repr(chain(data)), re.DOTALL)
+    assert not list(Path(os.environ["WDS_TFREC_CACHE"]).iterdir())
 
 
 def test_a_long_stream_that_can_not_be_mixed_warns_once(tmp_path):

@@ -2,12 +2,14 @@
 
 import warnings
 from collections import Counter
+from functools import partial
 from itertools import islice
 
 import pytest
 import webdataset as wds
 from batch_paths import both_paths
 from shards import ID, UNEVEN, flat, ids, steps, write_shards
+from torch.utils.data import DataLoader
 
 import wds_tfrec as wt
 
@@ -126,39 +128,88 @@ def test_with_epoch_fills_and_plans_afresh(urls):
     assert max(flat([steps(loader) for _ in range(6)])) > 500  # not only the start of the shard
 
 
-def test_cutting_without_shuffling_warns(urls):
-    with pytest.warns(UserWarning, match="same records"):
-        assert flat(steps(wt.TFRecordDataset(urls).with_epoch(3))) == [0, 1, 2]
+@pytest.mark.parametrize("repeat", [lambda d: d, lambda d: d.repeat()])
+def test_short_epochs_go_on_without_a_shuffle(urls, repeat):
+    chain = repeat(wt.TFRecordDataset(urls)).with_epoch(3)
+    assert [flat(steps(chain)) for _ in range(2)] == [[0, 1, 2], [3, 4, 5]]
 
 
-def test_a_filter_gives_masked_rows_or_repeats(urls):
+@pytest.mark.parametrize("pad", [False, True])
+def test_a_filter_counts_itself_on_several_ranks(urls, pad):
     def keep(sample):
-        return sample["id"] < 400  # nothing at all for the last rank
+        return sample["id"] < 400  # nothing at all of the last rank's range
 
-    padded = epoch(loaders(urls, 3, lambda d: d.select(keep).batched(16, pad=True), features=ID))
-    assert sorted(flat(padded)) == list(range(400))
-    group = loaders(urls, 3, lambda d: d.select(keep).batched(16), features=ID)
-    with pytest.warns(UserWarning, match="Over 1%") as caught:
-        result = epoch(group)
-    assert len(caught) == 2  # one for each rank that ran short
-    assert set(flat(result)) == set(range(400))
-    assert total(group, "repeats") == N - 400
+    group = loaders(urls, 3, lambda d: d.select(keep).batched(16, pad=pad), features=ID)
+    result = epoch(group)
+    assert sorted(flat(result)) == list(range(400)) and list(map(len, result)) == [9] * 3
+    assert (total(group, "repeats"), total(group, "filtered")) == (0, N - 400)
 
 
-def test_a_few_repeats_pass_without_a_warning(urls):
-    group = loaders(urls, 3, lambda d: d.select(lambda s: s["id"] != 5).batched(16))
+@pytest.mark.parametrize(
+    "chain, is_piped",
+    [
+        (lambda d, **tail: d.select(lambda s: s["id"] < 400).batched(16, **tail), True),
+        (lambda d, **tail: d.rsample(0.5).batched(16, **tail), False),
+        (lambda d, **tail: d.batched(16, **tail).select(lambda b: b["id"][0] != 16), False),
+    ],
+)
+def test_a_filter_that_cannot_count_itself_is_masked_or_refused(urls, chain, is_piped):
+    options = (
+        {"features": ID, "counts": list(filter(None, UNEVEN))} if is_piped else {"features": ID}
+    )
+    urls = piped(urls) if is_piped else urls
+    for loader in loaders(urls, 3, chain, **options):
+        with pytest.raises(ValueError, match="select keeps is not known.*counted.*with_epoch"):
+            next(iter(loader))
+    masked = flat(epoch(loaders(urls, 3, lambda d: chain(d, pad=True), **options)))
+    assert 300 < len(masked) == len(set(masked)) < N
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_map_that_drops_a_few_keeps_their_rows(urls, workers):
+    def chain(gone):
+        return lambda d: d.map(lambda s: None if s["id"] in gone else s).batched(16)
+
+    whole, group = (loaders(urls, 3, chain(gone), workers, features=ID) for gone in ([], [5, 700]))
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        assert len(flat(epoch(group))) == N
-    assert total(group, "repeats") == 1
+        pairs = zip(flat(epoch(whole)), flat(epoch(group)), strict=True)
+    assert [due for due, got in pairs if due != got] == [5, 700]
+    assert total(group, "repeats") == total(group, "filtered") == 2
 
 
-def test_dropping_whole_batches_keeps_steps_equal(urls):
-    group = loaders(
-        urls, 3, lambda d: d.batched(16).select(lambda b: b["id"][0] != 16), features=ID
-    )
-    with pytest.warns(UserWarning, match="Over 1%"):
-        assert [len(rank) for rank in epoch(group)] == [22] * 3
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("load", [wt.Loader, partial(DataLoader, batch_size=None)])
+def test_a_map_that_drops_many_is_refused_unless_its_rows_are_masked(urls, load, workers):
+    data = wt.TFRecordDataset(urls, features=ID, rank=0, world_size=3)
+    data = data.map(lambda s: s if s["id"] % 50 else None)
+    with pytest.raises(ValueError, match="over 1%.*select"):
+        list(load(data.batched(16), num_workers=workers))
+    real = flat(steps(load(data.batched(16, pad=True), num_workers=workers)))
+    assert sorted(real) == [n for n in range(N // 3) if n % 50]
+
+
+@pytest.mark.parametrize("counts", [None, [1200, 800]])
+@pytest.mark.parametrize("shuffle", [0, 100])
+@pytest.mark.filterwarnings("ignore:The shards are uneven", "ignore:Over 1%")
+def test_a_selection_gets_equal_steps_and_starves_nothing(tmp_path, shuffle, counts):
+    paths, seen = write_shards(tmp_path, [1200, 800]), set()
+    for rank in range(2):
+        data = wt.TFRecordDataset(paths, features=ID, rank=rank, world_size=2, counts=counts)
+        data.shard_selection = lambda urls, rank=rank: urls[rank::2]
+        loader = wt.Loader(data.shuffle(shuffle).batched(40))
+        epochs = [steps(loader) for _ in range(8)]
+        assert set(map(len, epochs)) == {len(loader)} == {25}
+        assert (min(flat(epochs)) >= 1200) == (max(flat(epochs)) >= 1200) == bool(rank)
+        seen.update(flat(epochs))
+    assert len(seen) == 2000
+
+
+def test_a_selection_far_from_an_even_share_is_refused(tmp_path):
+    paths = write_shards(tmp_path, [10] * 9)
+    data = wt.TFRecordDataset(paths, rank=0, world_size=2, shard_selection=lambda urls: urls[:1])
+    with pytest.raises(ValueError, match="10 of 90 records.*equal_steps=False"):
+        list(data)
 
 
 def test_compose_on_several_ranks_needs_a_fixed_length(urls):
@@ -212,8 +263,9 @@ def test_a_lone_rank_that_filters_repeats_nothing(urls):
     [loader] = loaders(
         urls, 1, lambda d: d.select(lambda s: s["id"] % 2).batched(10), 2, features=ID
     )
-    assert sorted(flat(result := steps(loader))) == list(range(1, N, 2))
-    assert len(result) <= len(loader) == 102
+    assert sorted(flat(steps(loader))) == list(range(1, N, 2))
+    with pytest.raises(TypeError, match="after select"):
+        len(loader)
 
 
 @both_paths
@@ -235,9 +287,9 @@ def test_each_pass_of_a_repeat_is_whole_and_new(urls):
     "chain",
     [
         lambda d: d.select(lambda s: False).repeat(),
-        lambda d: d.select(lambda s: False).repeat(2),
         lambda d: d.select(lambda s: False).with_epoch(5),
-        lambda d: d.batched(2000, partial=False).repeat(),
+        lambda d: d.slice(0).repeat(),
+        lambda d: d.slice(0).batched(2).with_epoch(5),
     ],
 )
 def test_repeating_an_empty_stream_raises(urls, chain):
@@ -283,9 +335,34 @@ def test_a_short_worker_borrows_only_selected_shards(urls):
     assert set(flat(steps(wt.Loader(dataset, num_workers=2)))) == set(range(998, N))
 
 
-def test_with_epoch_warns_of_repeats_that_a_filter_causes(urls):
-    with pytest.warns(UserWarning, match="Over 1%"):
-        list(wt.TFRecordDataset(urls).select(lambda s: s["id"] < 9).batched(5).with_epoch(10))
+def test_an_epoch_beyond_what_a_filter_keeps_goes_on_and_counts_its_repeats(urls):
+    [loader] = loaders(urls, 1, lambda d: d.select(lambda s: s["id"] < 9).batched(5).with_epoch(10))
+    seen = Counter(flat(steps(loader)))
+    assert set(seen.values()) == {5, 6} and loader.stats()["repeats"] == 50 - 9
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("load", [wt.Loader, partial(DataLoader, batch_size=None)])
+@pytest.mark.parametrize(
+    "chain, cause",
+    [
+        (lambda d: d.batched(2000, partial=False), "fill one batch"),
+        (lambda d: d.select(lambda s: False).repeat(2), "stages drop them all"),
+        (lambda d: d.map(lambda s: None).batched(4), "stages drop them all"),
+    ],
+)
+def test_an_epoch_with_no_batch_is_never_silent(urls, chain, cause, load, workers):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")  # so that a worker's warning reaches this process
+        with pytest.raises(UserWarning, match=cause):
+            list(load(chain(wt.TFRecordDataset(urls)), num_workers=workers))
+
+
+@pytest.mark.parametrize("tail", [{}, {"pad": True}, {"partial": False}])
+def test_repeat_leaves_a_worker_idle_where_the_steps_are_few(tmp_path, tail):
+    group = loaders(write_shards(tmp_path, [40]), 2, lambda d: d.batched(16, **tail).repeat(2), 4)
+    seen = Counter(flat(epoch(group)))
+    assert set(seen) == set(range(40)) and seen.total() == (64 if "partial" in tail else 80)
 
 
 def test_len_follows_the_loaders_epoch_and_batch_size(tmp_path):

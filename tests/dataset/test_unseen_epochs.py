@@ -1,6 +1,7 @@
-"""A dataset inside another iterator learns its epoch, or warns that its order comes again."""
+"""A dataset inside another iterator learns its epoch."""
 
 import warnings
+from functools import partial
 from itertools import islice
 
 import pytest
@@ -9,8 +10,6 @@ from shards import ID, flat, steps, write_shards
 from torch.utils.data import ChainDataset, DataLoader
 
 import wds_tfrec as wt
-
-AGAIN = "repeats the order"
 
 
 @pytest.fixture(scope="module")
@@ -43,46 +42,24 @@ HOLDERS = {
 @pytest.mark.parametrize("holder", HOLDERS)
 def test_our_loader_passes_the_epoch_on(paths, holder, workers):
     loader = wt.Loader(HOLDERS[holder](paths), **workers)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", f".*{AGAIN}")
-        first, second = steps(loader), steps(loader)
-        loader.set_epoch(0)
-        assert steps(loader) == first != second
+    first, second = steps(loader), steps(loader)
+    loader.set_epoch(0)
+    assert steps(loader) == first != second
 
 
+@pytest.mark.parametrize("load", [partial(DataLoader, batch_size=None), wt.Loader])
 @pytest.mark.parametrize("holder", HOLDERS)
-def test_without_it_the_second_pass_warns(paths, holder):
-    loader = DataLoader(HOLDERS[holder](paths), batch_size=None)
-    first = steps(loader)
-    with pytest.warns(UserWarning, match=AGAIN):
-        assert steps(loader) == first
+def test_each_new_loader_around_a_holder_has_a_new_order(paths, holder, load):
+    dataset = HOLDERS[holder](paths)
+    assert steps(load(dataset)) != steps(load(dataset))
 
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("chain", [lambda d: d, lambda d: d.repeat(), lambda d: d.batched(4)])
-def test_a_web_loader_whose_passes_never_end_warns(paths, chain, workers, tmp_path, monkeypatch):
-    said = tmp_path / "said"
-    said.touch()
+def test_a_web_loader_whose_passes_never_end_moves_on(paths, chain, workers):
     loader = wds.WebLoader(chain(shuffled(paths)), batch_size=None, num_workers=workers)
     loader = loader.with_epoch(12)
-    with warnings.catch_warnings():
-        warnings.simplefilter("always")
-        # Through a file, since a worker is the one that warns.
-        warnings.showwarning = lambda text, *_: said.write_text(f"{said.read_text()}{text}\n")
-        first = steps(loader)
-        assert AGAIN not in said.read_text()
-        assert steps(loader) == first
-    assert said.read_text().count(AGAIN) == 1
-
-
-def test_a_peek_and_set_epoch_are_no_cause_for_warning(paths):
-    dataset = shuffled(paths)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        next(iter(dataset))
-        first = steps(dataset)
-        dataset.set_epoch(1)
-        assert steps(dataset) != first
+    assert steps(loader) != steps(loader)
 
 
 def test_a_dataset_that_starts_again_within_an_epoch_gets_a_new_order(paths):

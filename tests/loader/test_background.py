@@ -31,7 +31,7 @@ def passes(monkeypatch):
     begun, iterate = [], Run.__iter__
 
     def noted(run):
-        begun.append((run._schedule.position.epoch, threading.current_thread()))
+        begun.append((run.schedule.state.epoch, threading.current_thread()))
         yield from iterate(run)
 
     monkeypatch.setattr(Run, "__iter__", noted)

@@ -6,7 +6,6 @@ import random
 import signal
 import threading
 import time
-import warnings
 from collections import namedtuple
 from itertools import islice
 
@@ -39,6 +38,7 @@ def test_epochs_differ_and_are_the_same_however_they_are_loaded(dataset):
     loader = wt.Loader(dataset, num_workers=2)
     expected = [steps(loader) for _ in range(3)]
     assert len({str(epoch) for epoch in expected}) == 3
+    dataset.set_epoch(0)
     persistent = wt.Loader(dataset, num_workers=2, persistent_workers=True)
     assert [steps(persistent) for _ in range(3)] == expected
     for is_persistent in (False, True):
@@ -51,34 +51,12 @@ def test_epochs_differ_and_are_the_same_however_they_are_loaded(dataset):
     assert len(stock) == 6
 
 
-def test_a_stock_loader_without_set_epoch_warns_once(dataset):
-    first = steps(dataset)
-    with pytest.warns(UserWarning, match="set_epoch") as caught:
-        assert steps(dataset) == steps(dataset) == first
-    assert len(caught) == 1
-
-
 @any_workers
 def test_the_epoch_advances_with_its_last_batch(dataset, workers):
     loader = wt.Loader(dataset, num_workers=workers)
     assert [loader.epoch for _ in loader] == [0, 0, 0, 0, 0, 1]
     list(islice(loader, 6))
     assert loader.epoch == 2
-
-
-def test_an_abandoned_pass_starts_again(dataset):
-    loader, expected = wt.Loader(dataset), steps(wt.Loader(dataset))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        next(iter(loader))
-        assert steps(islice(loader, 3)) == expected[:3]
-    state = loader.state_dict()
-    with pytest.warns(UserWarning, match="set_epoch"):
-        assert steps(loader) == expected
-    loader.load_state_dict(state)
-    loader.set_epoch(loader.epoch)
-    next(iter(loader))
-    assert steps(loader) == expected[3:]
 
 
 def test_two_passes_at_once_are_refused(dataset):

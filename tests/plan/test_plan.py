@@ -6,6 +6,7 @@ from itertools import zip_longest
 
 import numpy as np
 import pytest
+from wds_tfrec.plan.sharing import share_of_shards
 
 from wds_tfrec.plan.blend import count_before, places_by_source, whole_weights
 from wds_tfrec.plan.blocks import BlockOrder, Blocks
@@ -13,7 +14,6 @@ from wds_tfrec.plan.lanes import LaneOrder
 from wds_tfrec.plan.lines import RunLine
 from wds_tfrec.plan.runs import COUNT, Visit, size, table, visits_of
 from wds_tfrec.plan.seeds import derive, permutation, record_seeds
-from wds_tfrec.plan.sharing import share_of_shards
 from wds_tfrec.plan.steps import Layout, Partition
 from wds_tfrec.plan.subsets import Fold, Slice, Subset
 

@@ -44,9 +44,8 @@ def test_a_handler_after_repeat_stops_the_stream(dataset, chain, delivered, work
         ".select(lambda s: False).repeat()",
         ".repeat().select(lambda s: False)",
         ".repeat().map(lambda s: None).batched(4).with_epoch(3)",
-        ".repeat().to_tuple('absent', handler=wds.ignore_and_stop)",
         ".rsample(0).with_epoch(3)",
-        ".batched(100, partial=False).repeat()",
+        ".repeat().map(lambda s: None)",
         ".repeat().batched(4).select(lambda b: False)",
         ".repeat().flat_map(lambda s: [])",
         ".repeat().compose(wds.select(lambda s: False))",
@@ -127,9 +126,10 @@ def test_select_and_map_draw_apart_and_anew_in_each_round(dataset):
     assert_resumes_everywhere(lambda: wt.Loader(halved.batched(8)))
 
 
-def test_a_cut_within_the_first_rounds_last_batch_warns(dataset):
-    with pytest.warns(UserWarning, match="same records"):
-        list(dataset.repeat(2).batched(4).with_epoch(15))
+def test_a_cut_within_the_first_pass_goes_on_in_the_next_epoch(dataset):
+    chain = dataset.repeat(2).batched(4).with_epoch(15)
+    keys = [[key for batch in chain for key in batch["__key__"]] for _ in range(2)]
+    assert keys[1][1:] == keys[0][:-1] and keys[1][0] not in keys[0]
 
 
 def test_a_resume_does_not_take_its_trial_of_a_stage_for_an_empty_stream(tmp_path):

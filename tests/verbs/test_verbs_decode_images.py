@@ -47,6 +47,7 @@ def changed(number, **values):
 
 
 def run(dataset, threads=1, **options):
+    dataset.set_epoch(0)
     return [plain(batch) for batch in wt.Loader(dataset, num_threads=threads, **options)]
 
 

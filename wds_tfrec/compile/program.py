@@ -144,6 +144,10 @@ class Program:
         return self.batcher.size if self.batcher else 1
 
     @property
+    def drops_tail(self) -> bool:
+        return bool(self.batcher and not self.batcher.partial)
+
+    @property
     def quota(self) -> int:
         """What `with_epoch` asks of a rank, or 0."""
         return self.draft.quota
@@ -164,8 +168,8 @@ class Program:
 
     @property
     def is_evaluation(self) -> bool:
-        """Whether the epoch is one pass, and `with_epoch` only adds masked rows to it."""
-        goes_round = self.draft.repeat or self.times != 1 or self.recipe.weights
+        """Whether the epoch is whole passes, and `with_epoch` only adds masked rows to them."""
+        goes_round = self.times is None or self.recipe.weights
         return bool(self.quota and self.draft.has_padding and not goes_round)
 
     @cached_property
@@ -174,10 +178,10 @@ class Program:
         draft, handlers = self.draft, [m.program.recipe.handler for m in self.members]
         if not self.recipe.by_records:
             return True
-        if self.is_evaluation or not (self.quota or draft.repeat):
-            return False
-        if self.times and not self.quota:  # a stage that is counted can run on into the next pass
-            return output_count(self.steps[: self.place(draft.repeat)], Count(0)).items is None
+        if self.times and (self.is_evaluation or not self.quota):
+            # A stage whose outputs can be counted may run on into the next pass.
+            before = self.steps[: self.place(draft.repeat or draft.epoch)]
+            return self.times > 1 and output_count(before, Count(0)).items is None
         end = self.place(draft.epoch) if self.quota else len(self.steps)
         return self.last_place(end) >= 0 or any(map(may_stop, [self.recipe.handler, *handlers]))
 

@@ -26,12 +26,13 @@ def with_passes(program: Program, steps: list[Step]) -> list[Step]:
     """`repeat` leaves the steps. Where the plan can't do its work, it goes where that is needed."""
     draft, steps = program.draft, list(steps)
     written = program.place(draft.repeat or draft.epoch)
-    if program.goes_by_passes and (draft.repeat or program.is_fresh_sample):
+    if program.goes_by_passes and (program.times != 1 or program.is_fresh_sample):
         # After the stages that must see a pass end, so that batches run on into the next pass.
         place = program.last_place(written, reorders=True) + 1
         is_cut_next = program.last_place(program.place(draft.epoch)) < place
-        times = program.times if draft.repeat else 1
-        steps.insert(place, Step(Repeat(times, program.is_fresh_sample and is_cut_next), "passes"))
+        steps.insert(
+            place, Step(Repeat(program.times, program.is_fresh_sample and is_cut_next), "passes")
+        )
     return [step for step in steps if step.label != draft.repeat]
 
 

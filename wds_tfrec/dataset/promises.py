@@ -102,7 +102,7 @@ def why_no_batch(schedule: Schedule) -> str:
         cause += ", or a slice or a counted verb leaves nothing of them"
     if schedule.is_counted and not schedule.total:
         return f"The dataset has no records. {cause}."
-    drops_tail = program.batcher and not program.batcher.partial
+    drops_tail = program.drops_tail
     if schedule.is_counted and drops_tail and schedule.total < ranks * program.batch:
         return (
             f"{schedule.total} records don't fill one batch on each of {ranks} ranks, so "
@@ -114,6 +114,6 @@ def why_no_batch(schedule: Schedule) -> str:
         else [f"the dataset has no records ({cause.lower()[:1]}{cause[1:]})"]
     )
     causes += ["the stages drop them all"] * (program.may_drop or program.runs_user_code)
-    causes += ["they don't fill one batch, under partial=False"] * bool(drops_tail)
+    causes += ["they don't fill one batch, under partial=False"] * drops_tail
     causes += ["the other ranks have them all"] * (ranks > 1)
     return f"This epoch has no batch: {', or '.join(causes) or 'its steps are too few'}."

@@ -63,6 +63,7 @@ class Run:
             counts.clear()
             settled -= self._count_dropped_tail()
             self._count_stretch()
+            self._count_filtered()
             has_contents = bool(schedule.program.row_tokens or schedule.recipe.members)
             needs_seeds = schedule.program.runs_user_code
             for step in count(skip):
@@ -170,6 +171,15 @@ class Run:
             surplus = schedule.total * (times or 1) - taken
             repeats = max(-surplus, 0) if times else 0
             self.tally.counts.update(dropped=max(surplus, 0), repeats=repeats)
+
+    def _count_filtered(self) -> None:
+        """The first consumer reports what a counted filter keeps out of whole passes."""
+        schedule, layout, program = self.schedule, self._layout, self.schedule.program
+        is_first = not (layout.rank or layout.worker or schedule.state.is_within_epoch)
+        is_filter = program.head and all(step.verb.is_one_by_one for step in program.head.steps)
+        if is_first and is_filter and program.times and not program.quota:
+            [source] = schedule.sources
+            self.tally.counts["counted_filtered"] = (source.records - source.size) * program.times
 
     def _count_contents(self, origin: Origin) -> None:
         """What a delivered item holds of each source, and of real tokens."""

@@ -168,12 +168,17 @@ class Schedule:
         program, ranks = self.program, self.layout.ranks
         if not program.continues:
             return ENDLESS if program.times is None else sum(self._left(start))
-        items = max(self.total * (program.times or 1) - start.items, 0)
         if program.quota:
-            items = ranks * (program.quota - start.quota) * program.draft.rows_per_item
-        if program.batcher and not program.batcher.partial:  # a tail opens the next epoch
-            return items - items % (ranks * program.batch) or items * (not start.items)
-        return items
+            return ranks * self._quota(start.quota) * program.draft.rows_per_item
+        items = max(self.total * (program.times or 1) - start.items, 0)
+        return items - items % (ranks * program.batch) * program.drops_tail  # it opens the next
+
+    def _quota(self, taken: int) -> int:
+        """What is left of `with_epoch`'s, less any rows that would only be dropped."""
+        program = self.program
+        left = program.quota - taken
+        is_rounded = program.counts_rows and program.drops_tail and program.continues
+        return left - left % program.batch * is_rounded
 
     def _left(self, start: Start) -> list[int]:
         """Of each source, in an epoch of whole passes."""
@@ -224,7 +229,7 @@ class Schedule:
         program, is_later = self.program, bool(self.state.epoch or self.state.restarts)
         if source.shuffles and (program.continues or program.quota or self.layout.consumers > 1):
             return True
-        drops_tail = source.shuffles and program.batcher and not program.batcher.partial
+        drops_tail = source.shuffles and program.drops_tail
         leaves_a_rest = program.is_fresh_sample or self.recipe.weights or drops_tail
         return is_later and bool(leaves_a_rest) and not program.continues
 
@@ -332,7 +337,7 @@ class Schedule:
             program,
             with_passes(program, steps),
             replace(self.layout, worker=worker),
-            quota=program.quota - (0 if self.state.ahead else self.state.start.quota),
+            quota=self._quota(0 if self.state.ahead else self.state.start.quota),
             partition=self._equal_partition if self.is_equal_by_counts else None,
             keeps_in_step=self.keeps_in_step and self.has_fixed_quotas and not program.is_endless,
         )

@@ -94,6 +94,14 @@ class Source:
     def size(self) -> int:
         return int(self.counts.sum())
 
+    @property
+    def records(self) -> int:
+        """That its counted items are made of."""
+        assert self.items
+        if self._catalog.subset:
+            return int(self._catalog.subset.counts.sum())
+        return sum(shard.records[-1] - shard.records[0] for shard in self.items.shards)
+
     @cached_property
     def data(self) -> str:
         """What tells it from other sources."""
@@ -219,8 +227,7 @@ class Source:
         items = shuffle.size
         if self.items and head and head.follows_shuffle and shuffle is self.program.window:
             # It was written before the items were made, so it holds that many records' items.
-            records = sum(shard.records[-1] - shard.records[0] for shard in self.items.shards)
-            items *= max(round(self.size / (records or 1)), 1)
+            items *= max(round(self.size / (self.records or 1)), 1)
         if shuffle.max_bytes:
             items = max(min(items, int(shuffle.max_bytes / max(self._item_bytes, 1))), 1)
         return _Buffer(items, lanes, shuffle.max_bytes or 0)

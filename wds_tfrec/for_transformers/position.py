@@ -68,8 +68,7 @@ class TFRecordPosition(transformers.TrainerCallback, ExportableState):
             raise ValueError(
                 "Trainer finds its place by dividing the step by an epoch's steps, and would not "
                 "find the checkpoint's. The ranks, the batch size or gradient_accumulation_steps "
-                "have changed. "
-                + _START_EPOCH_AGAIN
+                "have changed. " + _START_EPOCH_AGAIN
             )
 
     def _agrees_with(self, args: Any, state: Any) -> bool:

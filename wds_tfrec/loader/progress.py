@@ -119,6 +119,7 @@ class Progress:
             "batches": self.batches,
             **{counter: self.total(counter) for counter in COUNTERS},
             "skips": self.total("skips") + self.total("counted_skips"),
+            "filtered": self.total("filtered") + self.total("counted_filtered"),
             **{name: self.total(name) for name in PACK_COUNTERS if slots or self.total(name)},
             **({"token_share": self.total("tokens") / slots} if slots else {}),
             "stage_seconds": dict(seconds),

@@ -168,7 +168,7 @@ def test_a_very_long_epoch_finishes_each_pass_before_the_next(paths, is_mix):
     taken, _ = run_leg(make, 4, steps=20)
     for half in slice(10), slice(10, 20):
         seen = flat([steps(own[half]) for own in taken])
-        assert len(set(seen)) >= TOTAL - 8 * is_mix  # a mix holds its shares to within a few rows
+        assert len(set(seen)) >= TOTAL - 16 * is_mix  # two rows for each rank and source
 
 
 def test_repeats_are_reported_after_a_change_of_layout(tmp_path):

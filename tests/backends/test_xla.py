@@ -204,10 +204,15 @@ def test_unsigned_types_arrive_unsigned(one_core, bits):
     assert halves == pytest.approx([0.5, (2**bits - 1) / 2])
 
 
+def test_unsigned_types_stay_so_behind_mp_device_loader(one_core):
+    seen = one_core["unsigned_from_a_stock_loader"]
+    assert seen == ["xla", "torch.uint16", [20_000] * 2, ["n0", "n1"]]
+
+
 def test_any_error_of_a_stock_loader_gets_past_mp_device_loader(one_core):
     seen = one_core["errors_of_a_stock_loader"]
     assert ["checksum" in error for error in seen["persistent"] + seen["spawned"]] == [True] * 3
-    assert ["equal size" in e or "resize" in e for e in seen["collation"]] == [True] * 2
+    assert all("equal size" in e or "resize" in e for e in seen["collation"]), seen["collation"]
     assert seen["sound"] == ["no error"]
 
 

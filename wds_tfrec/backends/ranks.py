@@ -14,7 +14,7 @@ from torch.utils.data import get_worker_info
 
 from .callers import accelerate_splits, frames_in, second_split_error
 from .jax_processes import jax_process
-from .parallel_loader import is_in_stock_loader, pass_errors_on
+from .parallel_loader import guard_mp_device_loader, is_in_stock_loader
 
 _UNKNOWN = (
     "This process runs several XLA replicas, and this dataset can't tell which of them it feeds, "
@@ -57,7 +57,7 @@ class RankFinder:
         self._sent_by_accelerate = self._sent_to_replicate = False
 
     def find(self, loader_replica: Rank | None = None) -> Rank:
-        pass_errors_on()
+        guard_mp_device_loader()
         known = self.given or loader_replica or getattr(_thread, "rank", None) or self._builder
         found = known or _running() or (self._parent if get_worker_info() else None)
         if isinstance(found, RuntimeError):
@@ -77,7 +77,7 @@ class RankFinder:
             self.find()
 
     def __getstate__(self) -> dict[str, Any]:
-        pass_errors_on()
+        guard_mp_device_loader()
         # A spawned worker has no runtime and no process group to ask.
         parent = None if self.given or self._builder else _running()
         return {

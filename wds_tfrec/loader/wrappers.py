@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..backends import callers
-from ..backends.parallel_loader import pass_errors_on
+from ..backends.parallel_loader import guard_mp_device_loader
 from ..plan.position import Position
 from . import lightning
 from .parcels import Parcel
@@ -91,7 +91,7 @@ class Wrappers:
         self, begin: Callable[[], Iterator[Parcel]], queues: Any
     ) -> Iterator[Any]:
         # A generator, since an error in `iter()` itself makes MpDeviceLoader hang.
-        pass_errors_on()
+        guard_mp_device_loader()
         parcels = begin()
         self._queues = queues
         for batch, _ in parcels:

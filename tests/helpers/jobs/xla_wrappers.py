@@ -78,6 +78,13 @@ def unsigned():
     return {k: [str(v.dtype), v.cpu().tolist(), (v / 2).cpu().tolist()] for k, v in batch.items()}
 
 
+def unsigned_from_a_stock_loader():
+    depths = records.slice(2).map(lambda sample: (np.uint16(40_000), sample["name"])).batched(2)
+    loader = MpDeviceLoader(DataLoader(depths, batch_size=None, num_workers=1), torch_xla.device())
+    ((depth, names),) = loader
+    return depth.device.type, str(depth.dtype), (depth / 2).cpu().tolist(), names
+
+
 def errors_of_a_stock_loader():
     def epochs(dataset, count=1, **options):
         loader = MpDeviceLoader(DataLoader(dataset, **options), torch_xla.device())
@@ -136,5 +143,5 @@ def backend_for_one_device():
 if __name__ == "__main__":
     # First, since it shows that no earlier use of a dataset is needed.
     jobs = [errors_of_a_stock_loader, backend_for_one_device, transfer_threads, failed_transfer]
-    jobs += [wrapped_by_hand, lightning, own_to, unsigned]
+    jobs += [wrapped_by_hand, lightning, own_to, unsigned, unsigned_from_a_stock_loader]
     print(json.dumps({job.__name__: job() for job in jobs}))

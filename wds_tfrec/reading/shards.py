@@ -236,6 +236,7 @@ class ShardReader:
         count, damage = self._extent(visit.shard).records, reader.first_damage
         if count == UNCOUNTED:
             return
+        stop = min(stop, count)  # a visit may have begun before the shard was counted
         if reader.number < stop or (stop == count and reader.skip(UNCOUNTED)):
             self._refuse_if_stale(visit.shard)
             if (cause := reader.first_damage) is None:

@@ -298,7 +298,7 @@ def test_an_epoch_that_fills_no_step_skips_nothing(mixer):
 
     make = mixer({"tiny": 1}, chain)
     before, state = run_leg(make, 1, None, None)
-    with pytest.warns(UserWarning, match="leaves no steps"):
+    with pytest.warns(UserWarning, match="no batch.*partial=False"):
         nothing, state = run_leg(make, 2, state, None)
     after, _ = run_leg(make, 1, state, None)
     assert nothing == [[], []]

@@ -267,9 +267,8 @@ def test_shard_selection_runs_once_and_replaces_the_split_by_rank(urls):
     dataset.shard_selection = lambda given: calls.append(given) or given[:3]
     assert sorted(through_workers(dataset)) == list(range(30))
     assert calls == [urls]
-    with pytest.warns(UserWarning, match="returned every shard"):
-        everything = wt.TFRecordDataset(urls, rank=1, world_size=4, shard_selection=list)
-        assert steps(everything) == steps(wt.TFRecordDataset(urls))
+    with pytest.raises(ValueError, match="returned every shard.*world_size=1"):
+        list(wt.TFRecordDataset(urls, rank=1, world_size=4, shard_selection=list).with_epoch(5))
     with pytest.raises(ValueError, match="not given"):
         dataset.shard_selection = lambda given: ["other"]
 

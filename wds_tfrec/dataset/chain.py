@@ -353,7 +353,7 @@ class TFRecordDataset(WebDatasetNames):
         """The items that this rank gets in an epoch."""
         if self._recipe.length is not None:
             return self._recipe.length
-        state = State(self._places.state.epoch)
+        state = State(self._places.told[0])
         return length_of(Schedule(self._recipe, Layout(*self._ranks.find()), state))
 
     def __bool__(self) -> bool:

@@ -7,7 +7,6 @@ import os
 import pickle
 import secrets
 import tempfile
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -79,11 +78,11 @@ class Places:
         self._entries: dict[int | None, _Entry] = {
             None: _Entry(Place(State(epoch, ahead=epoch)), (epoch, calls))
         }
-        self._name = f"wds_tfrec-{secrets.token_hex(16)}"
+        self._path = os.path.join(tempfile.gettempdir(), f"wds_tfrec-{secrets.token_hex(16)}")
         self._sent: dict[int, tuple[int | None, Wrapping]] = {}  # by a spawned worker's parent
         self._passes = 0  # that a worker has been asked for
         self._is_private = is_private  # whether a worker keeps it to itself
-        util.Finalize(self, _remove, (self._name,), exitpriority=0)
+        util.Finalize(self, _remove, (self._path,), exitpriority=0)
 
     def get(self, replica: int | None) -> tuple[Place, tuple[int, int]]:
         with self.entry(replica) as entry:
@@ -95,62 +94,47 @@ class Places:
 
     def set_epoch(self, epoch: int) -> None:
         self._is_private |= get_worker_info() is not None  # as by a dataset that holds this one
-        with self.entry(self._replica) as entry:
+        with self.entry(self.caller()[0]) as entry:
             entry.place, entry.passes = Place(State(epoch, ahead=epoch)), {}
             entry.told = epoch, entry.told[1] + 1
 
     @property
     def told(self) -> tuple[int, int]:
-        return self.get(self._replica)[1]
-
-    @property
-    def state(self) -> State:
-        return self.get(self._replica)[0].state
+        return self.get(self.caller()[0])[1]
 
     def new_pass(self) -> OnePass:
         """All workers of one DataLoader have one base seed, and are asked for the same passes."""
-        worker = get_worker_info()
-        self._passes += worker is not None
-        is_shared = worker is not None and not self._is_private
-        name = (
-            (worker.seed - worker.id, self._passes)
-            if worker and is_shared
-            else secrets.token_hex(8)
-        )
-        return OnePass(
-            self, name, (worker.id, worker.num_workers) if worker and is_shared else (0, 1)
-        )
+        if self._is_private or not (worker := get_worker_info()):
+            return OnePass(self, secrets.token_hex(8), 0, 1)
+        self._passes += 1
+        return OnePass(self, (worker.seed - worker.id, self._passes), worker.id, worker.num_workers)
 
     def caller(self) -> tuple[int | None, Wrapping]:
         """Which of a process's ranks is asking, and through what."""
         parent = parent_process() if get_worker_info() else None
         return self._sent.get((parent and parent.pid) or 0) or (replica_thread(), wrapping())
 
-    @property
-    def _replica(self) -> int | None:
-        return self.caller()[0]
-
     @contextmanager
     def entry(self, replica: int | None) -> Iterator[_Entry]:
         entries = self._entries
         own = entries.setdefault(replica, _Entry(entries[None].place, entries[None].told))
-        parent, path = parent_process() if get_worker_info() else None, _path(self._name)
-        if self._is_private or not (parent or os.path.exists(path)):
+        parent = parent_process() if get_worker_info() else None
+        if self._is_private or not (parent or os.path.exists(self._path)):
             yield own
             return
         key = parent.pid if parent else os.getpid(), replica
-        with _locked(path) as shared:
+        with _locked(self._path) as shared:
             entries[replica] = shared.setdefault(key, own)
             yield shared[key]
 
     def __getstate__(self) -> dict[str, Any]:
-        place, told = self.get(self._replica)
+        place, told = self.get(self.caller()[0])
         if context.get_spawning_popen() is None:  # a copy goes its own way
             return {"_entries": {None: _Entry(place, told)}}
         return {**vars(self), "_sent": {os.getpid(): self.caller()}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_name" not in state:
+        if "_path" not in state:
             Places.__init__(self)
         vars(self).update(state)
 
@@ -158,8 +142,8 @@ class Places:
 class OnePass:
     """One consumer's part in a pass that no Loader drives."""
 
-    def __init__(self, places: Places, name: Any, worker: tuple[int, int]) -> None:
-        self._places, self._name, (self._worker, self._workers) = places, name, worker
+    def __init__(self, places: Places, name: Any, worker: int, workers: int) -> None:
+        self._places, self._name, self._worker, self._workers = places, name, worker, workers
         self._items = self._reported = 0
 
     def begin(self) -> State:
@@ -183,19 +167,19 @@ class OnePass:
         self._items += 1
         if not self._reported or self._reported <= LOOK_BATCHES + self._wrapping.ahead < batches:
             self._reported = batches
-            self._report(batches, is_finished=False)
+            self._report(batches)
 
     def finish(self) -> bool:
         """Whether that has ended a pass in which no worker had an item."""
-        return self._report(0, is_finished=True)
+        return self._report(0, self._worker)
 
-    def _report(self, batches: int, is_finished: bool) -> bool:
+    def _report(self, batches: int, *finished: int) -> bool:
         with self._places.entry(self._replica) as entry:
             if self._name != next(reversed(entry.passes), None):
                 return False
             shared = entry.passes[self._name]
             shared.batches = max(shared.batches, batches)
-            shared.finished |= {self._worker} if is_finished else set()
+            shared.finished.update(finished)
             entry.place = shared.place.after(shared.batches, self._wrapping.ahead)
             if len(shared.finished) < self._workers:
                 return False
@@ -203,36 +187,23 @@ class OnePass:
             return not shared.batches
 
 
-_in_this_process = threading.Lock()  # a file's lock is the whole process's
-
-
-def _renew_lock() -> None:
-    global _in_this_process
-    _in_this_process = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_renew_lock)
-
-
 @contextmanager
 def _locked(path: str) -> Iterator[dict[Any, _Entry]]:
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-    with _in_this_process, open(descriptor, "r+b", buffering=0) as file:
+    with open(descriptor, "r+b", buffering=0) as file:
         if os.fstat(descriptor).st_uid != os.getuid():
             raise PermissionError(f"{path} belongs to another user.")
-        fcntl.lockf(file, fcntl.LOCK_EX)
-        entries = pickle.loads(file.readall() or pickle.dumps({}))
-        yield entries
-        os.pwrite(descriptor, pickle.dumps(entries), 0)  # in one go, as a worker may be ended
+        fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            yield (entries := pickle.loads(file.readall() or pickle.dumps({})))
+            os.pwrite(descriptor, pickle.dumps(entries), 0)  # in one go, as a worker may be ended
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)  # a child that was forked meanwhile would keep it
 
 
-def _path(name: str) -> str:
-    return os.path.join(tempfile.gettempdir(), name)
-
-
-def _remove(name: str) -> None:
+def _remove(path: str) -> None:
     with suppress(OSError):
-        os.remove(_path(name))
+        os.remove(path)
 
 
 _of_others: WeakKeyDictionary[Any, Places] = WeakKeyDictionary()

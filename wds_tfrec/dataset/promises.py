@@ -12,18 +12,18 @@ _UNEQUAL = "end the chain with with_epoch(steps), or pass equal_steps=False"
 _LEAST_ENDLESS_ROWS = 10_000  # that stand for an epoch, where neither it nor a pass has a length
 
 
-def check_steps(schedule: Schedule) -> list[str]:
-    """Raises where ranks could end up with unequal steps, or returns what to warn of."""
+def check_steps(schedule: Schedule) -> None:
+    """Raises where ranks could end up with unequal steps, or with the same data."""
     recipe, program, ranks = schedule.recipe, schedule.program, schedule.layout.ranks
     if schedule.keeps_in_step and not schedule.has_fixed_quotas:
         raise ValueError(_why_unequal(schedule))
     if (program.quota or program.times != 1) and schedule.needs_counts and not schedule.total:
         raise ValueError(EMPTY)
-    if ranks > 1 and schedule.selects_all:
-        return [
-            f"shard_selection returned every shard, so each of the {ranks} ranks gets all the "
-            "data. Return this rank's part, or leave the hook out."
-        ]
+    if ranks > 1 and len(set(recipe.selected or ())) == len(recipe.catalog.urls):
+        raise ValueError(
+            f"shard_selection returned every shard, so all {ranks} ranks would get the same data. "
+            "Return this rank's part or, if that is meant, pass rank=0, world_size=1."
+        )
     if recipe.selected is not None and schedule.is_equal_by_counts:
         own, mean = schedule.sources[0].counts[list(recipe.selected)].sum(), schedule.total / ranks
         is_masked = program.batcher and program.batcher.pad
@@ -33,7 +33,6 @@ def check_steps(schedule: Schedule) -> list[str]:
                 f"even share of {ranks}, so equal steps would repeat or leave out most of them. "
                 f"Leave the hook out, {_UNEQUAL}."
             )
-    return []
 
 
 def _why_unequal(schedule: Schedule) -> str:
@@ -97,23 +96,14 @@ def check_repeats(schedule: Schedule, filled: int, steps: int) -> None:
 def why_no_batch(schedule: Schedule) -> str:
     """For an epoch that has given a rank nothing."""
     program, catalog, ranks = schedule.program, schedule.recipe.catalog, schedule.layout.ranks
-    cause = f"Its shards, such as {printable(catalog.names[0])}, are empty"
-    if catalog.subset or program.head:
-        cause += ", or a slice or a counted verb leaves nothing of them"
+    empty = f"its shards, such as {printable(catalog.names[0])}, are empty"
+    empty += ", or a slice or a counted verb leaves nothing" * bool(catalog.subset or program.head)
     if schedule.is_counted and not schedule.total:
-        return f"The dataset has no records. {cause}."
-    drops_tail = program.drops_tail
-    if schedule.is_counted and drops_tail and schedule.total < ranks * program.batch:
-        return (
-            f"{schedule.total} records don't fill one batch on each of {ranks} ranks, so "
-            "partial=False leaves no steps. Use pad=True."
-        )
-    causes = (
-        []
-        if schedule.is_counted
-        else [f"the dataset has no records ({cause.lower()[:1]}{cause[1:]})"]
-    )
-    causes += ["the stages drop them all"] * (program.may_drop or program.runs_user_code)
-    causes += ["they don't fill one batch, under partial=False"] * drops_tail
-    causes += ["the other ranks have them all"] * (ranks > 1)
-    return f"This epoch has no batch: {', or '.join(causes) or 'its steps are too few'}."
+        return f"The dataset has no records: {empty}."
+    causes = {
+        f"the dataset has no records, as {empty}": not schedule.is_counted,
+        "the stages drop them all": program.may_drop or program.runs_user_code,
+        "they don't fill one batch on each rank, under partial=False": program.drops_tail,
+        "the other ranks have them all": ranks > 1 and not schedule.keeps_in_step,
+    }
+    return f"This epoch has no batch: {', or '.join(filter(causes.get, causes))}."

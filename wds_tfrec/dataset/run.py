@@ -53,8 +53,7 @@ class Run:
     def __iter__(self) -> Iterator[Item]:
         schedule, counts = self.schedule, self.tally.counts
         try:
-            for notice in check_steps(schedule):
-                self.tally.warn(notice)
+            check_steps(schedule)
             received = schedule.state.received
             skip = received[self._layout.worker] if received else 0
             items = self._verified(skip) if skip and schedule.state.last else self._resumed(skip)

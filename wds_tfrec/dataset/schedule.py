@@ -27,7 +27,7 @@ from ..plan.shards import in_order, rotated, share_of_shards
 from ..plan.state import Start, State
 from ..plan.steps import Layout, Partition, Tail
 from ..verbs.base import Count, Step
-from .shares import DealtShare, ShardShare, Share, StandIns
+from .shares import Share, dealt_share, stand_ins
 from .source import Source
 
 _BUFFERS_A_SHARD = 8  # a guess, for shards that are not counted
@@ -72,12 +72,8 @@ class Schedule:
 
     def sources_of(self, shards: np.ndarray) -> np.ndarray:
         """In a mix. A shard that is unknown, or made up, has the place after the last source."""
-        return self._source_of_shard[np.minimum(shards, len(self._source_of_shard) - 1)]
-
-    @cached_property
-    def _source_of_shard(self) -> np.ndarray:
-        shards = [len(source.catalog.urls) for _, source in self.recipe.members]
-        return np.repeat(np.arange(len(shards) + 1), [*shards, 1])
+        ends = np.array([*self.first_shards[1:], len(self.recipe.catalog.urls)], np.uint64)
+        return np.searchsorted(ends, shards.astype(np.uint64), side="right")
 
     @cached_property
     def total(self) -> int:
@@ -135,11 +131,9 @@ class Schedule:
 
     def share(self, pass_: Pass) -> Share:
         layout, program = self.layout, self.program
-        if pass_.stand_in is not None:
+        if (seed := pass_.stand_in) is not None:
             may_seek = self.needs_counts or (self.recipe.by_records and self.state.keeps_len)
-            return StandIns(
-                self.sources, self._own_shards(), self.is_counted, may_seek, pass_.stand_in
-            )
+            return stand_ins(self.sources, self._own_shards(), self.is_counted, may_seek, seed)
         if pass_.is_spare or program.times is None:
             # The shares go round, so that one that is empty or small does not stay so.
             turn = (layout.rank * layout.workers + layout.worker + pass_.number) % layout.consumers
@@ -147,13 +141,13 @@ class Schedule:
         if not (self.recipe.by_records and self.is_counted):
             return self._whole_shards(pass_.number, layout)
         if not (pass_.number or program.goes_by_passes):
-            return DealtShare(self.epoch, self.sources, layout.rank, layout.worker)
+            return dealt_share(self.epoch, self.sources, layout.rank, layout.worker)
         # A rare source must come in some epoch, so a mix goes on from the last one.
         phase = (self.state.epoch + self.state.restarts) * self.total * bool(self.recipe.weights)
         before = shares_of(self.weights, phase, pass_.number * self.total)
         partition, cursors = self._partition(self.total, "free"), [Cursor(n) for n in before]
         epoch = self._epoch(partition, phase + pass_.number * self.total, cursors)
-        return DealtShare(epoch, self.sources, layout.rank, layout.worker)
+        return dealt_share(epoch, self.sources, layout.rank, layout.worker)
 
     def _epoch(self, partition: Partition, phase: int, cursors: list[Cursor]) -> Epoch:
         sizes = [source.size for source in self.sources]
@@ -210,30 +204,27 @@ class Schedule:
         for source, weight in zip(self.sources, weights, strict=True):
             share, seed = weight / (sum(weights) or 1), self.seed_of_line(source)
             order = source.order(seed, self._rotates(source), share, self.needs_counts)
-            if self.program.is_fresh_sample:  # more lanes would read only the heads of their shards
-                shard = _BUFFERS_A_SHARD * order.buffer
-                if self.needs_counts:
-                    shard = source.size // len(source.counts)
-                rows = self.program.quota * self.program.draft.rows_per_item * share
-                lanes = (
-                    int(rows / max(shard, 1) / self.layout.workers / 2)
-                    if order.shuffles
-                    else order.lanes
+            if self.program.is_fresh_sample and order.shuffles:
+                # More lanes would read only the heads of their shards.
+                shard = (
+                    source.counts.mean() if self.needs_counts else _BUFFERS_A_SHARD * order.buffer
                 )
+                rows = self.program.quota * self.program.draft.rows_per_item * share
+                lanes = int(rows / max(shard, 1) / self.layout.workers / 2)
                 order = order._replace(lanes=max(min(order.lanes, lanes), 1))
             orders.append(start.orders.get(source.key, order))
         return orders
 
     def _rotates(self, source: Source) -> bool:
         """Whether a pass starts at a random item, so that shares and unread rests vary."""
-        program, is_later = self.program, bool(self.state.epoch or self.state.restarts)
-        if source.shuffles and (program.continues or program.quota or self.layout.consumers > 1):
-            return True
-        drops_tail = source.shuffles and program.drops_tail
-        leaves_a_rest = program.is_fresh_sample or self.recipe.weights or drops_tail
-        return is_later and bool(leaves_a_rest) and not program.continues
+        program = self.program
+        if source.shuffles:
+            is_lone_and_whole = self.layout.consumers == 1 and not program.drops_tail
+            return bool(program.quota or self.recipe.weights) or not is_lone_and_whole
+        leaves_a_rest = program.is_fresh_sample or (self.recipe.weights and not program.continues)
+        return bool(leaves_a_rest and (self.state.epoch or self.state.restarts))
 
-    def _whole_shards(self, pass_number: int, layout: Layout) -> ShardShare:
+    def _whole_shards(self, pass_number: int, layout: Layout) -> Share:
         [source], [order] = self.sources, self.orders
         counts = source.counts if self.is_counted else [UNCOUNTED] * len(self.recipe.catalog.urls)
         shards = self._chosen_shards(pass_number, layout)
@@ -246,7 +237,8 @@ class Schedule:
             if size(visits) > quota and (quota or self.program.is_fresh_sample):
                 visits = rotated(visits, derive(order.seed, seed))
         lanes = Lanes.of(visits, order, seed, 0, None)
-        return ShardShare(lanes, size(visits) if self.is_counted else None, self.needs_counts)
+        rows = size(visits) if self.is_counted else None
+        return Share(rows, self.needs_counts, lambda _, skip: iter([replace(lanes, lo=skip)]))
 
     def _chosen_shards(self, pass_number: int, layout: Layout) -> list[int]:
         """With a hook this consumer's, and otherwise all."""
@@ -264,9 +256,8 @@ class Schedule:
 
     def _own_shards(self) -> list[list[int]]:
         """Of each source. What a hook or a weight of 0 leaves out stands in for nothing."""
-        if self.recipe.has_hook and (
-            own := self._chosen_shards(0, self.layout) or self.recipe.selected
-        ):
+        own = self.recipe.has_hook and (self._chosen_shards(0, self.layout) or self.recipe.selected)
+        if own:
             return [list(own)]
         weights = self.recipe.weights or [1] * len(self.sources)
         pairs = zip(self.sources, weights, strict=True)
@@ -338,37 +329,18 @@ class Schedule:
             with_passes(program, steps),
             replace(self.layout, worker=worker),
             quota=self._quota(0 if self.state.ahead else self.state.start.quota),
-            partition=self._equal_partition if self.is_equal_by_counts else None,
+            partition=self.partition if self.is_equal_by_counts else None,
             keeps_in_step=self.keeps_in_step and self.has_fixed_quotas and not program.is_endless,
         )
 
-    @property
-    def _equal_partition(self) -> Partition:
-        """A hook that gives each rank all the shards makes the steps equal by itself."""
-        records = self.partition.records * (self.layout.ranks if self.selects_all else 1)
-        return replace(self.partition, records=records)
-
-    @property
-    def selects_all(self) -> bool:
-        selected = self.recipe.selected
-        return selected is not None and len(set(selected)) == len(self.recipe.catalog.urls)
-
     def steps_of(self, worker: int) -> int | None:
         """How many items a worker gives, if no loss closes up. None if that can't be known."""
-        recipe, program, layout = self.recipe, self.program, replace(self.layout, worker=worker)
-        if program.quota or self.is_equal_by_counts:
-            rows = 0
-        elif (
-            not recipe.can_count
-            or recipe.has_hook
-            or (program.draft.repeat and not recipe.by_records)
-        ):
-            return None  # by shards, each pass deals them anew
-        elif recipe.by_records:
-            rows = self.partition.size(layout.rank, worker)
-        else:
-            shards = self._chosen_shards(0, layout)
-            visits = [Visit(shard, range(self.sources[0].counts[shard])) for shard in shards]
-            rows = size(share_of_shards(visits, layout))
+        recipe, program, rows = self.recipe, self.program, 0
+        if not (program.quota or self.is_equal_by_counts):
+            is_dealt_anew = program.times != 1 and not recipe.by_records
+            if is_dealt_anew or recipe.has_hook or not recipe.can_count:
+                return None
+            own = schedule_of(recipe, replace(self.layout, worker=worker), self.state)
+            rows = (own.total and own.share(Pass()).size) or 0
         count = output_count(self.steps(worker), Count(rows))
         return None if count.is_filtered or program.is_endless else count.items

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Protocol
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,115 +21,53 @@ from .source import Part, Source
 _GROWTH = 16  # of each read for a stand-in, since the first item mostly does
 
 
-class Share(Protocol):
-    @property
-    def size(self) -> int | None:
-        """Its rows, or None without counts."""
-
-    @property
-    def keeps_places(self) -> bool:
-        """Whether an item that can't be read still takes its place in the order."""
-
-    def counts(self, rows: int) -> Sequence[int]:
-        """How many of its first rows each source has."""
-
-    def sources(self, start: int, stop: int) -> np.ndarray:
-        """The source of each of these rows."""
-
-    def parts(self, source: int, skip: int) -> Iterator[Part]:
-        """A source's items after the first `skip`."""
+class Share(NamedTuple):
+    size: int | None  # its rows, or None without counts
+    keeps_places: bool  # whether an item that can't be read still takes its place in the order
+    parts: Callable[[int, int], Iterator[Part]]  # a source's items, after so many
+    # For a mix: how many of its first rows each source has, and the source of each row in a range.
+    counts: Callable[[int], Sequence[int]] = lambda rows: [rows]
+    sources: Callable[[int, int], np.ndarray] = lambda start, stop: np.zeros(stop - start, int)
 
 
-@dataclass(frozen=True)
-class DealtShare:
-    """By the plan's cursors."""
+def dealt_share(epoch: Epoch, sources: Sequence[Source], rank: int, worker: int) -> Share:
+    consumer, blend = rank * epoch.partition.workers + worker, epoch.blend
 
-    epoch: Epoch
-    of_sources: Sequence[Source]
-    rank: int
-    worker: int
-    keeps_places = True
+    def parts(number: int, skip: int) -> Iterator[Part]:
+        source = sources[number]
+        if not (source.size or consumer):  # its counts of 0 may be wrong
+            yield _in_turn([Visit(shard, range(0)) for shard in range(len(source.counts))])
+        for part in epoch.deals[number].slices(consumer, skip):
+            yield from source.parts(part)
 
-    @property
-    def size(self) -> int:
-        return self.epoch.partition.size(self.rank, self.worker)
-
-    def counts(self, rows: int) -> list[int]:
-        return self.epoch.blend.counts(self.rank, self.worker, rows).tolist()
-
-    def sources(self, start: int, stop: int) -> np.ndarray:
-        return self.epoch.blend.sources(self.rank, self.worker, start, stop)
-
-    def parts(self, source: int, skip: int) -> Iterator[Part]:
-        own, consumer = (
-            self.of_sources[source],
-            self.rank * self.epoch.partition.workers + self.worker,
-        )
-        if not (own.size or consumer):  # its counts of 0 may be wrong
-            yield _in_turn([Visit(shard, range(0)) for shard in range(len(own.counts))])
-        for part in self.epoch.deals[source].slices(consumer, skip):
-            yield from own.parts(part)
+    mix = partial(blend.counts, rank, worker), partial(blend.sources, rank, worker)
+    return Share(epoch.partition.size(rank, worker), True, parts, *mix)
 
 
-@dataclass(frozen=True)
-class ShardShare:
-    """Whole shards of a single source."""
+def stand_ins(
+    sources: Sequence[Source], shards: list[list[int]], is_counted: bool, may_seek: bool, seed: int
+) -> Share:
+    """These shards of each source, from a random place, with no buffer and little reading."""
 
-    lanes: Lanes
-    size: int | None
-    keeps_places: bool
-
-    def counts(self, rows: int) -> list[int]:
-        return [rows]
-
-    def sources(self, start: int, stop: int) -> np.ndarray:
-        return np.zeros(stop - start, int)
-
-    def parts(self, source: int, skip: int) -> Iterator[Part]:
-        yield replace(self.lanes, lo=skip)
-
-
-@dataclass(frozen=True)
-class StandIns:
-    """All the data once, from a random place, with no buffer and as little reading as may be."""
-
-    of_sources: Sequence[Source]
-    shards: Sequence[Sequence[int]]  # that each source may use
-    is_counted: bool
-    may_seek: bool
-    seed: int
-    keeps_places = False
-
-    @property
-    def size(self) -> int | None:
-        return sum(self._sizes) if self.is_counted else None
-
-    def counts(self, rows: int) -> list[int]:
-        return self._blend.counts(0, 0, rows).tolist()
-
-    def sources(self, start: int, stop: int) -> np.ndarray:
-        return self._blend.sources(0, 0, start, stop)
-
-    def parts(self, source: int, skip: int) -> Iterator[Part]:
-        own, shards = self.of_sources[source], np.array(self.shards[source], int)
-        if not self.may_seek or own.obstacle_to_seeking:
-            for shard in shards[permutation(self.seed, len(shards))].tolist():
-                count = own.counts[shard] if self.is_counted else UNCOUNTED
+    def parts(number: int, skip: int) -> Iterator[Part]:
+        source, own = sources[number], np.array(shards[number], int)
+        if not may_seek or source.obstacle_to_seeking:
+            for shard in own[permutation(seed, len(own))].tolist():
+                count = source.counts[shard] if is_counted else UNCOUNTED
                 yield _in_turn([Visit(shard, range(count), STAND_IN)])
             return
-        line, start = RunLine(table(shards, 0, own.counts[shards], STAND_IN), self.seed), 0
+        line, start = RunLine(table(own, 0, source.counts[own], STAND_IN), seed), 0
         while start < (stop := min(start * _GROWTH + 1, line.size)):
             yield _in_turn(visits_of(line(start, stop)))
             start = stop
 
-    @cached_property
-    def _sizes(self) -> list[int]:
-        pairs = zip(self.of_sources, self.shards, strict=True)
-        return [int(source.counts[list(shards)].sum()) for source, shards in pairs]
-
-    @cached_property
-    def _blend(self) -> Blend:
-        return Blend(self._sizes, Partition(sum(self._sizes), 1, 1, 1, "free"), self.seed)
+    if not is_counted:
+        return Share(None, False, parts)
+    sizes = [int(source.counts[own].sum()) for source, own in zip(sources, shards, strict=True)]
+    blend = Blend(sizes, Partition(sum(sizes), 1, 1, 1, "free"), seed)
+    return Share(
+        sum(sizes), False, parts, partial(blend.counts, 0, 0), partial(blend.sources, 0, 0)
+    )
 
 
 def _in_turn(visits: list[Visit]) -> Lanes:

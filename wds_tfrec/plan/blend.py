@@ -68,10 +68,10 @@ class Blend:
             np.searchsorted(self._tail_ends, rows * ranks + rank, side="right"),
         )
 
-    def counts(self, rank: int, worker: int, rows: int) -> np.ndarray:
+    def counts(self, rank: int, worker: int, rows: int) -> list[int]:
         """How many of a consumer's first rows each source has."""
         if len(self._ends) == 1:
-            return np.array([rows])
+            return [rows]
         workers, batch, spacing = self._partition.workers, self._partition.batch, self._spacing
         steps = min(rows // batch, dealt(self._steps, worker, workers))
         comb, move = self._comb(rank, worker), self._move * workers
@@ -79,7 +79,7 @@ class Blend:
         before = [_floor_sum(steps, -move, end - comb - 1, spacing) for end in (0, *self._ends)]
         counts = np.array([stop - start for start, stop in pairwise(before)])
         rest = self.sources(rank, worker, steps * batch, rows)
-        return counts + np.bincount(rest, minlength=len(counts))
+        return (counts + np.bincount(rest, minlength=len(counts))).tolist()
 
     def _comb(self, rank: int, step: int) -> int:
         return self._seed + step * self._move + rank * self._steps

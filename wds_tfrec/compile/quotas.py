@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 from ..plan.steps import Layout, Partition
 from ..verbs.base import Count, Step
@@ -30,9 +31,8 @@ def with_passes(program: Program, steps: list[Step]) -> list[Step]:
         # After the stages that must see a pass end, so that batches run on into the next pass.
         place = program.last_place(written, reorders=True) + 1
         is_cut_next = program.last_place(program.place(draft.epoch)) < place
-        steps.insert(
-            place, Step(Repeat(program.times, program.is_fresh_sample and is_cut_next), "passes")
-        )
+        passes = Repeat(program.times, goes_on=program.is_fresh_sample and is_cut_next)
+        steps.insert(place, Step(passes, "passes"))
     return [step for step in steps if step.label != draft.repeat]
 
 
@@ -54,27 +54,21 @@ def with_quotas(
     is_masked, padded_quota = bool(batcher and batcher.pad), None
     if program.draft.epoch:
         # A worker's part is whole batches, if they are still to be made.
-        own = Partition(
-            quota, 1, layout.workers, program.batch if program.counts_rows else 1, "free"
-        )
-        rows = program.draft.rows_per_item
-        epoch = WithEpoch(own.size(0, layout.worker), rows, is_masked=is_masked)
+        whole, rows = program.batch if program.counts_rows else 1, program.draft.rows_per_item
+        own = Partition(quota, 1, layout.workers, whole, "free").size(0, layout.worker)
         at = labels.index(program.draft.epoch)
-        steps[at] = steps[at]._replace(verb=epoch)
-        is_direct = (
-            output_count(steps[place + 1 : at], Count(1)).items == 1 and rows == program.batch
-        )
+        steps[at] = steps[at]._replace(verb=WithEpoch(own, rows, is_masked=is_masked))
+        is_direct = output_count(steps[place + 1 : at], Count(1)).items and rows == program.batch
         if program.is_evaluation and is_masked and place < at and is_direct:
-            padded_quota = epoch.quota
+            padded_quota = own
     elif partition and is_masked:
         padded_quota = partition.quota(layout.rank, layout.worker)
     elif partition and batcher:
         rows = partition.size(layout.rank, layout.worker)
         fill = Fill(rows, surplus=_UNEVEN if batcher.partial else "")
-        shortened = replace(
-            steps[place].verb, shortened=partition.shortened(layout.rank, layout.worker)
-        )  # type: ignore[type-var]
-        steps[place : place + 1] = [Step(fill, "fill"), steps[place]._replace(verb=shortened)]
+        batching: Any = steps[place].verb
+        batching = replace(batching, shortened=partition.shortened(layout.rank, layout.worker))
+        steps[place : place + 1] = [Step(fill, "fill"), steps[place]._replace(verb=batching)]
     if padded_quota is not None:
         fill = Fill(padded_quota, surplus=_NEVER_DROPS, refuses_surplus=True, is_masked=True)
         steps.insert(place + 1, Step(fill, "fill"))

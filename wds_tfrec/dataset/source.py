@@ -20,7 +20,7 @@ from ..plan.cursor import Slice
 from ..plan.lanes import Lanes
 from ..plan.lines import RunLine
 from ..plan.order import Order, Strategy
-from ..plan.runs import COUNT, FIRST, PASS, SHARD, UNCOUNTED, Runs, Visit, table, visits_of
+from ..plan.runs import COUNT, PASS, UNCOUNTED, Runs, Visit, table, visits_of
 from ..plan.seeds import derive, digest_of, permutation
 from ..reading.shards import ShardReader
 from ..stages.tally import is_strict
@@ -61,14 +61,9 @@ class Source:
             return "sharded", "there is a hook" if recipe.has_hook else "split_by says so"
         if not recipe.can_count:
             return "sharded", "the shards have no counts"
-        if not self._shuffled:
-            return (
-                "sequential",
-                "shardshuffle is off" if self.program.window else "there is no shuffle",
-            )
-        if obstacle := self.obstacle_to_seeking:
-            return "sequential", obstacle
-        return "indexed", "it shuffles, and can seek"
+        unshuffled = "shardshuffle is off" if self.program.window else "there is no shuffle"
+        obstacle = self.obstacle_to_seeking if self._shuffled else unshuffled
+        return ("sequential", obstacle) if obstacle else ("indexed", "it shuffles, and can seek")
 
     @property
     def obstacle_to_seeking(self) -> str:
@@ -84,11 +79,8 @@ class Source:
     @cached_property
     def counts(self) -> np.ndarray:
         """Of each shard."""
-        if self.items:
-            return self.items.counts
-        strict, limit = is_strict(self.recipe.handler), self.recipe.max_record_size
         to_seek = bool(self._shuffled) and self.recipe.by_records
-        return self._catalog.count(strict=strict, max_record_size=limit, to_seek=to_seek)
+        return self.items.counts if self.items else self._count(to_seek)
 
     @cached_property
     def size(self) -> int:
@@ -127,9 +119,11 @@ class Source:
 
     def digest(self, order: Order) -> str:
         """It changes if the counts or the offsets give positions another meaning."""
-        if order.strategy == "indexed" and (not self.size or self._cannot_seek()):
-            return "no offsets"
-        return self._blocks(order)[1]
+        if order.strategy != "indexed":
+            return self._blocks(order)[1]
+        if not self.items:  # a chain that no longer shuffles may have a shuffled pass to finish
+            self._count(to_seek=True)
+        return self._blocks(order)[1] if self.size and not self.obstacle_to_seeking else "none"
 
     def parts(self, part: Slice) -> Iterator[Part]:
         runs = self.line(part.order, part.start, part.stop)
@@ -152,21 +146,13 @@ class Source:
     def bytes_of(self, runs: Runs) -> float:
         """About how much memory these would take. It needs offsets."""
         if self.items:
-            item_bytes = np.array([shard.item_bytes for shard in self.items.shards])
-            return float(item_bytes[runs[:, SHARD]] @ runs[:, COUNT])
-        marks, subset, shards = self._catalog.marks, self._catalog.subset, runs[:, SHARD]
-        assert marks
-        firsts, lasts = runs[:, FIRST], runs[:, FIRST] + runs[:, COUNT] - 1
-        if subset:
-            firsts, lasts = (subset.record_numbers(shards, ends) for ends in (firsts, lasts))
-        spanned = marks.offsets_near(shards, lasts + 1) - marks.offsets_near(shards, firsts)
-        return float(np.sum(spanned * (runs[:, COUNT] / (lasts + 1 - firsts))))
+            return self.items.bytes_of(runs)
+        assert self._catalog.marks
+        return self._catalog.marks.bytes_of(runs, self._catalog.subset)
 
-    def _cannot_seek(self) -> bool:
-        if not self.items:  # a chain that no longer shuffles may have a shuffled pass to finish
-            limit = self.recipe.max_record_size
-            self._catalog.count(strict=False, max_record_size=limit, to_seek=True)
-        return bool(self.obstacle_to_seeking)
+    def _count(self, to_seek: bool) -> np.ndarray:
+        strict, limit = is_strict(self.recipe.handler), self.recipe.max_record_size
+        return self._catalog.count(strict=strict, max_record_size=limit, to_seek=to_seek)
 
     def _blocks(self, order: Order) -> tuple[Runs, str]:
         """What each pass permutes, in the stored order, and its digest."""
@@ -189,7 +175,7 @@ class Source:
 
     def _in_blocks(self, order: Order, share: float) -> Order:
         """Blocks are cut for the largest buffer, so that the weights of a mix may change."""
-        items, _, max_bytes = self._own_buffer(max(self._shuffled, key=_buffer_size), True)
+        items, _, max_bytes = max(self._own_buffer(each, True) for each in self._shuffled)
         given = max(p.buffer.block_bytes or 0 for p in self._shuffled if p.buffer)
         is_local, stored = self._catalog.is_local, self.size * self._item_bytes
         if self.items:
@@ -208,14 +194,10 @@ class Source:
     def _buffer(self, share: float, is_indexed: bool) -> _Buffer:
         """Its own, or else its part of the mix's, if that is larger."""
         own = self._own_buffer(self.program, is_indexed)
-        if not self._mix:
-            return own
-        items, lanes, max_bytes = self._own_buffer(self._mix, is_indexed)
-        least = 1 if max_bytes else min(items, _LEAST_SHARED_BUFFER)
-        part = _Buffer(
-            max(ceil(items * share), least), ceil(lanes * share), ceil(max_bytes * share)
-        )
-        return part if part.items >= own.items else own
+        shared = self._own_buffer(self._mix or self.program, is_indexed)
+        items, lanes, max_bytes = (ceil(number * share) for number in shared)
+        items = max(items, 1 if max_bytes else min(shared.items, _LEAST_SHARED_BUFFER))
+        return _Buffer(items, lanes, max_bytes) if items >= own.items else own
 
     def _own_buffer(self, program: Program, is_indexed: bool) -> _Buffer:
         # A later shuffle mixes by itself what lanes give, but blocks need a buffer to be cut by.
@@ -256,7 +238,3 @@ class Source:
         if (key, self.items) not in self._catalog.cuts:
             self._catalog.cuts[key, self.items] = make()
         return self._catalog.cuts[key, self.items]
-
-
-def _buffer_size(program: Program) -> int:
-    return program.buffer.size if program.buffer else 0

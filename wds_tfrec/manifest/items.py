@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from ..errors import printable
+from ..plan.runs import COUNT, SHARD, Runs
 from ..plan.seeds import derive
 from ..storage import MAX_JSON_BYTES, Storage, local_path
 from ..storage.urls import shown
@@ -49,6 +50,11 @@ class ItemCounts:
         self.left_out = [Counter(shard.left_out) for shard in shards]
         for empty in np.flatnonzero(self.counts == 0) if self.counts.any() else ():
             self.left_out[self.counts.argmax()] += self.left_out[empty]
+
+    def bytes_of(self, runs: Runs) -> float:
+        """About how much memory these items would take."""
+        item_bytes = np.array([shard.item_bytes for shard in self.shards])
+        return float(item_bytes[runs[:, SHARD]] @ runs[:, COUNT])
 
     @classmethod
     def read(

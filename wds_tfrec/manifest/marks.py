@@ -7,6 +7,8 @@ from itertools import chain
 
 import numpy as np
 
+from ..plan.runs import COUNT, FIRST, SHARD, Runs
+from ..plan.subsets import Subset
 from .counting import Extent
 
 
@@ -51,6 +53,15 @@ class Marks:
         start, stop = self._offsets[first + marks], self._offsets[first + marks + 1]
         between = np.minimum(strides, self.records[shards] - marks * strides)
         return start + ((stop - start) * ((numbers - marks * strides) / between)).astype(np.int64)
+
+    def bytes_of(self, runs: Runs, subset: Subset | None) -> float:
+        """About how much memory these records would take."""
+        shards, firsts = runs[:, SHARD], runs[:, FIRST]
+        lasts = firsts + runs[:, COUNT] - 1
+        if subset:
+            firsts, lasts = (subset.record_numbers(shards, ends) for ends in (firsts, lasts))
+        spanned = self.offsets_near(shards, lasts + 1) - self.offsets_near(shards, firsts)
+        return float(np.sum(spanned * (runs[:, COUNT] / (lasts + 1 - firsts))))
 
 
 def _guessed_size(extent: Extent, record_bytes: float) -> int:

@@ -63,48 +63,35 @@ def plan_from_json(fields: Any) -> Plan:
 def _plan(fields: Any) -> Plan:
     orders = dict(enumerate(map(_order, fields["orders"])))
     sources, weights = fields["sources"], dict(fields["weights"])
-    start = Start(
-        cursors={name: _cursor(source, orders) for name, source in sources.items()},
-        data={name: source["data"] for name, source in sources.items()},
-        sizes={name: s["size"] for name, s in sources.items() if s["size"] is not None},
-        phase=fields["phase"],
-        items=fields["items_done"],
-        quota=fields["quota_done"],
-        orders={name: orders[sources[name]["order"]] for name in weights},
-    )
-    _check(are_counts(start.phase, start.items, start.quota, fields["items"] or 0), "a count")
-    _check(are_counts(*start.sizes.values()), "a size")
-    _check(bool(weights) and are_counts(*weights.values()), "a weight")
-    _check(fields["tail"] in get_args(Tail) and type(fields["continues"]) is bool, "a word")
+    cursors = {name: _cursor(source, orders) for name, source in sources.items()}
+    data = {name: source["data"] for name, source in sources.items()}
+    sizes = {name: source["size"] for name, source in sources.items() if source["size"] is not None}
+    done = fields["phase"], fields["items_done"], fields["quota_done"]
+    _check(weights and are_counts(*done, fields["items"] or 0, *sizes.values(), *weights.values()))
+    _check(fields["tail"] in get_args(Tail) and type(fields["continues"]) is bool)
+    start = Start(cursors, data, sizes, *done, {n: orders[sources[n]["order"]] for n in weights})
     return Plan(start, fields["continues"], weights, fields["items"], fields["tail"])
 
 
 def _order(values: Any) -> Order:
     order = Order(*values)
-    _check(order.strategy in get_args(Strategy) and len(values) == len(order), "a strategy")
-    _check(
-        type(order.shuffles) is type(order.rotates) is bool and type(order.digest) is str, "a flag"
-    )
-    _check(
-        are_counts(order.seed, order.block, order.block_bytes, order.max_bytes, order.buffer_seed),
-        "a size",
-    )
-    _check(are_counts(order.window, order.buffer, order.lanes, least=1), "a buffer")
-    _check(order.block > 0 or order.strategy != "indexed", "a block")
+    _check(list(map(type, values)) == list(map(type, Order("indexed", 0))))
+    _check(order.strategy in get_args(Strategy) and (order.block or order.strategy != "indexed"))
+    _check(are_counts(*(value for value in values if type(value) is int)))
+    _check(order.window and order.buffer and order.lanes)
     return order
 
 
 def _cursor(source: Any, orders: Mapping[int, Order]) -> Cursor:
     pending = tuple(Slice(a, b, lo, hi, orders[n]) for a, b, lo, hi, n in source["pending"])
     position, number, reached = source["position"], source["order_of_pass"], 0
-    _check(are_counts(position), "a position")
+    _check(are_counts(position, *(value for part in pending for value in part[:-1])))
     for start, stop, lo, hi, _ in pending:
-        _check(are_counts(start, stop, lo, hi), "a slice")
-        _check(reached <= start + lo < start + hi <= stop <= position, "a slice")
+        _check(reached <= start + lo < start + hi <= stop <= position)
         reached = start + hi
     return Cursor(position, pending, None if number is None else orders[number])
 
 
-def _check(is_sound: bool, what: str) -> None:
+def _check(is_sound: object) -> None:
     if not is_sound:
-        raise ValueError(f"it has {what} that no run can have saved")
+        raise ValueError("it has a value that no run can have saved")

@@ -72,16 +72,10 @@ def _within_epoch(
     if is_same_mix and before == now:
         return _on_same_layout(new, saved)
     if obstacle := _obstacle_to_resizing(old, new, saved):
-        change, cure = "other weights or sources", "mix"
-        if is_same_mix:
-            change = "{} ranks x {} workers x {} rows, there are now {} x {} x {}".format(
-                *before, *now
-            )
-            cure = "layout"
-        refuse(
-            f"it was saved with {change}, and {obstacle}. Use the saved {cure}, or a state from "
-            "the end of an epoch"
-        )
+        layouts = "{} ranks x {} workers x {} rows, there are now {} x {} x {}"
+        change = layouts.format(*before, *now) if is_same_mix else "other weights or sources"
+        cure = f"Use the saved {'layout' if is_same_mix else 'mix'}, or a state from an epoch's end"
+        refuse(f"it was saved with {change}, and {obstacle}. {cure}")
     state = replace(state, start=_after(old, plan, saved), received=())
     try:
         _ = schedule_of(recipe, layout, state).partition
@@ -169,13 +163,13 @@ def _check_sources(schedule: Schedule, start: Start) -> None:
                 f"the counts or the offsets of {name} have changed. To go on with a new pass, "
                 f"load no state, and call set_epoch({schedule.state.epoch})"
             )
-        if cursor.position:
-            size = source.size or 1
-            passes = STAND_IN // 2 if program.continues else program.times or STAND_IN // 2
-            is_sound = all(part.start // size == (part.stop - 1) // size for part in cursor.pending)
-            is_sound &= bool(cursor.order) == bool(cursor.position % size)
-            if not is_sound or cursor.position > source.size * passes:
-                refuse(f"its position in {name} is one that no run can have reached")
+        size = source.size if cursor.position else 0
+        passes = STAND_IN // 2 if program.continues or not program.times else program.times
+        if cursor.position > size * passes or (
+            bool(cursor.order) != bool(cursor.position % (size or 1))
+            or any(part.start // size != (part.stop - 1) // size for part in cursor.pending)
+        ):
+            refuse(f"its position in {name} is one that no run can have reached")
 
 
 def _check_form(saved: Mapping[str, Any]) -> None:

@@ -97,21 +97,23 @@ class ShardReader:
     def _accounted(self, visit: Visit, pieces: Generator[Piece, None, None]) -> Iterator[Piece]:
         """Adds which records were lost, and keeps a damaged shard out of the cache."""
         storage, url = self._catalog.storage, self._catalog.urls[visit.shard]
-        numbers, done, damaged = visit.numbers, 0, 0
+        numbers, done, is_damaged = visit.numbers, 0, False
         is_counted = self._catalog.extents and len(numbers) <= self._extent(visit.shard).records
         with closing(pieces):
             for piece in pieces:
                 if isinstance(piece, DataError):
-                    damaged += 1
+                    is_damaged = True
                     storage.forget(url)
                 elif is_counted and isinstance(piece, Records) and len(piece):
                     place = bisect_left(numbers, piece[:1].places()[0, 1], done)
                     yield from [Lost(visit.shard, numbers[done:place])] * (place > done)
                     done = place + len(piece)
                 yield piece
-        if damaged:  # reading on has completed the copy
+                if isinstance(piece, DataError) and not is_counted:
+                    yield Lost(visit.shard, range(1))  # at once, since a state must know of it
+        if is_damaged:  # reading on has completed the copy
             storage.forget(url)
-        if len(lost := numbers[done:] if is_counted else range(damaged)):
+        if is_counted and len(lost := numbers[done:]):
             yield Lost(visit.shard, lost)
 
     def _narrowed(self, visits: list[Visit]) -> Iterator[Visit]:

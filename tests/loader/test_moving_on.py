@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import webdataset as wds
 from shards import ID, flat, steps, through_json, write_shards
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -187,6 +188,14 @@ def test_skip_moves_on_as_if_the_batches_had_come(data, name, workers):
     skipping.skip(12)
     skipping.skip(41)
     assert next_steps(skipping, 9) == expected[61:]
+
+
+def test_skip_counts_batches_and_not_records_where_losses_close_up(data):
+    odd = data().map(lambda s: s if s["id"] % 2 else 1 / 0, handler=wds.ignore_and_continue)
+    loader = wt.Loader(odd.batched(10))
+    loader.skip(23)
+    assert loader.epoch == 1
+    assert flat(steps(loader)) == list(range(61, TOTAL, 2))
 
 
 def test_a_seekable_chain_does_not_make_the_batches_that_it_skips(data):

@@ -306,7 +306,8 @@ class Schedule:
         """Whether the state after any number of steps follows without taking them."""
         program = self.program
         is_in_turn = program.quota or program.is_endless or self.recipe.by_records
-        return bool(is_in_turn) and not (program.replays or self.state.closed_up)
+        may_close_up = program.may_drop and not self.keeps_rows(-1)
+        return bool(is_in_turn) and not (program.replays or may_close_up or self.state.closed_up)
 
     def keeps_rows(self, place: int) -> bool:
         """Whether a repeat takes the place of what a step loses. The sources have the place -1."""

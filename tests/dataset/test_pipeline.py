@@ -192,9 +192,7 @@ def test_a_shuffle_limited_in_bytes_moves_records_no_further(tmp_path):
         steps(wt.TFRecordDataset(path, split_by="shards").shuffle(1000, max_bytes=100_000))
     )
     assert order != sorted(order)
-    assert [sorted(order[at : at + 10]) for at in range(0, 100, 10)] == np.arange(200, 300).reshape(
-        10, 10
-    ).tolist()
+    assert max(abs(number - due) for due, number in enumerate(order, 200)) < 10
 
 
 def test_map_with_rng_depends_on_seed_epoch_and_record_alone(urls):

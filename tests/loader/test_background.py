@@ -137,6 +137,7 @@ def test_the_next_epoch_starts_early_and_is_given_up_if_another_is_wanted(tmp_pa
     expected = wt.Loader(data, batch_size=10, num_threads=1)
     expected = [steps(expected) for _ in range(4)]
     passes.clear()
+    data.set_epoch(0)
     loader = wt.Loader(data, batch_size=10, num_threads=2)
     assert steps(loader) == expected[0]
     eventually(lambda: [epoch for epoch, _ in passes] == [0, 1])

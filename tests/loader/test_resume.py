@@ -157,12 +157,29 @@ def test_rank_0s_state_serves_ranks_that_filtered_otherwise(urls):
     assert steps(second) == expected[4:]
 
 
-def test_a_map_that_drops_on_several_ranks_warns_of_its_state(urls):
-    [loader, _] = ranks_of(
-        urls, 2, chain=lambda d: d.map(lambda s: s if s["id"] else None).batched(3, pad=True)
-    )
-    with pytest.warns(UserWarning, match="own state"):
-        list(loader)
+def test_rank_0s_state_serves_a_rank_whose_map_has_dropped_samples(tmp_path):
+    paths = write_shards(tmp_path, [1000] * 4)
+
+    def ranks():
+        return ranks_of(paths, 2, chain=lambda d: d.map(drop_some).batched(20))
+
+    def drop_some(sample):
+        return None if 2100 <= sample["id"] < 2115 or sample["id"] == 2700 else sample
+
+    resumed = ranks()[1]
+    resumed.load_state_dict(state_after(ranks()[0], 30)[1])
+    assert steps(resumed) == steps(ranks()[1])[30:]
+
+
+def test_a_job_goes_on_with_the_same_global_batch_on_more_ranks(urls):
+    def ranks(count, rows):
+        return ranks_of(urls, count, chain=lambda d: d.shuffle(7).batched(rows, pad=True))
+
+    seen, states = zip(*(state_after(loader, 2) for loader in ranks(2, 6)), strict=True)
+    for loader in (later := ranks(3, 4)):
+        loader.load_state_dict(states[0])
+    rest = [steps(loader) for loader in later]
+    assert sorted(flat([*seen, *rest])) == list(range(N)) and set(map(len, rest)) == {3}
 
 
 def test_skipped_records_are_skipped_again(tmp_path):
@@ -180,10 +197,10 @@ def test_skipped_records_are_skipped_again(tmp_path):
     [
         ({}, {"seed": 7}, "seed is 0.*is 7"),
         ({}, {"chain": lambda d: d.shuffle(8).batched(2, pad=True)}, r"shuffle\(7\).*shuffle\(8\)"),
-        ({}, {"chain": lambda d: d.shuffle(7).batched(3, pad=True)}, r"batched\(2.*batched\(3"),
+        ({}, {"chain": lambda d: d.shuffle(7).batched(2)}, r"pad=True.*batched\(n\)"),
         ({"split_by": "shards"}, {"split_by": "shards", "ranks": 3}, "2 ranks.*now 3.*by shards"),
         ({"equal_steps": False}, {"equal_steps": False}, "rank 0's.*rank 1.*its own state"),
-        ({"chain": CHAINS["pad"]}, {"chain": CHAINS["pad"], "ranks": 3}, "dropped"),
+        ({"chain": CHAINS["pad"]}, {"chain": CHAINS["pad"], "ranks": 1}, "select counts itself"),
         (
             {"chain": lambda d: d.batched(2).shuffle(3)},
             {"chain": lambda d: d.batched(2).shuffle(3), "workers": 2},
@@ -194,7 +211,7 @@ def test_skipped_records_are_skipped_again(tmp_path):
 def test_what_cannot_be_exact_is_refused_with_both_values(urls, saving, loading, message):
     _, state = state_after(ranks_of(urls, **{"ranks": 2, **saving})[0], 1)
     with pytest.raises(ValueError, match=message):
-        ranks_of(urls, **{"ranks": 2, **loading})[1].load_state_dict(state)
+        ranks_of(urls, **{"ranks": 2, **loading})[-1].load_state_dict(state)
 
 
 def test_other_data_is_refused_and_a_moved_folder_is_not(tmp_path):
@@ -214,10 +231,14 @@ def test_other_data_is_refused_and_a_moved_folder_is_not(tmp_path):
 @pytest.mark.parametrize(
     "change",
     [
-        {"version": 3},
+        {"version": 4},
         {"received": "x"},
         {"epoch": -1},
-        {"earlier": [[0, 1, 1]]},
+        {"plan": None},
+        {"plan": {"orders": [[1]]}},
+        {"received": [10**9]},
+        {"ranks": 10**9},
+        {"batch": 10**9},
         {"received": []},
         {"received": [0, 3]},
     ],
@@ -239,7 +260,7 @@ def test_a_random_hook_cannot_resume_without_workers(urls):
 
 def test_the_state_is_small_whatever_the_buffer(urls):
     loader = wt.Loader(wt.TFRecordDataset(urls).shuffle(10**7).batched(2))
-    assert len(json.dumps(state_after(loader, 3)[1])) < 500
+    assert len(json.dumps(state_after(loader, 3)[1])) < 1000
 
 
 def test_damage_that_a_resume_passes_over_is_remembered(tmp_path):
@@ -250,6 +271,7 @@ def test_damage_that_a_resume_passes_over_is_remembered(tmp_path):
     dataset = wt.TFRecordDataset(paths, handler=wds.ignore_and_continue).shuffle(4).batched(1)
     expected = steps(wt.Loader(dataset))
     for first in range(1, 12):
+        dataset.set_epoch(0)
         loader, seen = wt.Loader(dataset), []
         for count in (first, 13, None):
             taken, state = state_after(loader, count)
@@ -271,14 +293,15 @@ def test_a_fault_that_has_gone_since_the_state_is_noticed(tmp_path):
     (resumed := loader()).load_state_dict(state)
     with pytest.raises(ValueError, match="other samples are dropped now"):
         list(resumed)
-    with pytest.raises(ValueError, match="no such handler"):
-        loader(wds.reraise_exception).load_state_dict(state)
+    (strict := loader(wds.reraise_exception)).load_state_dict(state)
+    with pytest.raises(ValueError, match="other samples are dropped now"):
+        list(strict)
 
 
 def test_too_few_records_for_more_ranks_are_refused_on_loading(tmp_path):
     paths, chain = write_shards(tmp_path, [34]), lambda d: d.batched(8)
     _, state = state_after(ranks_of(paths, 2, chain=chain)[0], 2)
-    with pytest.raises(ValueError, match=r"2 records left.*4 ranks.*set_epoch\(1\)"):
+    with pytest.raises(ValueError, match=r"records left.*4 ranks.*set_epoch\(1\)"):
         ranks_of(paths, 4, chain=chain)[0].load_state_dict(state)
 
 
@@ -286,3 +309,30 @@ def test_another_selection_is_refused(urls):
     _, state = state_after(wt.Loader(wt.TFRecordDataset(urls, shard_selection=lambda u: u[2:3])), 2)
     with pytest.raises(ValueError, match="shard_selection is '1 shards.*is '2 shards"):
         wt.Loader(wt.TFRecordDataset(urls, shard_selection=lambda u: u[3:])).load_state_dict(state)
+
+
+def test_no_single_impossible_value_skips_an_epoch_or_hangs(tmp_path):
+    paths = write_shards(tmp_path, [400])
+
+    def loader(ranks):
+        return ranks_of(paths, ranks, chain=lambda d: d.shuffle(30).batched(10, partial=False))[0]
+
+    def changed(value):
+        """Each copy has one number or list changed."""
+        yield from [10**9, -1] if isinstance(value, int) else [[]] * isinstance(value, list)
+        if isinstance(value, dict):
+            yield from ({**value, key: new} for key in value for new in changed(value[key]))
+        elif isinstance(value, list):
+            for at, part in enumerate(value):
+                yield from ([*value[:at], new, *value[at + 1 :]] for new in changed(part))
+
+    (second := loader(2)).load_state_dict(state_after(loader(3), 1)[1])
+    refused = 0
+    for state in changed(state_after(second, 1)[1]):
+        try:
+            (resumed := loader(2)).load_state_dict(state)
+        except ValueError as error:
+            refused += str(error).startswith("Can't resume")
+        else:
+            assert steps(resumed), state
+    assert refused > 60

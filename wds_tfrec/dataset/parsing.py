@@ -17,7 +17,7 @@ from ..plan.passes import Pass
 from ..reading.samples import parse_failure, sample_of
 from ..stages.columns import Columns
 from ..stages.feeds import BlockFeed
-from ..stages.origins import Item, origins_of, picture_seeds
+from ..stages.origins import Item, Origin, digest, origins_of, picture_seeds
 from ..stages.threads import MOST_BYTES_AHEAD
 from ..verbs.streams import Consumer, Opened, replayed
 from .records import goes_on_after
@@ -78,7 +78,7 @@ class Parsing:
             if not isinstance(sample, DataError):
                 yield origin, sample
             elif self._goes_on_after(sample, pass_):
-                yield from self._in_place_of(sample, pass_)
+                yield from self._in_place_of(origin, pass_)
             else:
                 return
 
@@ -96,7 +96,7 @@ class Parsing:
                 together = 1 if parser.heavy else int(self._task_bytes / (batch * cost))
                 wanted = batch * min(max(together, 1), most)
 
-        def parse(records: Records) -> list[Columns | DataError]:
+        def parse(records: Records) -> list[Columns | Item]:
             origins = self._origins(records, pass_)
             seeds = picture_seeds(origins) if parser.random else None
             try:
@@ -107,28 +107,28 @@ class Parsing:
             # In halves, so that many bad records don't nest too deep.
             before, rest = records[:row], records[row + 1 :]
             halves = filter(len, (rest[: len(rest) // 2], rest[len(rest) // 2 :]))
-            return [*(parse(before) if row else ()), failure, *chain(*map(parse, halves))]
+            return [*(parse(before) if row else ()), (place, failure), *chain(*map(parse, halves))]
 
         pool = self._consumer.pool
         for blocks in pool.map(parse, inputs(), self._bytes_ahead):
             for block in blocks:
-                if not isinstance(block, DataError):
+                if isinstance(block, Columns):
                     self._rows += len(block)
                     self._parsed_row_bytes = block.nbytes / len(block)
                     yield block
-                elif self._goes_on_after(block, pass_):
-                    yield from self._in_place_of(block, pass_)
+                elif self._goes_on_after(block[1], pass_):
+                    yield from self._in_place_of(block[0], pass_)
                 else:
                     return
 
     def _origins(self, records: Records, pass_: Pass) -> np.ndarray:
         return origins_of(records.places(), pass_, self._consumer.seed_for(pass_, "record"))
 
-    def _in_place_of(self, lost: DataError, pass_: Pass) -> list[Any]:
+    def _in_place_of(self, lost: Origin, pass_: Pass) -> list[Any]:
         if not self._keeps_rows or pass_.stand_in is not None:
             self._consumer.tally.close_up(self._label)
             return []
-        row = self._consumer.stand_in(self, (lost.record, lost.offset))
+        row = self._consumer.stand_in(self, digest(lost))
         return [row] if self.gives_columns else row
 
     def _goes_on_after(self, error: DataError, pass_: Pass) -> bool:

@@ -109,8 +109,9 @@ class ShardReader:
                     yield from [Lost(visit.shard, numbers[done:place])] * (place > done)
                     done = place + len(piece)
                 yield piece
-                if isinstance(piece, DataError) and not is_counted:
-                    yield Lost(visit.shard, range(1))  # at once, since a state must know of it
+                if isinstance(piece, Exception) and not is_counted:
+                    # At once, since a state must know of it. What an OSError costs is not known.
+                    yield Lost(visit.shard, range(isinstance(piece, DataError)))
         if is_damaged:  # reading on has completed the copy
             storage.forget(url)
         if is_counted and len(lost := numbers[done:]):

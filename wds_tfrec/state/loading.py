@@ -130,7 +130,9 @@ def _after(old: Schedule, plan: Plan, saved: Mapping[str, Any]) -> Start:
         partition = Partition(items, saved["ranks"], len(received), saved["batch"], plan.tail)
     except ValueError:
         refuse("its steps don't fit its layout")
-    if items > ENDLESS or steps > max(partition.steps(0), program.quota * program.is_evaluation):
+    if items > ENDLESS or steps >= max(
+        partition.steps(0), program.quota * program.is_evaluation, 1
+    ):
         refuse("it has taken more steps than its epoch has")
     keys = list(plan.weights)
     cursors, orders = [start.cursors[key] for key in keys], [start.orders[key] for key in keys]

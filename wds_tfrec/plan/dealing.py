@@ -132,10 +132,11 @@ def _part(sizes: np.ndarray, part: int, parts: int) -> np.ndarray:
 
 
 def _first(count: int, holds: Callable[[int], object]) -> int:
-    """The least number below `count` from which something holds, or `count`. It is mostly 0."""
-    if not count or holds(0):
-        return 0
-    return bisect_left(range(count), True, key=lambda number: bool(holds(number)))
+    """The least number below `count` from which something holds, or `count`. It is mostly small."""
+    low = high = 0
+    while high < count and not holds(high):
+        low, high = high + 1, min(2 * high + 1, count)
+    return bisect_left(range(count), True, low, high, key=lambda number: bool(holds(number)))
 
 
 def _share_out(slices: Sequence[Slice], sizes: list[int]) -> list[list[Slice]]:

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from itertools import islice
 
 import pytest
-from model_jobs import Job, rows
+from model_jobs import Job, rows, shorten_reading
 from shards import through_json
 
 SEEDS = range(int(os.environ.get("WDS_TFREC_MODEL_SEEDS", "80")))
@@ -22,9 +22,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 @pytest.fixture(autouse=True)
-def impatient(monkeypatch):
-    """A shard of one record would go round 50,000 times before an empty stream is refused."""
-    monkeypatch.setattr("wds_tfrec.dataset.compiler._PATIENCE", 500)
+def short_reading(monkeypatch):
+    shorten_reading(monkeypatch)
 
 
 class RefusedError(Exception):
@@ -67,6 +66,8 @@ def check(job):
             check_accounts(job, epochs[-1], totals(loaders))
     check_repeatable(job, epochs)
     check_resumes(job, epochs)
+    check_looks_and_skips(job, epochs)
+    check_pass_left_early(job, epochs)
     check_other_layouts(job)
 
 
@@ -74,10 +75,19 @@ def check(job):
 def documented_refusals(job, layout):
     """Lets a ValueError pass only where the model gives a reason, and the message fits that."""
     stream, evens_out = job.stream, job.evens_out(layout)
-    is_plainly_padded = stream.verbs[-1:] == ["batched"] and not stream.needs_same_layout
+    is_plainly_padded = stream.verbs[-1:] == ["batched"] and not stream.is_replayed
+    is_plainly_padded &= "with_epoch" not in stream.verbs
     may_be_empty = not (stream.due and stream.is_whole)
     reasons = {
         "counts": evens_out and not (job.can_count or stream.is_fixed or stream.is_endless),
+        "select keeps": evens_out
+        and stream.is_filtered
+        and not (job.counts_filter(layout) or stream.has_mask or stream.is_endless),
+        "within the first shard": "with_epoch" in stream.verbs and not job.can_count,
+        "asked to stop": job.counts_filter(layout) and "map_that_stops" in stream.verbs,
+        "over 1%": job.has_fixed_steps(layout)
+        and "map_to_none" in stream.verbs
+        and not stream.has_mask,
         "with_epoch": evens_out and stream.is_opaque and not stream.is_endless,
         "empty batch": evens_out
         and job.can_count
@@ -113,6 +123,8 @@ def length(job, loader):
     except TypeError:
         has_counts = job.by_records or (job.can_count and "repeat" not in stream.verbs)
         is_known = (has_counts or stream.is_fixed) and not (stream.is_opaque or stream.is_endless)
+        is_masked = stream.has_mask and job.evens_out(job.layout)
+        is_known &= not stream.is_filtered or job.counts_filter(job.layout) or is_masked
         assert not is_known, "len: it is unknown"
         return None
 
@@ -123,6 +135,8 @@ def check_steps(job, steps, lengths):
         assert set(steps) == {ENDLESS_STEPS}, "steps: an endless chain ended"
         assert set(lengths) == {None}, "len: an endless chain has one"
         return
+    if stream.is_filtered and not evens_out:
+        assert set(lengths) == {None}, "len: a filter has left one"
     if evens_out:
         assert len(set(steps)) == 1, f"steps: the ranks took {steps}"
     is_exact = evens_out or not stream.may_run_short
@@ -131,7 +145,7 @@ def check_steps(job, steps, lengths):
         assert is_true, f"len: {lengths} for {steps} steps"
     is_planned = stream.is_fixed or evens_out or (job.layout.ranks == 1 and job.by_records)
     if is_exact and is_planned and stream.steps is not None:
-        assert set(steps) == {math.ceil(stream.steps)}, f"steps: {steps}, not {stream.steps}"
+        assert set(steps) == {stream.rounding(stream.steps)}, f"steps: {steps}, not {stream.steps}"
 
 
 def real_ids(passes):
@@ -182,9 +196,12 @@ def check_accounts(job, passes, stats):
     if not stream.has_mask:  # after `unbatched`, a row that is still masked is a repeat
         real = len(rows(passes))
     found = real - stats["repeats"] + stats["dropped"] + stats["filtered"] + stats["lost"]
-    assert found == stream.records, f"accounts: {real} real rows of {stream.records}, with {stats}"
+    # What was lost while a filter was counted is in no plan, so it is no loss of this epoch.
+    counted = stream.lost_when_counted if job.counts_filter(layout) else 0
+    unknown = stream.records - found
+    assert 0 <= unknown <= counted, f"accounts: {real} real rows of {stream.records}, with {stats}"
     if stream.is_whole and not stats["dropped"]:
-        removed = {"filtered": stream.filtered, "lost": stream.lost}
+        removed = {"filtered": stream.filtered + counted - unknown, "lost": stream.lost - counted}
         assert removed == {name: stats[name] for name in removed}, f"accounts: {stats}, {removed}"
 
 
@@ -204,18 +221,23 @@ def check_repeatable(job, epochs):
         loader.set_epoch(len(epochs) - 1)
     again = [take(job, loader) for loader in loaders]
     assert comparable(again) == comparable(epochs[-1]), "repeatable: other batches came"
-    is_long = len(real_ids(epochs[0])) >= 20 and job.layout.ranks * max(job.layout.workers, 1) < 4
-    if job.stream.is_shuffled and is_long and len(epochs) > 1:
+    if has_many_orders(job, epochs) and len(epochs) > 1:
         assert rows(epochs[0]) != rows(epochs[1]), "repeatable: two epochs have one order"
+
+
+def has_many_orders(job, epochs):
+    is_long = len(real_ids(epochs[0])) >= 20 and job.layout.ranks * max(job.layout.workers, 1) < 4
+    return job.stream.is_shuffled and is_long
+
+
+def by_rank(epochs):
+    return [[item for items in passes for item in items] for passes in zip(*epochs, strict=True)]
 
 
 def check_resumes(job, epochs):
     """Stops twice, anywhere in the two epochs, and goes on in new loaders."""
-    expected = [
-        [item for items in passes for item in items] for passes in zip(*epochs, strict=True)
-    ]
-    shares_state = job.evens_out(job.layout) and not job.stream.needs_own_state
-    shares_state &= job.random.random() < 0.5
+    expected = by_rank(epochs)
+    shares_state = job.evens_out(job.layout) and job.random.random() < 0.7
     stops = sorted(job.random.randint(0, len(expected[0])) for _ in range(2))
     seen, states = [[] for _ in expected], []
     for stop in (*stops, math.inf):
@@ -233,12 +255,56 @@ def check_resumes(job, epochs):
     assert comparable(seen) == comparable(expected), f"resume: at {stops}, from {whose}"
 
 
+def check_looks_and_skips(job, epochs):
+    """One rank skips some steps, and then takes looks, which leave no trace."""
+    rank = job.random.randrange(job.layout.ranks)
+    loader, expected = job.loaders(job.layout)[rank], by_rank(epochs)[rank]
+    if not all(passes[rank] for passes in epochs):
+        return
+    skipped = job.random.choice([0, job.random.randrange(len(expected))])
+    if "map_to_none" in job.stream.verbs and not job.has_fixed_steps(job.layout):
+        skipped *= bool(job.stream.is_replayed)  # only making the batches would show such drops
+    loader.skip(skipped)
+    epoch = int(skipped >= len(epochs[0][rank]))
+    assert loader.epoch == epoch, f"skip: {skipped} steps led to epoch {loader.epoch}"
+    rest = by_rank(epochs[: epoch + 1])[rank][skipped:]
+    for _ in range(job.random.choice([0, 1, 2] if job.has_workers else [0, 1, 8])):
+        look = take(job, loader, min(job.random.randint(1, 3), len(rest) - 1))
+        assert comparable(look) == comparable(rest[: len(look)]), f"look: after {skipped} steps"
+    taken = take(job, loader, len(rest) if job.stream.is_endless else None)
+    assert comparable(taken) == comparable(rest), f"skip: {skipped} steps, and some looks"
+
+
+def check_pass_left_early(job, epochs):
+    """The next one is whole, in the same epoch, and can be resumed like any other."""
+    shortest = min(map(len, epochs[0]))
+    if shortest < 5:
+        return
+    loaders, stop = job.loaders(job.layout), job.random.randrange(4, shortest)
+    with documented_refusals(job, job.layout):
+        for loader in loaders:
+            take(job, loader, stop)
+        assert {loader.epoch for loader in loaders} == {0}, "left: it ended the epoch"
+        passes = [take(job, loader) for loader in loaders]
+    check_steps(job, list(map(len, passes)), [length(job, loader) for loader in loaders])
+    check_rows(job, [job.layout], passes, totals(loaders), is_first_epoch=False)
+    if has_many_orders(job, epochs):
+        assert rows(passes) != rows(epochs[0]), "left: the next pass has the same order"
+    if len(passes[0]) > 1:
+        first, second = (job.loaders(job.layout)[0] for _ in range(2))
+        take(job, first, stop)
+        taken = take(job, first, 1)
+        second.load_state_dict(through_json(first.state_dict()))
+        taken += take(job, second, len(passes[0]) - 1)
+        assert comparable(taken) == comparable(passes[0]), "left: the next pass resumes otherwise"
+
+
 def check_other_layouts(job):
     """Changes the layout twice within the first epoch."""
     stream, layouts, passes, stats, state = job.stream, [job.layout], [], Counter(), None
     while True:
         layout = layouts[-1]
-        is_last = len(layouts) == 3 or (stream.needs_own_state and layout.ranks > 1)
+        is_last = len(layouts) == 3 or (layout.ranks > 1 and not job.evens_out(layout))
         with documented_refusals(job, layout):
             first, *others = loaders = job.loaders(layout)
             if state and not all(accepts(job, layouts, loader, state) for loader in loaders):
@@ -256,7 +322,8 @@ def check_other_layouts(job):
             break
         layouts.append(another_layout(job, layout))
     check_rows(job, layouts, passes, stats)
-    if stream.drops_tail and not (stream.needs_same_layout or stream.may_drop) and job.by_records:
+    is_one_stretch = job.by_records and not ("with_epoch" in stream.verbs or stream.goes_round)
+    if stream.drops_tail and not (stream.is_replayed or stream.may_drop) and is_one_stretch:
         missing = (stream.due - real_ids(passes)).total()
         most = sum(layout.ranks * stream.batch - 1 for layout in layouts)
         assert missing <= most, f"layouts: {missing} records are more than a tail"
@@ -275,9 +342,9 @@ def accepts(job, layouts, loader, state):
     try:
         loader.load_state_dict(state)
     except ValueError as error:
-        stream, has_even_steps = job.stream, "equal_steps" not in job.options
-        must_fit = job.by_records and has_even_steps
-        must_fit &= not (stream.needs_same_layout or stream.may_drop)
+        stream, (old, new) = job.stream, layouts[-2:]
+        must_fit = job.by_records and job.is_seekable(old) and job.is_seekable(new)
+        must_fit &= job.has_fixed_steps(old) or not stream.may_drop  # or else it may have closed up
         is_too_few = "records left" in str(error) and not (stream.has_pad or stream.drops_tail)
         assert is_too_few or not must_fit, f"layouts: {layouts} were refused: {error}"
         return False
@@ -290,9 +357,12 @@ def check_next_epoch(job, layout, state):
         resumed, fresh = (job.loaders(layout)[-1] for _ in range(2))
         fresh.set_epoch(1)
         expected = take(job, fresh)
-    resumed.load_state_dict(state)
-    taken = take(job, resumed)
-    if job.stream.is_fixed and "shuffle" in job.code:  # it may go on along its line
-        assert len(taken) == len(expected), "layouts: the next epoch has other steps"
+        resumed.load_state_dict(state)
+        taken = take(job, resumed)
+    if "with_epoch" in job.stream.verbs:  # it goes on along its line
+        is_exact = job.evens_out(layout) or not (job.stream.may_run_short or job.stream.is_opaque)
+        assert len(taken) == len(expected) or not is_exact, (
+            "layouts: the next epoch has other steps"
+        )
     else:
         assert rows(taken) == rows(expected), "layouts: the next epoch differs from a fresh one"

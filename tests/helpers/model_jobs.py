@@ -21,6 +21,14 @@ FEATURES = {
 }
 
 
+def shorten_reading(monkeypatch):
+    """Tiny shards would go round thousands of times, to read ahead or to be found empty."""
+    monkeypatch.setattr("wds_tfrec.compile.program._PATIENCE", 500)
+    monkeypatch.setattr("wds_tfrec.dataset.parsing._MAX_TASK_RECORDS", 16)
+    monkeypatch.setattr("wds_tfrec.dataset.parsing._MAX_TASK_BATCHES", 3)
+    monkeypatch.setattr("wds_tfrec.dataset.mixing._CHUNK_ROWS", 32)
+
+
 class Layout(NamedTuple):
     ranks: int
     workers: int
@@ -74,7 +82,9 @@ class Job:
 
         total = sum(self.sizes)
         due = Counter(number for number in range(total) if number not in self.damage)
-        self.stream = Stream(due, total, Fraction(total, self.layout.ranks), self.has_workers)
+        ranks = self.layout.ranks
+        counting_ranks = ranks if self.evens_out(self.layout) and not self.is_piped else 0
+        self.stream = Stream(due, total, Fraction(total, ranks), self.has_workers, counting_ranks)
         self.stream.lost = len(self.damage)
         self.stream.may_drop = self.stream.may_run_short = "handler" in self.options
         self.calls = random_chain(self.stream, self.random)
@@ -102,6 +112,22 @@ class Job:
 
     def evens_out(self, layout):
         return layout.ranks > 1 and "equal_steps" not in self.options
+
+    def has_fixed_steps(self, layout):
+        return self.evens_out(layout) or (
+            "with_epoch" in self.stream.verbs and not self.stream.is_endless
+        )
+
+    def counts_filter(self, layout):
+        """Whether `select` counts itself. A chain with a length of its own has no need to."""
+        stream = self.stream
+        has_length = "with_epoch" in stream.verbs or stream.is_endless
+        can = stream.lost_when_counted is not None and not self.is_piped
+        return can and self.evens_out(layout) and not has_length
+
+    def is_seekable(self, layout):
+        is_filtered = "select" in self.stream.verbs and not self.counts_filter(layout)
+        return not (self.stream.is_replayed or is_filtered)
 
     def random_layout(self, workers):
         starts_processes = workers or self.is_piped
@@ -145,14 +171,14 @@ class Job:
                 for number in numbers:
                     tokens = [number, 1, 2][: 2 if self.damage.get(number) == "unparsable" else 3]
                     writer.write({"id": number, "tokens": tokens, "note.txt": b"x" * (number % 9)})
-            content = _damaged(path.read_bytes(), map(self.damage.get, numbers))
+            content = damaged(path.read_bytes(), map(self.damage.get, numbers))
             path.write_bytes(gzip.compress(content, mtime=0) if self.is_gzip else content)
             urls.append(f"pipe:cat {path}" if self.is_piped else str(path))
             first += size
         return urls
 
 
-def _damaged(content, kinds):
+def damaged(content, kinds):
     content, start = bytearray(content), 0
     for kind in kinds:
         if kind == "cut":

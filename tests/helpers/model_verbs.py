@@ -6,11 +6,13 @@ returns its own code, or returns None where it does not apply.
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from fractions import Fraction
 from itertools import islice
 
 VERBS = {}  # with their weights
+COMMUTE_WITH_SHUFFLE = {"rename", "to_tuple", "pad_to", "repeat", "repeat_for_ever"}
 
 
 @dataclass
@@ -21,16 +23,20 @@ class Stream:
     records: int  # that the accounts must add up to
     steps: Fraction | None  # of a rank, where a formula gives them
     has_workers: bool
+    counting_ranks: int  # the ranks, if they are several and could count a filter; or else 0
     lost: int = 0
     filtered: int = 0
+    lost_when_counted: int | None = None  # up to the last `select`, if that can be counted
     forms: list = field(default_factory=list)  # "batch" or "list", for each grouping still open
     keys: set = field(default_factory=lambda: {"id", "tokens", "note.txt"})  # none for a tuple
     verbs: list = field(default_factory=list)
     batch: int = 1
+    rounding: Callable = math.ceil  # comes last, since batches run on from pass to pass
     is_shuffled: bool = False
     is_endless: bool = False
     is_fixed: bool = False  # by with_epoch
     is_opaque: bool = False  # the number of items can't be followed
+    is_filtered: bool = False  # by `select`, since the start or since with_epoch
     has_pad: bool = False
     has_mask: bool = False
     has_accounts: bool = True
@@ -38,8 +44,7 @@ class Stream:
     may_drop: bool = False  # anywhere in the chain
     drops_unknown: bool = False  # which samples a stage removes depends on the order
     drops_tail: bool = False
-    needs_own_state: bool = False
-    needs_same_layout: bool = False
+    is_replayed: bool = False  # by a stage other than `select`
 
     @property
     def is_dict(self):
@@ -54,6 +59,11 @@ class Stream:
         """Whether the chain leaves nothing out but what `due` lacks."""
         return not (self.drops_tail or self.drops_unknown or "with_epoch" in self.verbs)
 
+    @property
+    def can_be_counted(self):
+        hindrances = {"batched", "listed", "with_epoch", "compose"}
+        return not hindrances & set(self.verbs)
+
     def remove(self, random, counter):
         """Takes some ids out, and returns the code of a condition that holds for the others."""
         modulus = random.choice([1, 2, 3, 3, 3, 5, 5, 5, 11, 11, 11, 11])
@@ -67,8 +77,9 @@ class Stream:
         return f"first_id(x) % {modulus} != {rest}"
 
     def group(self, form, size, rounding):
-        self.needs_same_layout |= bool(self.forms)
-        self.steps = None if self.steps is None else Fraction(rounding(self.steps / size))
+        self.is_replayed |= bool(self.forms)
+        self.steps = None if self.steps is None else self.steps / size
+        self.rounding = rounding
         self.forms.append(form)
         self.batch = size
 
@@ -85,14 +96,13 @@ def verb(weight):
 def shuffle(stream, random):
     size = random.choice([1, 2, 5, 16, 200])
     stream.is_shuffled |= size > 4 and not stream.forms
-    stream.needs_same_layout |= bool(stream.verbs)
+    stream.is_replayed |= bool(set(stream.verbs) - COMMUTE_WITH_SHUFFLE)
     return f"shuffle({size}{random.choice(['', '', ', seed=3'])})"
 
 
 @verb(2)
 def shuffle_by_bytes(stream, random):
     if not stream.verbs:
-        stream.needs_same_layout = True
         return f"shuffle(20, max_bytes={random.choice([1, 300, 10_000])})"
 
 
@@ -129,7 +139,6 @@ def map_to_a_tuple(stream, random):
 
 @verb(2)
 def map_to_none(stream, random):
-    stream.needs_own_state = True
     return f"map(lambda x: x if {stream.remove(random, 'filtered')} else None)"
 
 
@@ -141,12 +150,19 @@ def map_that_skips(stream, random):
 @verb(0.5)
 def map_that_stops(stream, random):
     if not stream.goes_round:
+        stream.is_replayed = True
         return f"map(lambda x: x if {stream.remove(random, None)} else 1 / 0, handler=STOP)"
 
 
 @verb(3)
 def select(stream, random):
-    return f"select(lambda x: {stream.remove(random, 'filtered')})"
+    kept = stream.remove(random, "filtered")
+    stream.is_filtered, stream.steps, stream.lost_when_counted = True, None, None
+    if stream.can_be_counted:
+        stream.lost_when_counted = stream.lost
+        if stream.counting_ranks:
+            stream.steps = Fraction(stream.due.total(), stream.counting_ranks)
+    return f"select(lambda x: {kept})"
 
 
 @verb(1)
@@ -208,13 +224,13 @@ def unbatched(stream, random):
     if stream.forms:
         stream.forms.pop()
         stream.has_mask &= bool(stream.forms)
-        stream.steps, stream.is_opaque, stream.needs_same_layout = None, True, True
+        stream.steps, stream.is_opaque, stream.is_replayed = None, True, True
         return "unbatched()"
 
 
 @verb(2)
 def compose(stream, random):
-    stream.steps, stream.is_opaque, stream.needs_same_layout = None, True, True
+    stream.steps, stream.is_opaque, stream.is_replayed = None, True, True
     stream.is_fixed = False
     if random.random() < 0.6:
         return "compose(swap_neighbours)"
@@ -227,7 +243,7 @@ def flat_map(stream, random):
     if stream.is_dict and not stream.forms:
         kept, copies = stream.remove(random, "filtered"), random.randint(1, 3)
         stream.due = Counter({number: count * copies for number, count in stream.due.items()})
-        stream.steps, stream.is_opaque, stream.needs_same_layout = None, True, True
+        stream.steps, stream.is_opaque, stream.is_replayed = None, True, True
         stream.is_fixed = stream.has_accounts = False  # which count records, and not items
         return f"flat_map(lambda x: [x] * {copies} if {kept} else [])"
 
@@ -236,8 +252,8 @@ def flat_map(stream, random):
 def with_epoch(stream, random):
     if "with_epoch" not in stream.verbs:
         count = random.randint(1, 14 if stream.forms else 70)
-        stream.steps, stream.is_fixed, stream.needs_same_layout = Fraction(count), True, True
-        stream.is_endless = stream.is_opaque = stream.may_run_short = False
+        stream.steps, stream.is_fixed = Fraction(count), True
+        stream.is_endless = stream.is_opaque = stream.is_filtered = stream.may_run_short = False
         return f"with_epoch({count})"
 
 
@@ -250,14 +266,15 @@ def repeat(stream, random):
         stream.lost *= times
         stream.filtered *= times
         stream.steps = None if stream.steps is None else stream.steps * times
-        stream.needs_same_layout = True
+        if stream.lost_when_counted:
+            stream.lost_when_counted *= times
         return f"repeat({times})"
 
 
 @verb(1.5)
 def repeat_for_ever(stream, random):
     if not {"repeat", "repeat_for_ever", "map_that_stops"} & set(stream.verbs):
-        stream.is_endless = stream.needs_same_layout = True
+        stream.is_endless = True
         stream.steps, stream.has_accounts = None, False
         return "repeat()"
 

@@ -10,7 +10,7 @@ from typing import Any
 from mixing import BATCH, BUFFER
 from processes import call, prepare
 from report import Row
-from sorted_data import LAYOUTS, RELEASED_LANES, WIDTH, dataset, points
+from sorted_data import LAYOUTS, WIDTH, dataset, points
 from workloads import CLASSES, OURS, shards
 
 HIDDEN, RATE, MOMENTUM, HELD_OUT_PER_CLASS = 128, 0.05, 0.9, 200
@@ -51,7 +51,6 @@ def accuracies(seeds: int) -> dict[str, list[list[float]]]:
     return {
         "full permutation": [permuted] * len(LAYOUTS),
         OURS: from_shards(),
-        f"{OURS}, `interleave={RELEASED_LANES}`": from_shards(interleave=RELEASED_LANES),
     }
 
 

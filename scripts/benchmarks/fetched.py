@@ -56,8 +56,7 @@ def cases() -> list[list[float]]:
 def _job(
     server: Any, data: str, suffix: str, has_manifest: bool, epochs: int, cache_dir: str | None
 ) -> Iterator[float]:
-    from wds_tfrec.plan.position import Position
-
+    from wds_tfrec.plan.state import State
     from wds_tfrec.plan.steps import Layout
 
     paths, before = shards(data, suffix), server.bytes_served
@@ -69,7 +68,7 @@ def _job(
     for epoch in range(epochs):
         records = 0
         for rank, worker in product(range(RANKS), range(WORKERS)):
-            run = datasets[rank]._run(Layout(rank, RANKS, worker, WORKERS), Position(epoch))
+            run = datasets[rank]._run(Layout(rank, RANKS, worker, WORKERS), State(epoch))
             records += sum(len(batch["label"]) for _, batch in run)
         assert records == TOTAL
         yield (server.bytes_served - before) / sum(map(os.path.getsize, paths))

@@ -10,7 +10,7 @@ from typing import Any
 from loopback import http_server
 from processes import Child, call, prepare
 from report import Row, verdict
-from sorted_data import LAYOUTS, RELEASED_LANES, TOTAL, dataset
+from sorted_data import LAYOUTS, TOTAL, dataset
 from workloads import CACHE, CLASSES, OURS, shards
 
 BUFFER, BATCH, RANKS, SMALL_BLOCKS, TARGET = 10_000, 256, 8, 64 << 10, 75
@@ -48,14 +48,12 @@ def _classes(batches: Iterable[Iterable[int]]) -> float:
 
 
 def ours() -> dict[str, list[dict[str, float]]]:
-    released = f"`interleave={RELEASED_LANES}`"
     ways = {
         OURS: lambda data: _on_ranks(shards(data)),
         f"{OURS}, {RANKS} ranks": lambda data: _on_ranks(shards(data), RANKS),
         f"{OURS}, HTTP": _over_http,
         f"{OURS}, HTTP, `block_bytes={SMALL_BLOCKS}`": lambda data: _over_http(data, SMALL_BLOCKS),
         f"{OURS}, gzip": lambda data: _on_ranks(shards(data, "gz")),
-        f"{OURS}, {released}": lambda data: _on_ranks(shards(data), interleave=RELEASED_LANES),
     }
     return {name: [way(data) for data in LAYOUTS] for name, way in ways.items()}
 

@@ -64,11 +64,11 @@ def write(folder: str, server: str) -> int:
 
 
 def plan(server: str, ranks: int, has_manifest: bool) -> dict[str, Any]:
-    from wds_tfrec.plan.position import Lap, Position
-
     from wds_tfrec import TFRecordDataset
     from wds_tfrec.dataset.schedule import Schedule
-    from wds_tfrec.plan.blocks import BlockOrder
+    from wds_tfrec.plan.blocks import Load
+    from wds_tfrec.plan.passes import Pass
+    from wds_tfrec.plan.state import State
     from wds_tfrec.plan.steps import Layout
 
     before, start = reset_peak(), time.monotonic()
@@ -78,11 +78,10 @@ def plan(server: str, ranks: int, has_manifest: bool) -> dict[str, Any]:
         dataset = TFRecordDataset(_urls(server), counts=[RECORDS] * SHARDS)
     recipe = dataset.shuffle(10_000).batched(BATCH)._recipe
     loaded = time.monotonic()
-    schedule = Schedule(recipe, Layout(ranks - 1, ranks, WORKERS - 1, WORKERS), Position(0))
-    order = schedule.sharings[0].order(Lap())
-    in_blocks = isinstance(order, BlockOrder)
-    assert next(order.windows(0)).size if in_blocks else order.lanes
+    schedule = Schedule(recipe, Layout(ranks - 1, ranks, WORKERS - 1, WORKERS), State())
+    share = schedule.share(Pass())
+    in_blocks = isinstance(next(share.parts(0, 0)), Load)
     found = {"loading": loaded - start, "planning": time.monotonic() - loaded}
-    assert abs(order.size - SHARDS * RECORDS / ranks / WORKERS) <= BATCH
+    assert abs(share.size - SHARDS * RECORDS / ranks / WORKERS) <= BATCH
     found["mb"] = peak() - before
-    return {**found, "records": order.size, "order": "blocks" if in_blocks else "lanes"}
+    return {**found, "records": share.size, "order": "blocks" if in_blocks else "lanes"}

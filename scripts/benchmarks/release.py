@@ -10,7 +10,7 @@ from pathlib import Path
 
 from workloads import CACHE, RELEASE
 
-COMMIT = "27148e44fbbdd68cc9a2f13941cbb8ba0bad2d25"
+COMMIT = "e1029f053fd6a1c0629d799f7e721a4cec29096c"
 FOLDER = CACHE / "releases" / sys.implementation.cache_tag / COMMIT
 NOTE = f"The release is left out, since this checkout's git history lacks commit {COMMIT[:7]}."
 

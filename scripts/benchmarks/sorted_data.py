@@ -28,7 +28,6 @@ LAYOUTS = {
     ),
     "sorted-dealt": ("dealt in turn to 100", [slice(n, TOTAL, 100) for n in range(100)]),
 }
-RELEASED_LANES = 64  # what the first release chose for local shards and a buffer of 10,000
 
 
 def points(per_class: int = RECORDS_PER_CLASS, seed: int = 1) -> tuple[np.ndarray, np.ndarray]:

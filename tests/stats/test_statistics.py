@@ -47,6 +47,10 @@ def test_equal_to_numpy_and_plain_json(folder, stored):
     assert_describes(found["steps/is_moving"], stored["is_moving"])
 
 
+def with_a_count(batch):
+    return {**batch, "n": batch["__mask__"].sum()}
+
+
 def frames_of(episodes):
     return episodes.frames({ACTION: 0, IMAGE: [-1, 0]})
 
@@ -60,7 +64,10 @@ def frames_of(episodes):
         frames_of,
         lambda d: frames_of(d).shuffle(9).batched(64, partial=False),
         lambda d: frames_of(d).batched(64, pad=True).with_epoch(9),
-        lambda d: frames_of(d).batched(64, pad=True).map(lambda b: {**b, "n": b["__mask__"].sum()}),
+        lambda d: d.frames({ACTION: 0}).batched(64, pad=True).map(with_a_count),
+        lambda d: frames_of(d).batched(8).batched(1),
+        lambda d: frames_of(d).batched(8).unbatched(),
+        lambda d: d.batched(1),
     ],
 )
 def test_each_step_counts_once_whatever_the_chain_and_the_rank(folder, chain):

@@ -92,6 +92,11 @@ class DeclaredParser(Parser):
         others = {key: feature for key, feature in self._features.items() if key not in keys}
         return RaggedParser(self, fields, DeclaredParser(others) if others else None)
 
+    def declared_shape(self, key: str) -> tuple[int, ...] | None:
+        if not isinstance(feature := self._features.get(key), Feature):
+            return None
+        return (-1, *(feature.shape or ())) if feature.sequence else feature.shape
+
     def without_images(self) -> Parser:
         stored = {key: _stored_as(feature) for key, feature in self._features.items()}
         return DeclaredParser(stored, self._padding, self._packed_floats) if self._images else self

@@ -46,6 +46,10 @@ class Parser:
         """A parser that also applies `padding`, if there is one."""
         return None
 
+    def declared_shape(self, key: str) -> tuple[int, ...] | None:
+        """Of a sample's value, with -1 for any length, if a `Feature` states it."""
+        return None
+
     def without_images(self) -> Parser:
         """A parser that leaves pictures as bytes: this one, if it does so already."""
         return self

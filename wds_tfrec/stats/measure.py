@@ -14,16 +14,16 @@ from ..errors import DataError, ParseError
 from ..features.paths import required, value_at
 from ..plan.state import State
 from ..plan.steps import Layout
-from ..stages.origins import Origin, as_rows, located
-from ..verbs.frames import STEP
+from ..stages.origins import Origin, as_rows, located, rows_in
 from .plain_pass import plain_pass
+from .rows import RowCutter, meanings_of
 from .summary import Summary
 
 _MAX_COMPONENTS = 1024  # each takes up to a few megabytes
 
 
 def statistics(dataset: TFRecordDataset, keys: str | Iterable[str]) -> dict[str, dict[str, Any]]:
-    """For each key: count, mean, std, min, max, q01 and q99 over the first axis, as JSON types.
+    """For each key: count, mean, std, min, max, q01 and q99 over all steps, as JSON types.
 
     It reads the whole dataset once, on whichever rank calls it, and decodes no picture. Quantiles
     are exact below 32,768 rows. Up to a billion, their rank is within 0.05% of the rows.
@@ -33,20 +33,24 @@ def statistics(dataset: TFRecordDataset, keys: str | Iterable[str]) -> dict[str,
     keys = [keys] if isinstance(keys, str) else list(dict.fromkeys(keys))
     if not keys or not all(isinstance(key, str) for key in keys):
         raise TypeError(f'statistics takes keys such as ["action"]; got {keys!r}')
-    recipe = plain_pass(dataset._recipe, keys)
+    meanings = meanings_of(dataset._recipe)
+    cutters = {key: RowCutter(key, meanings(key)) for key in keys}
+    recipe = plain_pass(dataset._recipe)
     summaries: dict[str, Summary] = {}
     for origin, item in dataset._with(recipe)._run(Layout(0, 1), State()):
         try:
-            for key in keys:
-                _add(summaries, key, _rows(item, key))
+            for key, cutter in cutters.items():
+                _add(summaries, key, cutter.rows(_numbers(item, key), origin), rows_in(origin))
         except ParseError as error:
             raise _naming_the_record(error, origin, recipe.catalog.names) from None
+    for cutter in cutters.values():
+        cutter.check_guesses()
     if empty := [key for key in keys if key not in summaries]:
         raise ValueError(f"The dataset has no values for {empty}, so they have no statistics.")
     return {key: summaries[key].finish() for key in keys}
 
 
-def _rows(item: Any, key: str) -> np.ndarray:
+def _numbers(item: Any, key: str) -> np.ndarray:
     if not isinstance(item, Mapping):
         raise ValueError("statistics takes dicts: give it the dataset before to_tuple and listed.")
     value = value_at(item, required(item, key))
@@ -60,11 +64,10 @@ def _rows(item: Any, key: str) -> np.ndarray:
         raise ParseError(
             f"statistics needs real numbers, and {key!r} has {rows.dtype.type.__name__}"
         )
-    is_one_frame = STEP in item and np.ndim(item[STEP]) == 0
-    return rows[None] if is_one_frame or rows.ndim == 0 else rows
+    return rows
 
 
-def _add(summaries: dict[str, Summary], key: str, rows: np.ndarray) -> None:
+def _add(summaries: dict[str, Summary], key: str, rows: np.ndarray, samples: int) -> None:
     if not len(rows):
         return
     shape = rows.shape[1:]
@@ -81,7 +84,7 @@ def _add(summaries: dict[str, Summary], key: str, rows: np.ndarray) -> None:
         raise ParseError(
             f"{key!r} holds {rows[~is_finite][0]}; leave out such samples with select, or mend "
             "them in a map",
-            int(np.nonzero(~is_finite)[0][0]),
+            int(np.nonzero(~is_finite)[0][0]) * samples // len(rows),
         )
     summaries[key].add(rows)
 

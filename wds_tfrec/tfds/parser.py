@@ -152,6 +152,12 @@ class TfdsParser(Parser):
         parser._added = [key + LENGTH_SUFFIX for key in padding.lengths]
         return parser
 
+    def declared_shape(self, key: str) -> tuple[int, ...] | None:
+        for leaf in leaves(self._tree):
+            if leaf.key == key:  # a sequence is one of steps, also if its length is fixed
+                return (-1,) * len(leaf.lengths) + leaf.shape
+        return None
+
     def without_images(self) -> Parser:
         if not self.heavy:
             return self

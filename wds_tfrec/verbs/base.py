@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 from ..features import Parser
 from ..plan.passes import Pass
 from ..stages.draws import EarlierDraws
+from ..stages.meanings import WHOLE_ITEM, Meaning, Meanings, Span
 from ..stages.origins import Item, Origin, digest
 from .streams import Consumer, Opened, Stream, replayed
 
@@ -40,7 +41,6 @@ class Verb(ABC):
     is_planned = False  # it only orders or repeats them, which the plan can do for counted items
     passes_on = False  # it gives what it takes, be that samples or columns
 
-    keeps_keys = False
     keeps_values = False
     nesting = 0  # the levels of batching that it adds
     decodes_pictures = False
@@ -135,9 +135,13 @@ class Verb(ABC):
         """What stands for it in a pass that gives each item once and decodes no picture."""
         return self
 
-    def pads(self, key: str) -> bool:
-        """Whether it adds to a key's values, which would distort their statistics."""
-        return False
+    def meaning_of(self, key: str, before: Meanings) -> Meaning:
+        """What its outputs hold under a key, given what its inputs hold under each."""
+        if not self.traits.runs_user_code:
+            return before(key)
+        made = before(WHOLE_ITEM).after_function()  # it may move any value to any key
+        regroups = self.traits.reorders  # so its items may no longer be frames
+        return made._replace(span=Span.UNKNOWN) if regroups else made
 
 
 class Step(NamedTuple):

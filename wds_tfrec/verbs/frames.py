@@ -15,6 +15,7 @@ from ..errors import ParseError
 from ..features.paths import flattened, required, value_at
 from ..plan.passes import Pass
 from ..stages.columns import tensor_rows
+from ..stages.meanings import Meaning, Meanings, Span, either, is_within
 from ..stages.origins import Item
 from ..stages.tally import Handler, is_strict
 from .base import Node, Traits
@@ -60,9 +61,12 @@ class Frames(MakesItems):
     def describe(self) -> str:
         return "frames" if self.keep is None else f"frames(keep={self.keep!r})"
 
-    def pads(self, key: str) -> bool:
+    def meaning_of(self, key: str, before: Meanings) -> Meaning:
         windows = [name for name, offsets in self.offsets.items() if np.any(offsets)]
-        return any(f"{key}/".startswith(f"{name}/") for name in windows)
+        if any(is_within(key, name) or is_within(name, key) for name in windows):
+            return Meaning(Span.FRAME, self.name)
+        # Steps that pad one value become whole frames.
+        return either(map(before, self.offsets))._replace(span=Span.FRAME)
 
     def outputs(self, node: Node, pass_: Pass, inputs: Iterator[Any]) -> Iterator[Any]:
         cut = partial(self._frames, warn=node.consumer.tally.warn)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..features import paths
+from ..stages.meanings import Meaning, Meanings, either, is_within
 from ..stages.tally import is_strict
 from .base import Traits
 from .each_item import Draws, EachItem
@@ -25,6 +26,10 @@ class MapDict(EachItem):
 
     def describe(self) -> str:
         return ""
+
+    def meaning_of(self, key: str, before: Meanings) -> Meaning:
+        changed = [name for name in self.functions if is_within(key, name)]
+        return either(map(before, [key, *changed])).after_function() if changed else before(key)
 
     def apply(self, value: Any, draws: Draws) -> Any:
         if not isinstance(value, dict):

@@ -15,6 +15,7 @@ from ..format import Records
 from ..packing import LEAST_ROWS, Chunk, DocumentReader, Packing, lengths_of
 from ..plan.passes import Pass
 from ..stages.columns import Columns
+from ..stages.meanings import Meaning, Meanings
 from ..stages.origins import IS_REPEAT, ITEM, SIZE, Item, joined
 from ..stages.packed_rows import PackedRows
 from ..stages.tally import Handler, is_strict
@@ -54,8 +55,8 @@ class Pack(MakesItems):
     def describe(self) -> str:
         return repr(self._packing)
 
-    def pads(self, key: str) -> bool:
-        return True  # it leaves out the keys that it does not pad
+    def meaning_of(self, key: str, before: Meanings) -> Meaning:
+        return Meaning(padded_by=self.name)  # it leaves out the keys that it does not pad
 
     def column_parser(self, parser: Parser) -> Parser | None:
         ragged = parser.ragged(list(self._packing.lengths))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..features import Padding
+from ..stages.meanings import Meaning, Meanings, is_within
 from ..stages.tally import is_strict
 from .base import ColumnPath, Step, Traits
 from .each_item import Draws, EachItem
@@ -22,8 +23,9 @@ class PadTo(EachItem):
     def traits(self) -> Traits:
         return Traits(drops=not is_strict(self.handler), reorders=False, runs_user_code=False)
 
-    def pads(self, key: str) -> bool:
-        return key in self.padding.lengths
+    def meaning_of(self, key: str, before: Meanings) -> Meaning:
+        is_padded = any(is_within(name, key) for name in self.padding.lengths)
+        return before(key)._replace(padded_by=self.name) if is_padded else before(key)
 
     def describe(self) -> str:
         return ""

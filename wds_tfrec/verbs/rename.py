@@ -10,6 +10,7 @@ from ..features import paths
 from ..features.parsers import WHOLE_SAMPLES
 from ..plan.passes import Pass
 from ..stages.columns import Columns
+from ..stages.meanings import Meaning, Meanings, either, is_within
 from ..stages.tally import is_strict
 from .base import ColumnPath, Count, Node, Step, Traits, Verb
 from .each_item import Draws, EachItem, alternatives, first_found
@@ -40,6 +41,16 @@ class Rename(EachItem):
         """Columns have no key or URL to rename."""
         keys = [*self.names, *(key for old in self.names.values() for key in alternatives(old))]
         return None if any(str(key).startswith("__") for key in keys) else _RenameColumns(self)
+
+    def meaning_of(self, key: str, before: Meanings) -> Meaning:
+        found = []
+        for new, old in self.names.items():
+            if is_within(key, new) or is_within(new, key):
+                found += [before(f"{each}{key[len(new) :]}") for each in alternatives(old)]
+        if key in self.names or not self.keeps_others:
+            return either(found)
+        stayed = before(key)  # a flat key such as "a/b" stays, also if a value is moved to "a"
+        return either(found or [stayed])._replace(padded_by=either([*found, stayed]).padded_by)
 
     def apply(self, value: Any, draws: Draws) -> Any:
         moved = {new: first_found(value, old) for new, old in self.names.items()}

@@ -12,19 +12,31 @@ from ..backends.collectives import gather, gather_words, peers
 from ..dataset.schedule import Schedule
 from ..manifest import count_shards
 from ..stages.origins import UNKNOWN
-from .observe import ID, POSITION, TURN, WIDTH, WORKER, IdFunction, Observation, words_of
+from .observe import (
+    FILLS,
+    ID,
+    ID_IN_PASS,
+    POSITION,
+    TURN,
+    WIDTH,
+    WORKER,
+    IdFunction,
+    Observation,
+    words_of,
+)
 from .report import Report
 
 T = TypeVar("T")
 
 _EXAMPLES, _PLACES = 10, 16
-_ID_IN_PASS = [0, 1, TURN]  # a sample may come once in each pass that was planned
 
 
 def check_uniqueness(
     loader: Any, *, id_fn: IdFunction | None = None, num_iters: int | None = None
 ) -> Report:
     """Runs an epoch, or `num_iters` steps. Every rank must call it, and each gets the report.
+
+    An endless `repeat()` is run for the steps of one pass.
 
     A sample is known by its record and item, or else by `id_fn`, which maps a batch to its ids.
     """
@@ -34,16 +46,17 @@ def check_uniqueness(
     parts = [part.copy().view(np.int64).reshape(-1, WIDTH) for part in parts]
     sightings = np.concatenate(parts)
     can_be_complete = seen.is_whole_epoch and seen.dataset is not None
-    summaries = gather([(seen.steps, seen.counts, can_be_complete)])
-    counts: Counter[str] = sum((counts for _, counts, _ in summaries), Counter())
+    summaries = gather([(seen.steps, seen.counts, can_be_complete, seen.was_stopped)])
+    counts: Counter[str] = sum((summary[1] for summary in summaries), Counter())
 
-    ids, times = np.unique(sightings[:, _ID_IN_PASS], axis=0, return_counts=True)
+    ids, times = np.unique(sightings[:, ID_IN_PASS], axis=0, return_counts=True)
     missing, missing_examples, dropped = None, list[str](), counts["dropped"]
     is_complete = all(summary[2] for summary in summaries)
     is_complete &= bool((sightings[:, POSITION][:, 1] != UNKNOWN).all())
     if is_complete and seen.schedule and not _is_one_pass_of_records(seen.schedule):
         if (planned := _planned_items(seen.schedule, seen.plans_passes)) is not None:
-            arrived = len(np.unique(sightings[:, POSITION.start : TURN + 1], axis=0))
+            due = sightings[sightings[:, FILLS] == 0]  # or a stand-in would hide each loss
+            arrived = len(np.unique(due[:, POSITION.start : TURN + 1], axis=0))
             missing = max(planned - arrived - counts["filtered"] - dropped, 0)
     elif is_complete:
         absent, missing_examples = _absent(seen, sightings[:, POSITION])
@@ -58,7 +71,8 @@ def check_uniqueness(
         unique=len(ids),
         duplicates=len(sightings) - len(ids),
         missing=missing,
-        steps_per_rank=[steps for steps, _, _ in summaries],
+        steps_per_rank=[summary[0] for summary in summaries],
+        stopped_early=any(summary[3] for summary in summaries),
         dropped=dropped,
         later_passes=len(ids) - len(np.unique(ids[:, ID], axis=0)),
         filtered=counts["filtered"],
@@ -104,7 +118,7 @@ def _planned_items(schedule: Schedule, plans_passes: bool) -> int | None:
 
 
 def _duplicates(seen: Observation, ids: np.ndarray) -> list[dict[str, Any]]:
-    own, own_ids = [], seen.sightings[:, _ID_IN_PASS]
+    own, own_ids = [], seen.sightings[:, ID_IN_PASS]
     for number, words in enumerate(ids):
         for row in np.flatnonzero((own_ids == words).all(axis=1))[:_PLACES].tolist():
             worker = int(seen.sightings[row, WORKER])

@@ -20,15 +20,20 @@ from ..backends.collectives import as_loaded
 from ..dataset import TFRecordDataset
 from ..dataset.schedule import Schedule, schedule_of
 from ..loader import Loader
+from ..plan.passes import STAND_IN
+from ..plan.state import State
 from ..plan.steps import ceil_div
-from ..stages.origins import ITEM, NUMBER, PASS, SHARD, UNKNOWN, as_rows
+from ..stages.origins import IS_REPEAT, ITEM, NUMBER, PASS, SHARD, UNKNOWN, as_rows
 from ..stages.tally import COUNTERS
+from .endless import RoundWatch, steps_of_one_pass
 
 IdFunction = Callable[[Any], Any]
 
 # The columns of a sighting: a 128-bit id; the record's position if it is known; a word for which
-# item of which source it is; the pass that the plan gave it; and the worker.
-ID, POSITION, KIND, TURN, WORKER, WIDTH = slice(0, 2), slice(2, 4), 4, 5, 6, 7
+# item of which source it is; the pass that the plan gave it; whether it only fills a row that
+# another has left; and the worker.
+ID, POSITION, KIND, TURN, FILLS, WORKER, WIDTH = slice(0, 2), slice(2, 4), 4, 5, 6, 7, 8
+ID_IN_PASS = [0, 1, TURN]  # a sample may come once in each pass that was planned
 _SOURCE_STEP = 1 << 40
 
 
@@ -44,9 +49,11 @@ class Observation:
         self._labels: list[str | None] = []
         self.counts: Counter[str] = Counter()
         self.steps = 0
+        self.was_stopped = False  # since it went round and round
         self.dataset: TFRecordDataset | None = None
         self.schedule: Schedule | None = None
         self._url_words: list[int] = []
+        self._latest_pass = 0
 
         # MpDeviceLoader only moves batches, and would hide an error of the loader inside it.
         if type(loader).__name__ == "MpDeviceLoader":
@@ -64,11 +71,12 @@ class Observation:
             num_iters = num_iters and num_iters * (regroup[0] if regroup else 1)
         elif isinstance(loader, TFRecordDataset):
             loader = Loader(loader)
+        if num_iters is None and isinstance(loader, Loader) and (recipe := loader._recipe()):
+            schedule = Schedule(recipe, loader._layout(), State())
+            num_iters = steps_of_one_pass(schedule) if schedule.program.is_endless else None
 
         with closing(self._arrivals(loader)) as arrivals:
-            for batch, origin, worker in islice(arrivals, num_iters):
-                self._note(as_loaded(batch), origin, worker)
-                self.steps += 1
+            self._watch(arrivals, num_iters)
             self.is_whole_epoch = next(arrivals, None) is None
         self.sightings = np.frombuffer(self._rows, np.int64).reshape(-1, WIDTH)
         if regroup:
@@ -85,6 +93,22 @@ class Observation:
         name = f"{recipe.catalog.names[self._url_words.index(word)]} record {number}"
         name += f" item {item - 1}" if item else ""
         return f"{name} of the source {recipe.members[source][0]!r}" if recipe.members else name
+
+    def _watch(self, arrivals: Iterator[tuple[Any, Any, int]], num_iters: int | None) -> None:
+        """Takes so many steps or else an epoch, and finds an end for one that has none."""
+        watch = RoundWatch()
+        for batch, origin, worker in islice(arrivals, num_iters):
+            self._note(as_loaded(batch), origin, worker)
+            self.steps += 1
+            if num_iters is None and not self._is_known_to_end and watch.is_due(len(self._labels)):
+                rows = np.array(self._rows).reshape(-1, WIDTH)
+                if watch.goes_round(rows[:, [*ID_IN_PASS, WORKER]]):
+                    self.was_stopped = True
+                    return
+
+    @property
+    def _is_known_to_end(self) -> bool:
+        return self.schedule is not None and self.schedule.program.count.items is not None
 
     def _arrivals(self, loader: Any) -> Any:
         if isinstance(loader, Loader):
@@ -119,13 +143,14 @@ class Observation:
         ):
             labels = _labels_of(batch, self._id_fn or _keys, None)
             for label in labels:
-                self._rows.extend([*words_of(label), 0, UNKNOWN, 0, 0, worker])
+                self._rows.extend([*words_of(label), 0, UNKNOWN, 0, 0, 0, worker])
             self._labels += [label[:200] for label in labels]
             return
         places = self._places(rows)
         if self._id_fn is None:
-            for word, number, kind, turn in places:
-                self._rows.extend([word ^ kind, number, word, number, kind, turn, worker])
+            for place in places:
+                word, number, kind = place[:3]
+                self._rows.extend([word ^ kind, number, *place, worker])
             self._labels += [None] * len(places)
             return
         labels = _labels_of(batch, self._id_fn, not isinstance(origin, np.ndarray))
@@ -138,10 +163,14 @@ class Observation:
     def _places(self, rows: np.ndarray) -> list[list[int]]:
         assert self.schedule
         sources = np.searchsorted(self.schedule.first_shards, rows[:, SHARD], side="right") - 1
-        words = [self._url_words[shard] for shard in rows[:, SHARD].tolist()]
+        words = np.array([self._url_words[shard] for shard in rows[:, SHARD].tolist()])
         kinds = sources * _SOURCE_STEP + rows[:, ITEM] + 1
-        turns = rows[:, PASS] * self.plans_passes
-        return np.stack([words, rows[:, NUMBER], kinds, turns], axis=1).tolist()
+        # A stand-in is of no pass, and repeats a sample of the one under way.
+        is_own = rows[:, PASS] != STAND_IN
+        self._latest_pass = int(rows[is_own, PASS].max(initial=self._latest_pass))
+        turns = np.where(is_own, rows[:, PASS], self._latest_pass) * self.plans_passes
+        columns = [words, rows[:, NUMBER], kinds, turns, rows[:, IS_REPEAT]]
+        return np.stack(columns, axis=1).tolist()
 
     @cached_property
     def plans_passes(self) -> bool:

@@ -22,6 +22,7 @@ class Report:
     duplicate_examples: list[dict[str, Any]]  # the first few: an "id", and where it was "seen"
     missing_examples: list[str]
     later_passes: int = 0  # of the unique samples, those that `repeat` or a mix gave once more
+    stopped_early: bool = False  # a loader gave the same samples over and over, and might not end
 
     @property
     def ok(self) -> bool:
@@ -51,6 +52,8 @@ class Report:
             for example in self.duplicate_examples:
                 places = [_describe(seen, example["id"]) for seen in example["seen"]]
                 lines.append(f"  {example['id']}: {'; '.join(places)}")
+        if self.stopped_early:
+            lines.append("Stopped early, since the same samples came over and over.")
         if self.missing:
             heading = " No one received, among others:" if self.missing_examples else ""
             lines.append(f"Found {self.missing} missing records.{heading}")

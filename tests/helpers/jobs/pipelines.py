@@ -22,9 +22,8 @@ def mix_with_a_small_source(urls):
 
 
 def forgets_shards(urls):
-    return wt.TFRecordDataset(urls, shard_selection=lambda u: u[dist.get_rank() :: 3]).to_tuple(
-        "label"
-    )
+    options = {"shard_selection": lambda u: u[dist.get_rank() :: 3], "equal_steps": False}
+    return wt.TFRecordDataset(urls, **options).to_tuple("label")
 
 
 def fails_on_one_rank(urls):

@@ -1,8 +1,10 @@
 """`pack` through real shards, against a model in plain Python."""
 
 import json
+import os
 import pickle
 import random
+import threading
 from functools import partial
 from itertools import pairwise
 from unittest import mock
@@ -360,3 +362,17 @@ def test_a_long_row_does_not_keep_its_whole_chunk_alive(tmp_path):
     documents = wt.TFRecordDataset(tmp_path / "data").map(dict)
     row = next(iter(documents.pack({"t": 1 << 16}, split=True)))["t"]
     assert row.nbytes <= row.base.nbytes <= 8 << 20
+
+
+def test_a_named_pipe_is_packed_in_one_reading(tmp_path):
+    with wt.TFRecordWriter(tmp_path / "plain") as writer:
+        for number in range(50):
+            writer.write({"t": [number + 1] * 3})
+    os.mkfifo(fifo := tmp_path / "fifo")
+    content = (tmp_path / "plain").read_bytes()
+    threading.Thread(target=fifo.write_bytes, args=(content,), daemon=True).start()
+    packed = wt.TFRecordDataset(fifo, features={"t": TOKENS}).pack({"t": 6})
+    # Before the pass, which would wait for ever if counting had used the pipe up.
+    assert not any(verb.ends_head for verb in packed._recipe.verbs)
+    tokens = np.concatenate([row["t"] for row in packed])
+    assert sorted(tokens) == np.repeat(np.arange(1, 51), 3).tolist()

@@ -257,7 +257,7 @@ def test_a_tail_that_is_too_short_for_the_new_ranks_opens_the_next_epoch(mixer):
 @pytest.mark.parametrize("change, kind", [(np.float32, "float32"), (str, "str")])
 def test_another_dtype_is_refused_also_behind_a_renaming(source, chain, change, kind):
     mixed = wt.mix([source("late"), source("tiny").map_dict(id=change)])
-    with pytest.raises(ValueError, match=f"'id' is int64 in one and {kind} in the other"):
+    with pytest.raises(ValueError, match=f"'(n|item 0)' is int64 in one and {kind} in the other"):
         list(chain(mixed).batched(1))
 
 

@@ -279,18 +279,6 @@ class Program:
         last = next((verb for verb in reversed(self._verbs) if not verb.keeps_values), None)
         return bool(last and last.collates)
 
-    @property
-    def batches_as_stored(self) -> bool:
-        """Whether our collation gets the items, and no step ahead of it changes a value."""
-        before = self._verbs[: self.draft.place(self.batcher_label)]
-        return bool(self.batcher and self.batcher.collates) and all(v.keeps_values for v in before)
-
-    @property
-    def batches_all_keys(self) -> bool:
-        """And whether none of those steps changes an item's keys."""
-        before = self._verbs[: self.draft.place(self.batcher_label)]
-        return self.batches_as_stored and all(verb.keeps_keys for verb in before)
-
     @cached_property
     def row_tokens(self) -> int:
         """The slots of each row, if the items are those of `pack`."""

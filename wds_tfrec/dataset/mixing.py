@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,19 +13,24 @@ from ..plan.passes import Pass
 from ..reading.samples import names_of
 from ..stages.columns import Columns
 from ..stages.feeds import BlockFeed, Rows
+from ..stages.mixed_batches import Sources
 from ..stages.origins import ITEM, SOURCE, Item
 from ..verbs.streams import Consumer, Opened, Stream, replayed
 from .finishing import whole_batches
 from .schedule import Schedule
-from .shares import Share
 
-_CHUNK_ROWS = 4096
+_CHUNK_ROWS, _FEW_ROWS = 4096, 64
 IN_SOURCE = "source "  # in front of the label of a stage that is part of one
 
 
 class Input(NamedTuple):
     name: str | int
     stream: Stream
+
+
+class _Turns(NamedTuple):
+    size: int
+    sources: Callable[[int, int], np.ndarray]  # of the rows from a start to a stop
 
 
 class MixedStream:
@@ -39,7 +44,6 @@ class MixedStream:
         self._inputs, self._schedule, self._consumer = inputs, schedule, consumer
         self._program = schedule.program
         self.gives_columns = isinstance(self._program.fast, FastPath)
-        self._forms: dict[int, dict[str, str | None]] = {}  # of each source's first item
 
     def open(self, pass_: Pass, skip: int) -> Opened:
         if skip and any(label.startswith(IN_SOURCE) for label in self._consumer.replayed):
@@ -49,13 +53,16 @@ class MixedStream:
         taken = share.counts(skip)
         sources = _Opened(lambda source: self._inputs[source].stream.open(pass_, taken[source])[1])
         mixed = self._columns if self.gives_columns else self._samples
-        return skip, self._consumer.tally.timed("mix", mixed(sources, share, skip))
+        turns = _Turns(share.size or 0, share.sources)
+        if (only := pass_.source) is not None:
+            turns = _Turns(_FEW_ROWS, lambda start, stop: np.full(stop - start, only))
+        return skip, self._consumer.tally.timed("mix", mixed(sources, turns, skip))
 
-    def _samples(self, sources: _Opened, share: Share, start: int) -> Iterator[Item]:
-        names, stop = self._consumer.names, share.size or 0
+    def _samples(self, sources: _Opened, turns: _Turns, start: int) -> Iterator[Item]:
+        names, stop = self._consumer.names, turns.size
         streams: dict[int, Iterator[Item]] = {}
         for first in range(start, stop, _CHUNK_ROWS):
-            for source in share.sources(first, min(first + _CHUNK_ROWS, stop)).tolist():
+            for source in turns.sources(first, min(first + _CHUNK_ROWS, stop)).tolist():
                 name, stream = self._inputs[source]
                 if source not in streams:
                     streams[source] = sources[source]
@@ -65,27 +72,26 @@ class MixedStream:
                     continue
                 origin, sample = item
                 if isinstance(sample, dict):
-                    self._check_form(source, sample)
                     sample = {**sample, SOURCE: name}
                     if "__key__" not in sample or "__url__" not in sample:  # as the others have
                         sample = names_of(origin, names, origin[ITEM]) | sample
                 yield origin, sample
         sources.finish()
 
-    def _columns(self, sources: _Opened, share: Share, start: int) -> Iterator[Rows]:
-        stop = share.size or 0
+    def _columns(self, sources: _Opened, turns: _Turns, start: int) -> Iterator[Rows]:
+        stop = turns.size
         feeds: dict[int, BlockFeed] = {}
+        lead = self._consumer.sources.lead if self._consumer.sources else 0
         are_encoded = self._program.shared_parser is not None
         batch = rows = min(self._program.batch, _CHUNK_ROWS)
         while start < stop:
             rows, parts, all_places = min(rows, stop - start), [], []
-            for source, places in _places_by_source(share.sources(start, start + rows)):
-                is_first = source not in feeds
-                if is_first:
+            by_source = _places_by_source(turns.sources(start, start + rows))
+            # Joined columns have the first part's order of keys.
+            for source, places in sorted(by_source, key=lambda pair: pair[0] != lead):
+                if source not in feeds:
                     feeds[source] = BlockFeed(sources[source], Columns.concat)
                 for part, count in feeds[source].pieces(len(places)):
-                    if is_first and not (are_encoded or (row := part[:1]).is_uneven):
-                        self._check_form(source, row.values)
                     parts.append(part)
                     all_places.append(places[:count])
                     places = places[count:]
@@ -103,26 +109,6 @@ class MixedStream:
             yield block
         sources.finish()
 
-    def _check_form(self, source: int, values: Mapping[str, Any]) -> None:
-        """A batch's keys and dtypes must not depend on which sources it happens to hold."""
-        if source in self._forms or not self._program.batches_as_stored:
-            return
-        keys = [key for key in values if key not in ("__key__", "__url__", SOURCE)]
-        self._forms[source] = form = {key: _kind_of(values[key]) for key in keys}
-        first, other = next(iter(self._forms.items()))
-        names = f"The sources {self._inputs[first].name!r} and {self._inputs[source].name!r}"
-        if self._program.batches_all_keys and (lone := sorted(form.keys() ^ other.keys())):
-            raise ValueError(
-                f"{names} can't be batched together: only one has {lone}. Give them the same "
-                "keys, with features=, rename or map."
-            )
-        for key, dtype in form.items():
-            if None not in (dtype, other.get(key)) and dtype != other[key]:
-                raise ValueError(
-                    f"{names} can't be batched together: {key!r} is {other[key]} in one and "
-                    f"{dtype} in the other. Declare one dtype for both."
-                )
-
 
 def _places_by_source(sources: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     present, counts = np.unique(sources, return_counts=True)
@@ -130,13 +116,13 @@ def _places_by_source(sources: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     return zip(present.tolist(), places, strict=True)
 
 
-def _kind_of(value: Any) -> str | None:
-    """Of a value or a column, as far as it is known."""
-    if isinstance(value, list):
-        return _kind_of(value[0]) if value else None
-    if isinstance(value, (str, bytes)):
-        return "str" if isinstance(value, str) else "bytes"
-    return str(value.dtype).removeprefix("torch.") if hasattr(value, "dtype") else None
+def sources_of_mix(schedule: Schedule) -> Sources | None:
+    """None where batches can't differ by their sources."""
+    if not schedule.program.members or schedule.program.shared_parser:
+        return None
+    shares = schedule.recipe.weights or [source.size for source in schedule.sources]
+    names = [source.name for source in schedule.sources]
+    return Sources(names, schedule.sources_of, int(np.argmax(shares)))
 
 
 class _Opened(dict[int, Iterator[Any]]):

@@ -27,6 +27,7 @@ from ..stages.surroundings import inner_epoch
 from ..stages.tally import Tally
 from ..stages.threads import Pool
 from ..verbs.streams import Consumer, ReplayDrewError
+from .mixing import sources_of_mix
 from .ordering import OrderedStream
 from .promises import check_steps
 from .records import RecordSupply
@@ -99,6 +100,7 @@ class Run:
             is_resume=any(state.received),
             is_masked=schedule.program.draft.carries_mask,
             replayed=state.closed_up,
+            sources=sources_of_mix(schedule),
         )
         stream, self._sources = build(schedule, self._consumer)
         skipped, items = stream.open(Pass(), skip)

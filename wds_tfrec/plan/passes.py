@@ -16,3 +16,4 @@ class Pass(NamedTuple):
     stand_in: int | None = (
         None  # if given, it goes over all the data from the place that this seeds
     )
+    source: int | None = None  # if given too, a mix gives only a few items, all of this source

@@ -30,7 +30,8 @@ def collate(samples: Sequence[Any], name: str = "") -> Any:
     if isinstance(first, torch.Tensor):
         if any(getattr(sample, "shape", None) != first.shape for sample in samples):
             raise _ragged(samples, name)
-        return torch.stack(list(samples))
+        # One source of a mix may give tensors, and another arrays.
+        return torch.stack([s if torch.is_tensor(s) else as_tensor(np.asarray(s)) for s in samples])
     # An empty list is a feature with no kind, which may hold numbers in other records.
     if any(isinstance(s, _NUMBERS) for s in (samples if isinstance(first, list) else [first])):
         return _collate_numbers(samples, name)

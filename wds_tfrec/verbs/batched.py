@@ -17,7 +17,8 @@ from ..stages.collation import CollationError, collate
 from ..stages.columns import Columns
 from ..stages.draws import EarlierDraws
 from ..stages.masks import with_mask
-from ..stages.origins import IS_REPEAT, SOURCE, Item, joined, located, repeats_in, rows_in
+from ..stages.mixed_batches import MixedBatches
+from ..stages.origins import IS_REPEAT, Item, joined, located, repeats_in, rows_in
 from .base import ColumnPath, Count, Draft, Node, Step, Traits, Verb
 from .each_item import EachItem
 from .streams import Opened, feed_of
@@ -131,18 +132,46 @@ class Batched(Verb):
             rows = rows + rows[-1:] * (self.size - len(rows))
         origins = _origins(rows[:given] if given < len(rows) else rows)
         try:
-            if isinstance(rows, Columns):
-                batch = self._from_columns(node, rows)
-            else:
-                batch = (self.collation or list)([value for _, value in rows])
+            batch = self._of_mix(node, rows) if node.consumer.sources else self._joined(node, rows)
+            if not self.collates:
+                batch = (self.collation or list)(batch)
         except CollationError as error:
             place = located(_origins(rows)[0].tolist(), node.consumer.names)
-            reason = f"the batch that starts here{_of_sources(rows)} is uneven. {error}"
+            reason = f"the batch that starts here{_of_sources(node, rows)} is uneven. {error}"
             raise DataError(reason, *place) from None
         if not self.pad:
             return origins, batch
         node.consumer.tally.counts["padded"] += 0 if self.is_undone else self.size - real
         return origins, with_mask(batch, real, self.size, listed=self.collation is None)
+
+    def _joined(self, node: Node, rows: Any) -> Any:
+        """Our own batch, or else the list that the user's collator gets."""
+        if isinstance(rows, Columns):
+            return self._from_columns(node, rows)
+        values = [value for _, value in rows]
+        return collate(values) if self.collates else values
+
+    def _of_mix(self, node: Node, rows: Any) -> Any:
+        consumer = node.consumer
+        assert consumer.sources
+        if node.label not in consumer.mixed_batches:
+            consumer.mixed_batches[node.label] = MixedBatches(consumer.sources, self.collates)
+
+        def batch_at(places: np.ndarray) -> Any:
+            some = rows.take(places) if isinstance(rows, Columns) else [rows[n] for n in places]
+            return self._joined(node, some)
+
+        def batch_of_source(source: int) -> Any:
+            with consumer.elsewhere("form") as pass_:
+                items = node.inputs.open(pass_._replace(source=source), 0)[1]
+                row = feed_of(node.inputs, items).take(1)
+                return self._joined(node, row) if len(row) else None
+
+        batches = consumer.mixed_batches[node.label]
+        are_samples = isinstance(rows, Columns) or isinstance(rows[0][0], list)
+        if batches.has_unseen_sources and are_samples:
+            batches.learn(_origins(rows), batch_at, batch_of_source)
+        return batches.conformed(self._joined(node, rows))
 
     def _from_columns(self, node: Node, rows: Columns) -> Any:
         def renamed(items: Iterator[Item]) -> list[Any]:
@@ -166,11 +195,10 @@ def _origins(rows: Any) -> np.ndarray:
     return rows.origins if isinstance(rows, Columns) else joined([origin for origin, _ in rows])
 
 
-def _of_sources(rows: Any) -> str:
+def _of_sources(node: Node, rows: Any) -> str:
     """In a mix, these may be what differs."""
-    samples = rows.unstacked() if isinstance(rows, Columns) else [value for _, value in rows]
-    names = {str(s[SOURCE]) for s in samples if isinstance(s, dict) and SOURCE in s}
-    return f", of the sources {sorted(names)}," if len(names) > 1 else ""
+    names = node.consumer.sources.names_in(_origins(rows)) if node.consumer.sources else []
+    return f", of the sources {names}," if len(names) > 1 else ""
 
 
 def _due_first(rows: Any) -> tuple[Any, int]:

@@ -49,7 +49,7 @@ class DecodeImages(Verb):
     """
 
     name = "decode_images"
-    is_one_by_one = keeps_keys = keeps_values = decodes_pictures = True
+    is_one_by_one = keeps_values = decodes_pictures = True
     handler: Handler
     images: Mapping[str, Image]
     earlier: EarlierDraws

@@ -21,7 +21,7 @@ class Fill(Verb):
     """
 
     name = "fill"
-    passes_on = keeps_keys = keeps_values = True
+    passes_on = keeps_values = True
     quota: int
     rows_per_item: int = 1
     surplus: str = ""  # the warning for inputs that are left over

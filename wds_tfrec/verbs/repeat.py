@@ -18,7 +18,7 @@ class Repeat(Verb):
     """Lengthens the epoch. It only runs where the plan can't tell how long that is."""
 
     name = "repeat"
-    is_planned = passes_on = keeps_keys = keeps_values = True
+    is_planned = passes_on = keeps_values = True
     times: int | None  # None for ever
     goes_on: bool = False  # with spare passes, for a quota that follows
 

@@ -13,6 +13,7 @@ from ..plan.passes import Pass
 from ..plan.steps import Layout
 from ..stages.columns import Columns
 from ..stages.feeds import BlockFeed, Feed, ItemFeed
+from ..stages.mixed_batches import MixedBatches, Sources
 from ..stages.randomness import seeded_aside, snapshot
 from ..stages.tally import Tally
 from ..stages.threads import Pool
@@ -51,6 +52,8 @@ class Consumer:
     is_resume: bool = False
     is_masked: bool = False  # whether `pad=True` masks all repeats
     replayed: frozenset[str] = frozenset()  # the stages whose losses have shifted later rows
+    sources: Sources | None = None  # of a mix, if they may differ in their keys or dtypes
+    mixed_batches: dict[str, MixedBatches] = field(default_factory=dict)  # by the step's label
     progress: int = 0  # items delivered, or passed over by a resume
     stopped: set[str] = field(default_factory=set)  # the stages whose handler ended the stream
     trusted: set[str] = field(default_factory=set)  # the stages seen to be repeatable

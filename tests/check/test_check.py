@@ -205,3 +205,16 @@ def test_a_with_epoch_that_cuts_the_data_hides_no_loss(tmp_path, fault):
     report = wt.check_uniqueness(dataset.with_epoch(20))
     assert (report.ok, report.delivered, report.missing, report.dropped) == (False, 20, 1, 30)
     assert str(report).endswith("Found 1 missing records.")
+
+
+def test_a_dropped_tail_explains_no_loss_in_repeated_passes(tmp_path):
+    def unless_first(sample):
+        if sample["id"] == 0:
+            raise ValueError("unusable")
+        return sample
+
+    records = wt.TFRecordDataset(write_shards(tmp_path, [20]), features=ID)
+    lossy = records.map(unless_first, handler=wds.ignore_and_continue)
+    for dataset, expected in (records, (True, 0, 5)), (lossy, (False, 2, 3)):
+        report = wt.check_uniqueness(dataset.repeat(2).batched(7, partial=False))
+        assert (report.ok, report.missing, report.dropped) == expected

@@ -101,7 +101,8 @@ def _is_one_pass_of_records(schedule: Schedule) -> bool:
     """If so, the records that are missing can be named."""
     program = schedule.program
     makes_items = program.head or program.makes_uncounted_items
-    return not (makes_items or program.members or program.continues)
+    has_counted_passes = program.times != 1 and not program.quota and schedule.is_counted
+    return not (makes_items or program.members or program.continues or has_counted_passes)
 
 
 def _planned_items(schedule: Schedule, plans_passes: bool) -> int | None:

@@ -60,6 +60,21 @@ def test_an_unknown_rank_raises_in_the_training_loop(cores):
     )
 
 
+def test_a_loader_from_outside_is_refused_on_every_core(cores):
+    for errors in cores["outside_loader"]:
+        assert ["Build the Loader inside" in error for error in errors] == [True] * 3
+
+
+def test_a_chain_from_outside_keeps_a_place_for_each_core(cores):
+    first, second, fifth = map(flat, zip(*cores["outside_chain"], strict=True))
+    assert sorted(first) == sorted(second) == sorted(fifth) == list(range(1011))
+    assert first != second != fifth != first
+
+
+def test_a_cores_set_epoch_reaches_the_thread_of_its_mp_device_loader(cores):
+    assert all(behind == direct for behind, direct in cores["set_epoch_behind_the_wrapper"])
+
+
 def test_split_by_core_fixes_tar_shards(cores):
     assert cores["tar_shards"] == [[f"k{4 * core + n}" for n in range(4)] for core in range(8)]
 
@@ -220,25 +235,27 @@ def test_gather_puts_its_tensors_on_the_backends_device(one_core):
     assert one_core["backend_for_one_device"] == [["row"] * 3, ["xla"]]
 
 
-def test_inside_an_mp_device_loader_errors_arrive_and_a_wrong_state_is_refused(one_core):
+def test_inside_an_mp_device_loader_errors_arrive_and_a_state_is_exact_or_refused(one_core):
     seen = one_core["wrapped_by_hand"]
     assert seen["damaged"].startswith("DataError")
-    assert "a state would skip them" in seen["state within"]
-    assert seen["epoch after"] == 1
+    assert seen["states"] == [[0, 100], [0, 1000], [1, 0]]
+    assert "a state would skip them" in seen["threads"]
+    assert "a state would skip them" in seen["code between"]
 
 
-def test_lightnings_xla_strategy_resumes_a_loader_with_a_device(one_core):
-    seen = one_core["lightning"]
+@pytest.mark.parametrize("size", [8, 40], ids=["long epoch", "all read ahead"])
+@pytest.mark.parametrize("form", ["Loader", "chain", "DataLoader", "workers", "persistent"])
+def test_behind_mp_device_loader_only_what_the_loop_took_counts(one_core, form, size):
+    first, after_a_look, *after_more = one_core["passes_left_early"][f"{form}, {size}"]
+    assert after_a_look == first
+    assert first not in after_more
+    assert after_more[0] == after_more[1]
+
+
+@pytest.mark.parametrize("form", ["device", "no device", "by hand"])
+def test_lightnings_xla_strategy_resumes_a_loader(one_core, form):
+    seen = one_core["lightning"][form]
     batches, warnings = seen["whole"]
     assert (len(batches), warnings) == (6, [])
-    assert seen["resumed"] == batches[4:]
+    assert seen["resumed"] == batches == one_core["lightning"]["device"]["whole"][0]
     assert seen["damaged"].startswith("DataError")
-
-
-def test_lightnings_xla_strategy_refuses_to_resume_a_loader_that_it_wraps(one_core):
-    seen = one_core["lightning"]
-    batches, (warning,) = seen["wrapped"]
-    assert batches == seen["whole"][0]
-    assert "device=self.device" in warning
-    assert "can't be resumed" in seen["wrapped, resumed"]
-    assert seen["wrapped, damaged"].startswith("DataError")

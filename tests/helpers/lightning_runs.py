@@ -3,61 +3,108 @@
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+BETWEEN_STEPS = "batch", "validation", "epoch"
+WITHIN_STEPS = "begin", "fetched", "step", "backward", "validating"
 
-class _Recorder(LightningModule):
-    def __init__(self, make_loader, log):
+
+def _ids(batch):
+    return [
+        n for each in (batch if isinstance(batch, list) else [batch]) for n in each["id"].tolist()
+    ]
+
+
+class Recorder(LightningModule):
+    """Its checkpoints hold the batches that have reached its optimizer, and its other events."""
+
+    def __init__(self, make_loader):
         super().__init__()
-        self.make_loader, self.log_file = make_loader, log
+        self.make_loader, self.save = make_loader, lambda moment: None
         self.weight = torch.nn.Parameter(torch.zeros(()))
+        self.trained, self.accumulated, self.epochs, self.validated = [], [], [], []
 
     def train_dataloader(self):
         return self.make_loader(self)
 
+    def on_before_batch_transfer(self, batch, _):
+        if self.trainer.training:
+            self.save("fetched")
+        return batch
+
     def training_step(self, batch):
-        with self.log_file.open("a") as file:
-            print(*batch["id"].tolist(), file=file)
-        return self.weight * batch["id"].sum()
+        self.save("step")
+        self.accumulated.append(_ids(batch))
+        return self.weight * 1
+
+    def optimizer_step(self, *arguments):
+        super().optimizer_step(*arguments)
+        self.trained, self.accumulated = self.trained + self.accumulated, []
+        self.epochs = [*self.epochs, self.current_epoch]
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.001)
 
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["history"] = self.trained, self.epochs
 
-class _Validating(_Recorder):
+    def on_load_checkpoint(self, checkpoint):
+        self.trained, self.epochs = checkpoint["history"]
+
+
+class Validating(Recorder):
     def val_dataloader(self):
-        return self.make_loader(self)
+        return torch.zeros(3)
+
+    def on_validation_start(self):
+        self.validated += [] if self.trainer.sanity_checking else [0]
 
     def validation_step(self, batch):
-        pass
+        if not self.trainer.sanity_checking:
+            self.validated[-1] += 1
+            if self.validated[-1] == 2:
+                self.save("validating")
 
 
-class _SaveEverywhere(Callback):
-    def __init__(self, out):
-        self.out = out
+class _Saver(Callback):
+    def __init__(self, out, moments):
+        self.out, self.moments = out, moments
 
-    def save(self, trainer, moment):
-        trainer.save_checkpoint(self.out / f"{moment}-{trainer.global_step}.ckpt")
+    def setup(self, trainer, module, stage):
+        def save(moment):
+            if moment in self.moments:
+                batches = len(module.trained) + len(module.accumulated)
+                trainer.save_checkpoint(self.out / f"{moment}-{batches}.ckpt")
 
-    def on_train_batch_end(self, trainer, *_):
-        self.save(trainer, "batch")
+        module.save = save
 
-    def on_validation_end(self, trainer, _):
+    def on_train_epoch_start(self, _, module):
+        module.save("begin")
+
+    def on_after_backward(self, _, module):
+        module.save("backward")
+
+    def on_train_batch_end(self, _, module, *others):
+        module.save("batch")
+
+    def on_validation_end(self, trainer, module):
         if not trainer.sanity_checking:
-            self.save(trainer, "validation")
+            module.save("validation")
 
-    def on_train_epoch_end(self, trainer, _):
-        self.save(trainer, "epoch")
+    def on_train_epoch_end(self, _, module):
+        module.save("epoch")
 
 
-def fit(make_loader, out, checkpoint=None, validates=False, saves=False, **options):
-    """The ids of each training batch. The checkpoints are `out/MOMENT-STEP.ckpt`."""
-    out.mkdir(exist_ok=True)
-    log = out / "ids.txt"
-    log.write_text("")
+def trainer_for(out, saves=(), callbacks=(), **options):
+    """Its checkpoints are `out/MOMENT-BATCHES.ckpt`."""
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    trainer = Trainer(
-        callbacks=[_SaveEverywhere(out)] if saves or not checkpoint else [],
-        enable_checkpointing=False,
-        **{"accelerator": "cpu", **quiet, **options},
+    return Trainer(
+        callbacks=[_Saver(out, saves), *callbacks],
+        default_root_dir=out,
+        **{"accelerator": "cpu", "enable_checkpointing": False, **quiet, **options},
     )
-    trainer.fit((_Validating if validates else _Recorder)(make_loader, log), ckpt_path=checkpoint)
-    return [list(map(int, line.split())) for line in log.read_text().splitlines()]
+
+
+def fit(make_loader, out, checkpoint=None, kind=Recorder, **options):
+    """The module, after training."""
+    module = kind(make_loader)
+    trainer_for(out, **options).fit(module, ckpt_path=checkpoint)
+    return module

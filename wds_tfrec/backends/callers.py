@@ -57,18 +57,6 @@ def wrapping() -> Wrapping:
     return Wrapping(getattr(getattr(batches, "_index_sampler", None), "batch_size", 1), ahead)
 
 
-def refuse_state_behind(parallel_loader: Any) -> None:
-    """Raises if this ParallelLoader may hold batches that the training loop has not received."""
-    if parallel_loader is None:
-        return
-    queues = [each.queue for each in parallel_loader._queues.values()]
-    if parallel_loader._done or any(queue._items or not queue._close_write for queue in queues):
-        raise RuntimeError(
-            "This Loader runs inside an MpDeviceLoader, which takes dozens of batches ahead of the "
-            'training loop, and a state would skip them. Use Loader(..., device="xla") alone.'
-        )
-
-
 def accelerate_splits() -> bool:
     """Whether the caller is a loader from `prepare()` that shares a stream among processes."""
     if "accelerate.data_loader" not in sys.modules:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
-from .callers import accelerate_splits, frames_in, second_split_error
+from .callers import accelerate_splits, frames_in, mp_device_loader, second_split_error
 from .jax_processes import jax_process
 from .parallel_loader import guard_mp_device_loader, is_in_stock_loader
 
@@ -116,9 +116,13 @@ def xla_replica() -> Rank | None:
 
 
 def replica_thread() -> int | None:
-    """The caller's rank, if other ranks are threads of the same process."""
-    replica = xla_replica() if xla_replicas_here() > 1 else None
-    return replica and replica.rank
+    """The number of the caller's device, if other ranks are threads of the same process."""
+    if xla_replicas_here() == 1:
+        return None
+    if xla_replica() is not None:
+        return int(sys.modules["torch_xla"].device().index)
+    feeding = mp_device_loader()  # whose threads work for the replica that made it
+    return feeding and feeding._devices[0].index
 
 
 def xla_replicas_here() -> int:

@@ -53,7 +53,7 @@ from ..verbs.to_tuple import ToTuple
 from ..verbs.unbatched import Unbatched
 from ..verbs.with_epoch import WithEpoch
 from .counting import item_counts
-from .places import OnePass, Places
+from .places import OnePass, Places, WatchedPass
 from .promises import check_repeats, length_of, why_no_batch
 from .run import Run
 from .schedule import Schedule, schedule_of
@@ -334,6 +334,10 @@ class TFRecordDataset(WebDatasetNames):
 
     def __iter__(self) -> Iterator[Any]:
         return self._items(self._places.new_pass())
+
+    def _watched_pass(self) -> WatchedPass:
+        """For an MpDeviceLoader that has begun to read this chain."""
+        return WatchedPass(self._places)
 
     def _items(self, one_pass: OnePass) -> Iterator[Any]:
         layout, outer = current_layout(self._ranks.find()), surroundings()

@@ -7,7 +7,7 @@ import os
 import pickle
 import secrets
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from multiprocessing import context, parent_process, util
@@ -59,6 +59,7 @@ class _Pass:
     joined: set[int] = field(default_factory=set)
     finished: set[int] = field(default_factory=set)
     batches: int = 0  # as far as any of them can tell
+    is_watched: bool = False  # whether the training loop moves the place, and not they
 
 
 @dataclass
@@ -178,6 +179,8 @@ class OnePass:
             if self._name != next(reversed(entry.passes), None):
                 return False
             shared = entry.passes[self._name]
+            if shared.is_watched:
+                return False
             shared.batches = max(shared.batches, batches)
             shared.finished.update(finished)
             entry.place = shared.place.after(shared.batches, self._wrapping.ahead)
@@ -185,6 +188,30 @@ class OnePass:
                 return False
             entry.place = shared.place.finished()
             return not shared.batches
+
+
+class WatchedPass:
+    """The pass under way, where it can be seen exactly what the training loop takes of it."""
+
+    def __init__(self, places: Places) -> None:
+        self._places, self._replica, self._batches = places, places.caller()[0], 0
+        with places.entry(self._replica) as entry:
+            self._name = next(reversed(entry.passes), None)
+        self._move(lambda place: place)
+
+    def count_batch(self) -> None:
+        self._batches += 1
+        if self._batches in (1, LOOK_BATCHES + 1):
+            self._move(lambda place: place.after(self._batches, 0))
+
+    def finish(self) -> None:
+        self._move(Place.finished)
+
+    def _move(self, moved: Callable[[Place], Place]) -> None:
+        with self._places.entry(self._replica) as entry:
+            if entry.passes and self._name == next(reversed(entry.passes)):
+                shared = entry.passes[self._name]
+                shared.is_watched, entry.place = True, moved(shared.place)
 
 
 @contextmanager

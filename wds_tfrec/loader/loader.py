@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
@@ -10,7 +9,6 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -18,7 +16,6 @@ import webdataset as wds
 from torch.utils.data import DataLoader, IterableDataset
 
 from ..backends import delivery
-from ..backends.callers import wrapping
 from ..backends.cores import cores_of_a_rank
 from ..backends.ranks import Rank, RankFinder, replica_thread, xla_replica, xla_replicas_here
 from ..compile.recipe import Recipe
@@ -63,11 +60,7 @@ class Loader:
         pin_memory: bool = False,
         **options: Any,
     ) -> None:
-        self.device = None if device is None else delivery.own_device(device)
-        self._is_xla = self.device is not None and self.device.type == "xla"
-        if self._is_xla:
-            delivery.mark_as_mp_device_loader(self)
-        self._xla_options = {k: options.pop(k) for k in delivery.XLA_OPTIONS if k in options}
+        self._deliver_to(device, {k: options.pop(k) for k in delivery.XLA_OPTIONS if k in options})
         check_arguments(dataset, options, {} if self._is_xla else self._xla_options)
         if num_workers and not isinstance(dataset, IterableDataset):
             raise TypeError(
@@ -106,6 +99,14 @@ class Loader:
         self._under_way: Schedule | None = None
         self._warned: set[str] = set()
         self._wrappers = Wrappers(self._progress)
+        self.sampler = lightning.Sampler(self, self._progress)
+
+    def _deliver_to(self, device: Any, xla_options: dict[str, Any]) -> None:
+        self.device = None if device is None else delivery.own_device(device)
+        self._is_xla = self.device is not None and self.device.type == "xla"
+        self._xla_options = xla_options
+        if self._is_xla:
+            delivery.mark_as_mp_device_loader(self)
 
     @property
     def epoch(self) -> int:
@@ -117,19 +118,13 @@ class Loader:
         self._end_pass()
         self._progress.set_epoch(at_least(0, epoch, "the epoch"))
 
-    @property
-    def sampler(self) -> Any:
-        """Stands in for a DistributedSampler, whose `set_epoch` Lightning calls."""
-        return SimpleNamespace(
-            set_epoch=lambda epoch: self._move_on(self._wrappers.epoch_when_told(epoch))
-        )
-
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch received, as a small dict that JSON can hold."""
-        recipe, position = self._recipe(), self._wrappers.position_of_the_loop()
+        self._wrappers.check_position_is_known()
+        recipe, (position, for_lightning) = self._recipe(), self.sampler.position_to_save()
         if obstacle := obstacle_to_resuming(recipe, position):
             self._warn(f"This state can't be resumed: {obstacle}. Save at the end of an epoch.")
-        return save(recipe, self._layout(), position)
+        return save(recipe, self._layout(), position) | for_lightning
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Makes the next pass continue exactly, or raises ValueError with the reason."""
@@ -139,7 +134,6 @@ class Loader:
             1
         ]  # the state overrules the dataset's set_epoch
         self._progress.move_to(position)
-        self._wrappers.state_was_loaded()
 
     def skip(self, steps: int) -> None:
         """Moves on as if so many batches had been received, across epochs too."""
@@ -151,7 +145,6 @@ class Loader:
             steps -= self._seek(steps) or self._discard(steps)
         self._end_pass()
         self._progress.move_to(self._progress.position)
-        self._wrappers.state_was_loaded()
 
     def _seek(self, steps: int) -> int:
         """How many of these steps it has passed over without making them."""
@@ -167,6 +160,17 @@ class Loader:
         if length:
             self._progress.move_to(state.at_epoch(state.epoch + epochs))
         return epochs * length - done
+
+    def _steps_done(self) -> int | None:
+        """How many of `len` the next pass leaves out, if that is known."""
+        recipe, state = self._recipe(), self._progress.start
+        if not (recipe and recipe.length is None):
+            return None
+        try:
+            left = length_of(self._schedule(recipe, state)) - sum(state.received)
+        except TypeError:
+            return None
+        return len(self) - left
 
     def _discard(self, steps: int) -> int:
         was_begun = self._progress.start.is_within_epoch
@@ -188,11 +192,10 @@ class Loader:
 
     def __len__(self) -> int:
         """The batches of a whole epoch."""
-        if lightning.hides_state():  # this is the one call that gets through its wrapper
-            self._warn(lightning.HIDDEN_STATE)
+        is_trusted = lightning.join_training() is not None
         if (recipe := self._recipe()) and recipe.length is None:
             length = length_of(Schedule(recipe, self._layout(), State(self.epoch)))
-            self._progress.is_len_trusted |= lightning.is_training()
+            self._progress.is_len_trusted |= is_trusted
             return length
         items, size = len(self.dataset), self._batch_size or 1
         return items // size if self._drop_last else ceil_div(items, size)
@@ -201,23 +204,13 @@ class Loader:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        return self._wrappers.batches(self._parcels, self._move_on, self._warn)
-
-    def _move_on(self, epoch: int) -> None:
-        """Like `set_epoch`, but it keeps a pass that has yet to start."""
-        if epoch == self.epoch:
-            return
-        arriving = self._pass()
-        if arriving and inspect.getgeneratorstate(arriving) == inspect.GEN_CREATED:
-            self._progress.set_epoch(epoch)
-        else:
-            self.set_epoch(epoch)
+        return self.sampler.batches(self._parcels) or self._wrappers.batches(self, self._parcels)
 
     def _parcels(self) -> Iterator[Parcel]:
         """Begins a pass."""
         self._end_pass()
         self._follow_dataset()
-        self._progress.begin_pass(wrapping().ahead)
+        self._progress.begin_pass(self._wrappers.unseen(self))
         arriving = self._arriving()
         self._pass = weakref.ref(arriving)
         return self._received(arriving, self._passes)
@@ -307,10 +300,11 @@ class Loader:
             warnings.warn(message, stacklevel=2)
 
     def _end_pass(self) -> None:
-        self._passes += 1
-        self._wrappers.pass_ended()
-        if arriving := self._pass():
-            arriving.close()
+        with self._wrappers.ending_pass():
+            self._passes += 1
+            self.sampler.feed.pass_ended()
+            if arriving := self._pass():
+                arriving.close()
 
     def _follow_dataset(self) -> None:
         """Its `set_epoch` counts as the loader's."""

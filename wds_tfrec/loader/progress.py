@@ -22,6 +22,7 @@ class Progress:
     def __init__(self, place: Place, workers: int, tell_chain: Callable[[Place], None]) -> None:
         self._workers, self._tell_chain = workers, tell_chain
         self.is_len_trusted = False  # by a trainer
+        self.defer: Callable[[Note], None] | None = None  # for a wrapper that calls `count` later
         self._stand_at(place)
         self._reset_stats()
 
@@ -90,16 +91,19 @@ class Progress:
         for each in (note, *note.following):
             if each.counts or each.seconds:
                 self._latest[each.worker] = each
+        self.batches += note.has_batch
+        self._last_arrival = perf_counter()
+        (self.defer or self.count)(note)
+
+    def count(self, note: Note) -> None:
         if note.has_batch:
             self._received[note.worker] += 1
             if note.origin is not None:
                 self._last_origins[note.worker] = note.origin
-            self.batches += 1
             self._taken += 1
             self._closed_up |= note.closed_up
             if self._taken in (1, LOOK_BATCHES + self._allowance + 1):
                 self._tell_chain(self._place.after(self._taken, self._allowance))
-        self._last_arrival = perf_counter()
         if note.is_last:
             self._stand_at(self._place.finished())
             self._tell_chain(self._place)

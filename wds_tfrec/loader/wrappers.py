@@ -1,100 +1,107 @@
-"""Keeps a Loader's epochs and state right when something else stands between it and the loop."""
+"""Keeps a Loader's place right when threads of torch_xla stand between it and the training loop."""
 
 from __future__ import annotations
 
+import threading
+from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-from ..backends import callers
-from ..backends.parallel_loader import guard_mp_device_loader
-from ..plan.state import State
-from . import lightning
-from .parcels import Parcel
+from ..backends import parallel_loader
+from ..backends.callers import mp_device_loader, wrapping
+from ..backends.ranks import replica_thread
+from .parcels import Note, Parcel
 from .progress import Progress
 
-MoveOn = Callable[[int], None]  # to an epoch, keeping a pass that has yet to start
+_SHARED = (
+    "This Loader was not built by the XLA replica that is using it. The replicas are threads of "
+    "one process, and would take each other's batches and epochs. Build the Loader inside the "
+    "function that you pass to torch_xla.launch."
+)
+_UNKNOWN_POSITION = (
+    "This Loader runs inside an MpDeviceLoader, which takes dozens of batches ahead of the "
+    'training loop, and a state would skip them. Use Loader(..., device="xla") alone.'
+)
 
 
 class Wrappers:
-    """Allows for Lightning and MpDeviceLoader, which take batches ahead of the training loop."""
+    """Behind an MpDeviceLoader, a batch counts when the loop takes it out of the last queue."""
 
     def __init__(self, progress: Progress) -> None:
-        self._progress = progress
-        self._last_told: int | None = None
-        self._has_state = False
-        self.pass_ended()
+        self._progress, self._owner = progress, replica_thread()
+        self._reading = threading.RLock()  # held by the wrapper's thread while it is in the Loader
+        self._counting = threading.Lock()
+        self._wrapper: Any = None  # the ParallelLoader of the pass in progress
+        self._on_the_way: deque[Note] = deque()
 
-    def pass_ended(self) -> None:
-        self._queues: Any = None  # those of an MpDeviceLoader
-        self._trained_up_to: State | None = None  # where Lightning keeps a batch in hand
+    @contextmanager
+    def ending_pass(self) -> Iterator[None]:
+        """Whatever moves a Loader comes this way first."""
+        if replica_thread() not in (None, self._owner):
+            raise RuntimeError(_SHARED)
+        with self._reading:
+            with self._counting:
+                self._wrapper = self._progress.defer = None
+                self._on_the_way.clear()
+            yield
 
-    def state_was_loaded(self) -> None:
-        self._last_told, self._has_state = None, True
+    def unseen(self, loader: object) -> int:
+        """How many batches the caller may take that count, though the loop never gets them."""
+        return 0 if _reads_directly(mp_device_loader(), loader) else wrapping().ahead
 
-    @property
-    def choose_epochs(self) -> bool:
-        """If so, it is no mistake to leave a pass early."""
-        return self._last_told is not None
+    def check_position_is_known(self) -> None:
+        if (wrapper := self._wrapper) is None:
+            return
+        is_counted = self._progress.defer and parallel_loader.keeps_order(wrapper)
+        if not is_counted and parallel_loader.may_hold_batches(wrapper):
+            raise RuntimeError(_UNKNOWN_POSITION)
 
-    def position_of_the_loop(self) -> State:
-        callers.refuse_state_behind(self._queues)
-        return self._trained_up_to or self._progress.position
-
-    def epoch_when_told(self, told: int) -> int:
-        """The loader's epoch, given the one that Lightning names to a sampler.
-
-        That is needed, since it loads no state from a checkpoint made at an epoch's end. It can't
-        simply be followed, since under max_steps it counts an empty epoch after such a checkpoint.
-        """
-        epoch = self._progress.start.epoch
-        if told - 1 == self._last_told:
-            if self._is_within_epoch():  # as under limit_train_batches
-                epoch += 1
-        elif told != self._last_told and not self._has_state:
-            epoch = max(told, epoch)
-        self._last_told, self._has_state = told, False
-        return epoch
-
-    def batches(
-        self, begin: Callable[[], Iterator[Parcel]], move_on: MoveOn, warn: Callable[[str], None]
-    ) -> Iterator[Any]:
+    def batches(self, loader: object, begin: Callable[[], Iterator[Parcel]]) -> Iterator[Any]:
         """Begins a pass, and gives its batches."""
-        queues = callers.mp_device_loader()
-        if queues is None:
-            return self._following_lightning(begin(), move_on, warn)
-        return self._behind_mp_device_loader(begin, queues)
+        if (wrapper := mp_device_loader()) is None:
+            return (batch for batch, _ in begin())
+        return self._behind(wrapper, _reads_directly(wrapper, loader), begin)
 
-    def _following_lightning(
-        self, parcels: Iterator[Parcel], move_on: MoveOn, warn: Callable[[str], None]
-    ) -> Iterator[Any]:
-        if lightning.is_too_old_to_resume():
-            warn(lightning.TOO_OLD)
-        if lightning.batches_expected() == 0:
-            return  # the epoch that it counts too many, in which it would train on one batch
-        if lightning.resumes_between_epochs() and self._is_within_epoch():
-            move_on(self._progress.start.epoch + 1)
-        told = lightning.epoch_if_fetching_ahead()
-        keeps_one_in_hand = told is not None
-        if told is not None and not (self.choose_epochs or self._has_state):
-            move_on(max(told, self._progress.start.epoch))
-
-        while True:
-            if keeps_one_in_hand:
-                self._trained_up_to = self._progress.position
-            if (parcel := next(parcels, None)) is None:
-                break
-            yield parcel[0]
-
-    def _behind_mp_device_loader(
-        self, begin: Callable[[], Iterator[Parcel]], queues: Any
+    def _behind(
+        self, wrapper: Any, is_direct: bool, begin: Callable[[], Iterator[Parcel]]
     ) -> Iterator[Any]:
         # A generator, since an error in `iter()` itself makes MpDeviceLoader hang.
-        guard_mp_device_loader()
-        parcels = begin()
-        self._queues = queues
-        for batch, _ in parcels:
-            yield batch
+        parallel_loader.guard_mp_device_loader()
+        with self._reading:
+            parcels = begin()
+            self._wrapper = wrapper
+            if is_direct:
+                self._progress.defer = self._sent
+                parallel_loader.watch_hand_over(wrapper, partial(self._taken, wrapper))
+        while True:
+            with self._reading:
+                try:
+                    parcel = next(parcels, None)
+                except RuntimeError as error:
+                    if not is_direct or wrapper is self._wrapper:
+                        raise
+                    # The pass was ended, which is news only to a loop that still reads it.
+                    wrapper._exception_queue.put(error)
+                    return
+            if parcel is None:
+                return
+            yield parcel[0]
 
-    def _is_within_epoch(self) -> bool:
-        position = self._trained_up_to or self._progress.position
-        return position.epoch == self._progress.start.epoch and any(position.received)
+    def _sent(self, note: Note) -> None:
+        with self._counting:
+            if note.has_batch:
+                self._on_the_way.append(note)
+            else:  # only a pass's first note can be without a batch
+                self._progress.count(note)
+
+    def _taken(self, wrapper: Any) -> None:
+        with self._counting:
+            if wrapper is self._wrapper:
+                self._progress.count(self._on_the_way.popleft())
+
+
+def _reads_directly(wrapper: Any, loader: object) -> bool:
+    """Code in between might join or drop batches."""
+    return wrapper is not None and wrapper._cpu_loader is loader

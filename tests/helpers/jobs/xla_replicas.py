@@ -4,7 +4,9 @@ import io
 import json
 import multiprocessing
 import sys
+import threading
 import warnings
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -13,13 +15,17 @@ import torch_xla
 import torchvision.transforms as transforms
 import webdataset as wds
 from outcomes import error_of
-from shards import ID, assert_resumes_everywhere
+from shards import ID, assert_resumes_everywhere, flat, steps
 from torch.utils.data import DataLoader, get_worker_info
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
 import wds_tfrec as wt
 
 TO_TENSOR = transforms.Compose([transforms.RandomResizedCrop(16), transforms.ToTensor()])
+TURN = threading.Lock()
+# A Loader can't be pickled, so the cores' process builds these as it imports this file.
+CHAIN = wt.TFRecordDataset(f"{sys.argv[1]}/uneven/*", features=ID).shuffle(50).batched(16, pad=True)
+LOADER = wt.Loader(CHAIN.map(dict))
 
 
 def workers(count):
@@ -38,7 +44,7 @@ def hand_split(folder, core, device):
         return urls[worker.id :: worker.num_workers]
 
     dataset = (
-        wt.TFRecordDataset(f"pipe:cat {folder}/images-{{00..15}}", length=4)
+        wt.TFRecordDataset(f"pipe:cat {folder}/images-{{00..15}}", length=4, equal_steps=False)
         .decode("pil")
         .to_tuple("image", "id")
         .map_tuple(TO_TENSOR, lambda value: value[0])
@@ -55,9 +61,7 @@ def stock_form(folder, core, device):
     dataset = (
         wt.TFRecordDataset(f"{folder}/uneven/*", features=ID).shuffle(50).batched(32, pad=True)
     )
-    loader = MpDeviceLoader(
-        DataLoader(dataset, batch_size=None, **workers(4 if core == 5 else 0)), device
-    )
+    loader = MpDeviceLoader(DataLoader(dataset, batch_size=None, **workers(int(core == 5))), device)
     return [n for batch in loader for n in batch["id"].cpu()[batch["__mask__"].cpu()].tolist()]
 
 
@@ -76,6 +80,30 @@ def bare_loader_on_an_outside_dataset(outside, device):
         list(MpDeviceLoader(DataLoader(outside, batch_size=None), device))
     except RuntimeError as error:
         return str(error)
+
+
+def outside_loader(loader, device):
+    uses = [partial(list, loader), partial(loader.set_epoch, 1)]
+    return [error_of(use) for use in [*uses, lambda: list(MpDeviceLoader(loader, device))]]
+
+
+def outside_chain(chain, core):
+    if core % 2:
+        next(iter(chain))
+    with TURN:  # so that one core is done before the next begins
+        epochs = [flat(steps(chain)), flat(steps(wt.Loader(chain)))]
+        chain.set_epoch(5)
+        return [*epochs, flat(steps(chain))]
+
+
+def set_epoch_behind_the_wrapper(folder, core, device):
+    def first_batch(wrap):
+        chain = wt.TFRecordDataset(f"{folder}/uneven/*", features=ID).shuffle(50).batched(32)
+        chain.set_epoch(3)
+        return next(iter(wrap(chain)))["id"].tolist()
+
+    behind = first_batch(lambda chain: MpDeviceLoader(DataLoader(chain, batch_size=None), device))
+    return behind, first_batch(wt.Loader)
 
 
 def tar_shards(folder, core, device):
@@ -138,10 +166,12 @@ def replica(core, folder, outside, public):
     warnings.simplefilter("ignore")
     device = torch_xla.device()
     jobs = [hand_split, tar_shards, damaged, resume, stock_form, device_by_name, packed_mix]
-    jobs.append(damaged_behind_the_wrapper)
+    jobs += [damaged_behind_the_wrapper, set_epoch_behind_the_wrapper]
     results = {job.__name__: job(folder, core, device) for job in jobs}
     for job in (padded_with_a_collective, bare_loader_on_an_outside_dataset):
         results[job.__name__] = job(outside, device)
+    results["outside_loader"] = outside_loader(LOADER, device)
+    results["outside_chain"] = outside_chain(CHAIN, core)
     for name, (url, key) in public.items():
         results[name] = public_images(url, key, device)
     everyone = wt.gather([results])

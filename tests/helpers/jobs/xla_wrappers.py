@@ -4,7 +4,7 @@ import json
 import sys
 import time
 from functools import partial
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 from unittest import mock
 
@@ -18,6 +18,7 @@ from lightning_runs import fit
 from outcomes import error_of, with_our_warnings
 from own_to import Objects, described
 from process_groups import simulated_ranks
+from processes import eventually
 from shards import ID
 from torch.utils.data import DataLoader
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
@@ -54,17 +55,61 @@ def failed_transfer():
     return error_of(lambda: [arrived.append(batch.item()) for batch in loader]), arrived
 
 
+class Pairs:
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        batches = iter(self.loader)
+        yield from zip(batches, batches, strict=False)
+
+
 def wrapped_by_hand():
-    inner = wt.Loader(records.batched(100))
-    arriving = iter(MpDeviceLoader(inner, torch_xla.device()))
-    next(arriving)
-    result = {"state within": error_of(inner.state_dict)}
-    list(arriving)
-    other = wt.Loader(records.batched(100))
-    other.load_state_dict(inner.state_dict())
-    result["epoch after"] = other.epoch
+    def state_after(taken, wrap=lambda loader: loader, **options):
+        inner, other = (wt.Loader(records.batched(100)) for _ in range(2))
+        list(islice(MpDeviceLoader(wrap(inner), torch_xla.device(), **options), taken))
+        other.load_state_dict(inner.state_dict())
+        return other.epoch, next(iter(other))["id"][0].item()
+
     failing = MpDeviceLoader(wt.Loader(damaged), torch_xla.device())
-    return {**result, "damaged": error_of(lambda: list(failing))}
+    return {
+        "states": [state_after(taken) for taken in (1, 10, 11)],
+        "threads": error_of(partial(state_after, 1, host_to_device_transfer_threads=2)),
+        "code between": error_of(partial(state_after, 1, Pairs)),
+        "damaged": error_of(lambda: list(failing)),
+    }
+
+
+def passes_left_early():
+    """For each form and length of an epoch: the first batch of a pass, after one of n batches."""
+
+    def first_after(taken, make, size):
+        chain = records.to_tuple("id").shuffle(100).batched(size)
+        wrapper = MpDeviceLoader(make(chain), torch_xla.device())
+        if taken:
+            list(islice(wrapper, taken))
+            wait_until_read_ahead(wrapper._parallel_loader)
+        return next(iter(wrapper))[0].tolist()
+
+    stock = partial(DataLoader, batch_size=None)
+    forms = {
+        "Loader": wt.Loader,
+        "chain": lambda chain: chain,
+        "DataLoader": stock,
+        "workers": partial(stock, num_workers=2),
+        "persistent": partial(stock, num_workers=2, persistent_workers=True),
+    }
+    return {
+        f"{name}, {size}": [first_after(taken, make, size) for taken in (0, 3, 4, 20, 2000)]
+        for name, make in forms.items()
+        for size in (8, 40)
+    }
+
+
+def wait_until_read_ahead(wrapper):
+    (queues,) = wrapper._queues.values()
+    ahead = queues.cpu_loader_queue
+    eventually(lambda: ahead._close_write or len(ahead._items) == ahead.max_size())
 
 
 def own_to():
@@ -116,23 +161,24 @@ class OneCore(XLAStrategy):
 
 
 def lightning():
-    def run(out, dataset, is_told, checkpoint=None):
+    def run(out, dataset, form, checkpoint=None):
         def make_loader(module):
-            return wt.Loader(dataset, device=module.device if is_told else None)
+            loader = wt.Loader(dataset, device=module.device if form == "device" else None)
+            return MpDeviceLoader(loader, module.device) if form == "by hand" else loader
 
         options = {"accelerator": CpuDevice(), "strategy": OneCore(sync_module_states=False)}
-        checkpoint = checkpoint and folder / checkpoint
-        return fit(make_loader, folder / out, checkpoint, devices=1, max_epochs=2, **options)
+        options |= {"devices": 1, "max_epochs": 2, "saves": [] if checkpoint else ["step"]}
+        return fit(make_loader, folder / out, checkpoint, **options).trained
 
-    batches = records.shuffle(100).batched(256, partial=False)
-    return {
-        "whole": with_our_warnings(partial(run, "whole", batches, True)),
-        "resumed": run("resumed", batches, True, "whole/batch-4.ckpt"),
-        "damaged": error_of(partial(run, "no", damaged, True)),
-        "wrapped": with_our_warnings(partial(run, "wrapped", batches, False)),
-        "wrapped, resumed": error_of(partial(run, "no", batches, False, "wrapped/batch-4.ckpt")),
-        "wrapped, damaged": error_of(partial(run, "no", damaged, False)),
-    }
+    def outcomes(form):
+        batches = records.shuffle(100).batched(256, partial=False)
+        return {
+            "whole": with_our_warnings(partial(run, form, batches, form)),
+            "resumed": run("resumed", batches, form, folder / form / "step-4.ckpt"),
+            "damaged": error_of(partial(run, "no", damaged, form)),
+        }
+
+    return {form: outcomes(form) for form in ("device", "no device", "by hand")}
 
 
 def backend_for_one_device():
@@ -143,5 +189,6 @@ def backend_for_one_device():
 if __name__ == "__main__":
     # First, since it shows that no earlier use of a dataset is needed.
     jobs = [errors_of_a_stock_loader, backend_for_one_device, transfer_threads, failed_transfer]
-    jobs += [wrapped_by_hand, lightning, own_to, unsigned, unsigned_from_a_stock_loader]
+    jobs += [wrapped_by_hand, passes_left_early, lightning, own_to, unsigned]
+    jobs.append(unsigned_from_a_stock_loader)
     print(json.dumps({job.__name__: job() for job in jobs}))

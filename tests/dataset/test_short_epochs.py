@@ -2,7 +2,6 @@
 
 import random
 from collections import Counter
-from itertools import islice
 
 import pytest
 from legs import run_leg, run_legs
@@ -132,13 +131,6 @@ def test_lanes_get_through_their_shards_where_an_epoch_can_not_continue(tmp_path
     assert len({n for _ in range(30) for n in flat(steps(loader))}) == 1600
 
 
-def test_an_epoch_that_sees_only_the_heads_of_shards_warns(tmp_path):
-    urls = [f"pipe:cat {path}" for path in write_shards(tmp_path, [300] * 4)]
-    data = wt.TFRecordDataset(urls, features=ID)
-    with pytest.warns(UserWarning, match="never seen.*reshard"):
-        list(islice(wt.Loader(data.shuffle(20).batched(10).with_epoch(5)), 9))
-
-
 @pytest.mark.parametrize("options", [{}, {"split_by": "shards"}])
 @pytest.mark.parametrize("shuffle", [0, 20])
 def test_a_fresh_sample_starves_nothing(paths, shuffle, options):
@@ -148,12 +140,14 @@ def test_a_fresh_sample_starves_nothing(paths, shuffle, options):
     assert {n for _ in range(60) for n in flat(steps(chain))} == set(range(1, TOTAL, 2))
 
 
-def test_unshuffled_shards_without_counts_start_elsewhere_or_are_refused(tmp_path):
+@pytest.mark.parametrize("shuffle", [0, 2])
+def test_shards_without_counts_start_elsewhere_or_are_refused(tmp_path, shuffle):
     urls = [f"pipe:cat {path}" for path in write_shards(tmp_path, [20] * 4)]
-    data = wt.TFRecordDataset(urls, features=ID)
+    data = wt.TFRecordDataset(urls, features=ID).shuffle(shuffle)
     longer, shorter = (wt.Loader(data.batched(5).with_epoch(count)) for count in (6, 2))
     assert {n for _ in range(15) for n in flat(steps(longer))} == set(range(80))
-    assert flat(steps(shorter)) == list(range(10))
+    with pytest.warns(UserWarning, match="second such epoch is refused"):
+        assert len(set(flat(steps(shorter)))) == 10
     with pytest.raises(ValueError, match="never be seen.*wds-tfrec index"):
         steps(shorter)
 

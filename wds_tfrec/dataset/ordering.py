@@ -29,17 +29,13 @@ _ENOUGH_LANES, _DEEP_IN_BUFFERS, _DEEP_IN_ITEMS = 8, 10, 2000
 _STAND_INS = 32  # are read at a time, for a stretch of lost items
 _IDLE_PASSES = 3
 
-_CURE = (
-    "Rewrite the data with `wds-tfrec reshard --shuffle`, or give plain shards a manifest with "
-    "`wds-tfrec index` and split them by records."
-)
 _POOR_MIXING = (
     "These shards are read from front to back, few at a time, and each is much longer than the "
-    f"shuffle buffer, so sorted data stays sorted. {_CURE}"
+    "shuffle buffer, so sorted data stays sorted. Rewrite the data with `wds-tfrec reshard "
+    "--shuffle`, or give plain shards a manifest with `wds-tfrec index` and split them by records."
 )
-_HEADS_ONLY = "with_epoch ends before most open shards do, so their ends are seldom or never seen. "
-_NO_OTHER_START = (
-    "with_epoch ends within the first shard, and without counts each epoch must start at the head "
+_HEADS_ONLY = (
+    "with_epoch ends before any shard does, and without counts each epoch must start at the head "
     f"of one, so the rest would never be seen. {CURES}."
 )
 
@@ -93,14 +89,14 @@ class OrderedStream:
 
     def check_cut(self, rows: int) -> None:
         """A quota has ended the first pass after so many."""
-        order, schedule = self._schedule.orders[self._source], self._schedule
+        schedule = self._schedule
         _, lanes, begun = next((stage for stage in self._stages if rows < stage[0]), (0, 0, 0))
-        if 2 * lanes <= begun or (schedule.needs_counts and (lanes == 1 or not order.shuffles)):
+        if schedule.needs_counts or not lanes or begun > lanes:
             return
-        if order.shuffles:
-            self._tally.warn(_HEADS_ONLY + _CURE)
-        elif order.rotates and lanes == begun:  # which is from the second epoch on
-            raise ValueError(_NO_OTHER_START)
+        # Without counts each epoch starts at the heads of shards, and this one has finished none.
+        if schedule.state.epoch or schedule.state.restarts:
+            raise ValueError(_HEADS_ONLY)
+        self._tally.warn(f"{_HEADS_ONLY} A second such epoch is refused.")
 
     def _blocks(self, share: Share, pass_: Pass, skip: int) -> Iterator[Rows]:
         stops, kept = self.supply.stops, partial(self._in_their_places, share)

@@ -305,3 +305,26 @@ def test_an_epoch_that_fills_no_step_skips_nothing(mixer):
     unbroken = wt.Loader(make())
     due = flat(steps(unbroken) + steps(unbroken))
     assert sorted(flat(steps(before[0] + after[0]))) == sorted(due)
+
+
+def test_the_rank_comes_from_the_first_source(tmp_path):
+    paths = write_shards(tmp_path, [8])
+    first, other = wt.TFRecordDataset(paths, rank=1, world_size=2), wt.TFRecordDataset(paths)
+    assert sorted(flat(steps(wt.mix([first, other])))) == [4, 4, 5, 5, 6, 6, 7, 7]
+    with pytest.raises(ValueError, match="another rank="):
+        wt.mix([other, first])
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_each_global_batch_holds_each_share(tmp_path, rows):
+    paths = [write_shards(tmp_path / str(n), [n]) for n in (400, 100)]
+
+    def make(**options):
+        sources = [wt.TFRecordDataset(each, features=ID, **options) for each in paths]
+        return wt.mix(sources, [0.8, 0.2]).shuffle(50).batched(rows).with_epoch(500)
+
+    taken, _ = run_leg(make, 8, steps=40)
+    small = {
+        sum(int(batch["__source__"].sum()) for batch in step) for step in zip(*taken, strict=True)
+    }
+    assert small == {int(1.6 * rows), int(1.6 * rows) + 1}

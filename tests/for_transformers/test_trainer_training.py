@@ -66,3 +66,18 @@ def test_a_jit_checkpoint_loses_no_batch(tmp_path, event, steps_done):
     resumed = trainer()
     assert resumed.train(str(tmp_path / "out" / f"checkpoint-{steps_done}")).global_step == 10
     assert resumed.model.batches == whole.model.batches[2 * steps_done :]
+
+
+def test_max_steps_are_all_taken_after_a_filter(tmp_path):
+    kept = numbers(tmp_path, 80).select(lambda sample: sample["x"] % 4 == 0)
+    settings = {"per_device_train_batch_size": 4, "max_steps": 12}
+    make_trainer(tmp_path, model := Recorder(), settings, train_dataset=kept).train()
+    assert [x for batch in model.batches for x in batch] == (list(range(0, 80, 4)) * 3)[:48]
+
+
+def test_a_sample_that_a_map_drops_keeps_its_row_where_len_is_trusted(tmp_path):
+    most = numbers(tmp_path, 201).map(lambda sample: None if sample["x"] == 7 else sample)
+    settings = {"per_device_train_batch_size": 50, "num_train_epochs": 1}
+    make_trainer(tmp_path, model := Recorder(), settings, train_dataset=most).train()
+    seen = [x for batch in model.batches for x in batch]
+    assert [due for due, x in enumerate(seen) if x != due] == [7] and len(seen) == 201

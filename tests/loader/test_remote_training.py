@@ -187,3 +187,20 @@ def test_a_damaged_shard_that_is_read_to_its_end_does_not_stay_in_the_cache(tmp_
     for samples in wt.TFRecordDataset(url, **options), wt.tfrecord_to_samples(**options)([url]):
         assert sum(1 for _ in samples) == 19_999
         assert not list(cache.rglob("*.shard"))
+
+
+def test_a_replay_through_compose_reads_nothing_twice(tmp_path):
+    write_shards(tmp_path, [50] * 4)
+    with HttpServer(tmp_path) as server:
+
+        def loader():
+            data = wt.TFRecordDataset(f"{server.url}/part-{{000..003}}.tfrecord", features=ID)
+            return wt.Loader(data.compose(lambda samples: (s for s in samples)).batched(10))
+
+        expected, whole = steps(loader()), server.bytes_served
+        stopped, resumed = loader(), loader()
+        stopped.skip(18)
+        resumed.load_state_dict(stopped.state_dict())
+        before = server.bytes_served
+        assert steps(resumed) == expected[18:]
+        assert server.bytes_served - before <= whole

@@ -1,5 +1,6 @@
 """A plain Loader under a plain Lightning Trainer."""
 
+import json
 import logging
 import signal
 from functools import partial
@@ -7,7 +8,7 @@ from itertools import product
 
 import pytest
 import torch
-from processes import need
+from processes import HELPERS, need, torchrun
 from shards import ID, flat, steps, write_shards
 
 import wds_tfrec as wt
@@ -160,6 +161,71 @@ def test_a_resumed_run_can_be_resumed(runs, records, tmp_path, first, end):
     assert fit("once", f"whole/{first}") == whole
     for second in ("batch-4", "step-4", "batch-6", "epoch-6"):
         assert fit("twice", f"once/{second}", saves=()) == whole
+
+
+def test_manual_optimization_that_takes_its_own_batches(runs, records, tmp_path):
+    class Manual(runs.Recorder):
+        def __init__(self, make_loader):
+            super().__init__(make_loader)
+            self.automatic_optimization = False
+
+        def training_step(self, dataloader_iter):
+            self.accumulated.append(next(dataloader_iter)[0]["id"].tolist())
+            self.save("step")
+            self.manual_backward(self.weight * 1)
+            if len(self.accumulated) == 3:
+                self.optimizers().step()
+                self.trained, self.accumulated = self.trained + self.accumulated, []
+
+    fit = partial(
+        runs.fit, lambda _: wt.Loader(records.batched(2)), tmp_path, kind=Manual, max_epochs=2
+    )
+    whole = fit(saves=["step", "batch"]).trained
+    assert len(whole) == 12
+    for name in ("step-2", "batch-3", "batch-4", "step-6", "batch-6"):
+        assert fit(tmp_path / f"{name}.ckpt").trained == whole
+
+
+def test_a_module_without_an_optimizer_gets_no_batch_twice(runs, records, tmp_path):
+    class Counting(runs.Recorder):
+        def __init__(self, make_loader):
+            super().__init__(make_loader)
+            self.automatic_optimization = False
+
+        def training_step(self, batch):
+            self.trained = [*self.trained, batch["id"].tolist()]
+
+    fit = partial(
+        runs.fit, lambda _: wt.Loader(records.batched(4)), tmp_path, kind=Counting, max_epochs=2
+    )
+    whole = fit(saves=["batch"]).trained
+    assert fit(tmp_path / "batch-4.ckpt").trained == whole
+
+
+def test_a_module_may_call_set_epoch_as_each_epoch_starts(runs, records, tmp_path):
+    class Choosing(runs.Recorder):
+        def on_train_epoch_start(self):
+            self.trainer.train_dataloader.set_epoch(10 + self.current_epoch)
+
+    loader, other = (wt.Loader(records.batched(4)) for _ in range(2))
+    other.set_epoch(10)
+    module = runs.fit(lambda _: loader, tmp_path, kind=Choosing, max_epochs=2)
+    assert module.trained == steps(other) + steps(other)
+
+
+def test_two_ranks_resume_as_one(runs, many, tmp_path):
+    shards = tmp_path / "many" / "*"
+    torchrun(2, HELPERS / "jobs" / "lightning_ranks.py", shards, tmp_path)
+    before = json.loads((tmp_path / "trained.json").read_text())
+    resumed = runs.fit(
+        lambda _: wt.Loader(many.batched(4)),
+        tmp_path,
+        tmp_path / "step-5.ckpt",
+        kind=runs.Validating,
+        max_epochs=1,
+    )
+    assert sorted(flat([each[:4] for each in before] + resumed.trained[4:])) == list(range(120))
+    assert resumed.validated == [3]
 
 
 def test_an_exception_within_a_step_loses_no_batch(runs, records, tmp_path):

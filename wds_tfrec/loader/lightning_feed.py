@@ -66,8 +66,12 @@ class Feed:
         if processed == self._processed_at_fetch:
             return start
         is_last = counts.is_last_batch or counts.current.processed >= loop.max_batches
-        # Lightning can't count the steps of a module that drives bare optimizers.
-        is_uncounted = not (steps or trainer.lightning_module.automatic_optimization)
-        if is_last or is_uncounted or steps != start.steps:
+        if is_last or steps != start.steps or not (steps or _may_accumulate(trainer)):
             return Boundary(self.position, processed, steps, is_last)
         return start
+
+
+def _may_accumulate(trainer: Any) -> bool:
+    """A module that uses none of Lightning's optimizers shows it only by its gradients."""
+    module = trainer.lightning_module
+    return module.automatic_optimization or any(p.grad is not None for p in module.parameters())

@@ -121,3 +121,18 @@ def test_they_add_up_over_a_damaged_shard(tmp_path, damage, chain, handler, plan
     epoch = run_epoch(paths, chain, handler=handler, **PLANS[plan])
     assert 52 not in epoch.delivered
     assert epoch.accounted == RECORDS
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_stand_in_that_fails_too_is_not_another_lost_record(tmp_path, seed):
+    path = tmp_path / "shard"
+    with wt.TFRecordWriter(path) as writer:
+        for number in range(20):
+            writer.write({"id": [number] if number == 1 else [number] * 2})
+    content = bytearray(path.read_bytes())
+    content[14] ^= 1  # in record 0
+    path.write_bytes(content)
+    dataset = wt.TFRecordDataset(str(path), features=ID, seed=seed, handler=wds.ignore_and_continue)
+    loader = wt.Loader(dataset.batched(4).with_epoch(5))
+    assert [batch["id"].tolist() for batch in loader] == [[1] * 4] * 5
+    assert (loader.stats()["lost"], loader.stats()["repeats"]) == (19, 19)

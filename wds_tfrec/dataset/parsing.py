@@ -77,7 +77,7 @@ class Parsing:
         for origin, sample in chain.from_iterable(groups):
             if not isinstance(sample, DataError):
                 yield origin, sample
-            elif self._goes_on_after(sample, pass_):
+            elif self._goes_on_after(origin, sample):
                 yield from self._in_place_of(origin, pass_)
             else:
                 return
@@ -116,7 +116,7 @@ class Parsing:
                     self._rows += len(block)
                     self._parsed_row_bytes = block.nbytes / len(block)
                     yield block
-                elif self._goes_on_after(block[1], pass_):
+                elif self._goes_on_after(*block):
                     yield from self._in_place_of(block[0], pass_)
                 else:
                     return
@@ -131,6 +131,6 @@ class Parsing:
         row = self._consumer.stand_in(self, digest(lost))
         return [row] if self.gives_columns else row
 
-    def _goes_on_after(self, error: DataError, pass_: Pass) -> bool:
-        self._consumer.tally.counts["lost"] += not pass_.is_spare
+    def _goes_on_after(self, origin: Origin, error: DataError) -> bool:
+        self._consumer.tally.remove("lost", origin)
         return goes_on_after(error, self._consumer, self._recipe.handler)

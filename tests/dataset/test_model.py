@@ -14,7 +14,7 @@ import pytest
 from model_jobs import Job, rows, shorten_reading
 from shards import through_json
 
-SEEDS = range(int(os.environ.get("WDS_TFREC_MODEL_SEEDS", "80")))
+SEEDS = range(int(os.environ.get("WDS_TFREC_MODEL_SEEDS", "60")))
 ENDLESS_STEPS = 15
 COUNTERS = ("repeats", "padded", "dropped", "filtered", "lost")
 

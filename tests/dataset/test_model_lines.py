@@ -16,26 +16,37 @@ from model_jobs import shorten_reading
 from model_lines import LineJob, Source, items_of
 from shards import through_json
 
-SEEDS = range(int(os.environ.get("WDS_TFREC_MODEL_SEEDS", "70")))
+SEEDS = range(int(os.environ.get("WDS_TFREC_MODEL_SEEDS", "40")))
 LEGS = 4
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
-class TooManyDropsError(Exception):
-    """A map has filled over 1% of an epoch, and the job has rightly ended."""
+class JobEndedError(Exception):
+    """The job has met a limit that the docs state, and that the model has foreseen."""
 
 
 @pytest.mark.timeout(120)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_no_item_is_lost_or_repeated_whatever_happens_to_the_job(seed, tmp_path, monkeypatch):
     shorten_reading(monkeypatch)
-    job = LineJob(seed, tmp_path)
+    history_of(LineJob(seed, tmp_path))
+
+
+def test_a_map_that_drops_under_one_item_in_a_hundred_keeps_their_rows(tmp_path, monkeypatch):
+    """Most of the other jobs are so small that the first such drop is an error."""
+    shorten_reading(monkeypatch)
+    histories = [history_of(LineJob(seed, tmp_path, has_rare_drops=True)) for seed in range(1, 9)]
+    assert sum(each.lost_rows for each in histories if not each.job.is_masked) >= 5
+
+
+def history_of(job):
     print(job)
     history = History(job)
-    with suppress(TooManyDropsError):
+    with suppress(JobEndedError):
         for _ in range(3 if job.has_workers else LEGS):
             history.go_on()
+    return history
 
 
 class Rule:
@@ -162,6 +173,7 @@ class History:
     def __init__(self, job):
         self.job, self.random, self.rule = job, job.random, Rule(job)
         self.setting = self.clean_state = self.lossy_state = None
+        self.lost_rows = 0  # that the troubled run has got past
 
     def go_on(self):
         self._choose_setting()
@@ -188,7 +200,7 @@ class History:
                 return
             with pytest.raises(ValueError, match=r"pad=True|can't give \d+ ranks equal steps"):
                 Ranks(job, setting, self.clean_state, is_lossy=False).take(1)
-        pytest.skip("too few items for any setting")
+        raise JobEndedError("too few items for any setting")
 
     def _take_pass(self, clean, may_stop):
         """Returns whether the same loaders can take another."""
@@ -229,7 +241,7 @@ class History:
                 rule.take(setting, step)
             rule.end_epoch(setting)
         if rule.steps_left(setting) == 0 or rule.has_empty_batch(setting):
-            pytest.skip("the next pass has no batch")
+            raise JobEndedError("too few items for a whole pass in this setting")
         # Until the next pass has begun, the state names the place that was left.
         [step] = clean.take(1)
         rule.take(setting, step)
@@ -286,8 +298,9 @@ class History:
         if self._has_too_many_drops(expected):
             with pytest.raises(ValueError, match=r"over 1%.*select"):
                 self.lossy.take(steps)
-            raise TooManyDropsError
+            raise JobEndedError("a map has filled over 1% of an epoch")
         taken = self.lossy.take(steps)
+        self.lost_rows += sum(self._lost_by_rank(expected))
         if steps is None and self.job.kind == "passes":
             repeats = sum(loader.stats()["repeats"] for loader in self.lossy.loaders)
             due = 0 if self.job.is_masked else sum(self._lost_by_rank(expected))

@@ -27,6 +27,7 @@ def shorten_reading(monkeypatch):
     monkeypatch.setattr("wds_tfrec.dataset.parsing._MAX_TASK_RECORDS", 16)
     monkeypatch.setattr("wds_tfrec.dataset.parsing._MAX_TASK_BATCHES", 3)
     monkeypatch.setattr("wds_tfrec.dataset.mixing._CHUNK_ROWS", 32)
+    monkeypatch.setattr("wds_tfrec.dataset.finishing._BLOCK_ROWS", 32)
 
 
 class Layout(NamedTuple):

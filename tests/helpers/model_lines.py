@@ -158,7 +158,7 @@ class Setting(NamedTuple):
 class LineJob:
     """An epoch is some whole "passes", or "short" by with_epoch, or "weighted", or "endless"."""
 
-    def __init__(self, seed, folder):
+    def __init__(self, seed, folder, has_rare_drops=False):
         self.seed, self.random = seed, random.Random(seed)
         rng = self.random
         self.has_workers = seed % 30 == 0
@@ -170,6 +170,8 @@ class LineJob:
         self.loss = rng.choice([None, None, "none", "skip", "damage"])
         # One item in a hundred may come back as None, so that needs more of them.
         self.scale = rng.choice([1, 15, 15]) if self.loss == "none" else 1
+        if has_rare_drops:
+            self.loss, self.scale = "none", 15
         self.sources = self._random_sources(folder)
         self.lost = {(number,) for source in self.sources for number in source.damage}
         if self.loss in LOSING_VERBS:

@@ -34,6 +34,8 @@ def load(recipe: Recipe | None, layout: Layout, saved: Mapping[str, Any]) -> Sta
     if obstacle := obstacle_to_resuming(recipe, State(received=received)):
         refuse(obstacle)
     planner = None if saved["inherited"] is None else _migration().planner_of(saved["inherited"])
+    if planner and planner.stage == "replay":
+        return _migration().load_replayed(recipe, layout, saved)
     fresh = State(epoch, restarts, ahead=epoch + restarts)
     if recipe is None or (saved["plan"] is None and not any(received)):
         return fresh

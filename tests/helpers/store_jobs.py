@@ -1,10 +1,11 @@
-"""Made jobs-2.jsonl, ranks-1.json and bucket-manifest-1.json in tests/data/formats.
+"""Stores the jobs of stored_jobs.py in tests/data/formats, as the code that runs it saves them.
 
-To add a job, run it again with the released code, built in a checkout of commit e1029f0:
+    python tests/helpers/store_jobs.py                       jobs-3.jsonl
+    PYTHONPATH=CHECKOUT python tests/helpers/store_jobs.py   jobs-2.jsonl, and the files beside it
 
-    PYTHONPATH=CHECKOUT python tests/helpers/store_jobs.py
+CHECKOUT is a built one of commit e1029f0. What has been stored is never written again.
 
-A line of jobs-2.jsonl has these fields. Items are those of all ranks, as `packed` writes them.
+A line has these fields. Items are those of all ranks, as `packed` writes them.
 
     states   rank 0's, and then what each other rank's has in its place
     earlier  the items of earlier epochs, if each epoch goes on where the last one ended
@@ -12,6 +13,7 @@ A line of jobs-2.jsonl has these fields. Items are those of all ranks, as `packe
     rest     and those after it, with the `steps` of each rank, and how many were `repeats`
 
 ranks-1.json adds the other ranks to orders-1.jsonl and states-1.json, which each follow one rank.
+before-2.json adds to states-2.json what had been delivered.
 """
 
 import json
@@ -22,13 +24,16 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
+import small_jobs
+from legs import run_legs
 from released_cases import CASES
 from servers import HttpServer
-from shards import ids
+from shards import flat, ids, steps
 from stored_jobs import (
     ENDLESS_STEPS,
     FORMATS,
     JOBS,
+    JOBS_OF_VERSION_3,
     MANIFEST,
     packed,
     run_part,
@@ -60,6 +65,7 @@ def stored(job, endpoint):
     last = job.parts[-1]._replace(steps=ENDLESS_STEPS if "for ever" in job.chain else None)
     first, *others = states
     is_under_way = job.parts[-1].steps is not None
+    assert len({own["epoch"] for own in states}) == 1, f"a rank of {job.name} has ended its epoch"
     assert is_under_way == any(first["received"]), f"{job.name} is past its epoch's end"
     rest = run_part(job.chain, last if is_under_way else last._replace(steps=0), states, endpoint)
     continues = isinstance(first["plan"], dict) and first["plan"]["continues"]
@@ -81,12 +87,12 @@ def steps_of_all_ranks(line):
     for rank in range(ranks):
         loader = replace(case, layout=(rank, ranks, workers)).loader()
         loader.load_state_dict(line["state"])
-        steps, _ = case.run(loader, len(line["steps"]) if "for ever" in case.chain else None)
-        assert rank != own or steps == line["steps"]
-        for step in steps:
+        taken, _ = case.run(loader, len(line["steps"]) if "for ever" in case.chain else None)
+        assert rank != own or taken == line["steps"]
+        for step in taken:
             epoch, numbers = step.split(" #")[0].split(":")
             epochs.setdefault(epoch, [[] for _ in range(ranks)])[rank].append(numbers.strip())
-    return [[",".join(steps) for steps in each] for each in epochs.values()]
+    return [[",".join(taken) for taken in each] for each in epochs.values()]
 
 
 def rest_of_all_ranks(case):
@@ -114,12 +120,29 @@ def store_other_ranks():
     }
     cases = json.loads(Path("states-1.json").read_text())
     found["states-1.json"] = list(map(rest_of_all_ranks, cases))
-    entries = (f"{compact(name)}:{compact(steps)}" for name, steps in found.items())
+    entries = (f"{compact(name)}:{compact(each)}" for name, each in found.items())
     Path("ranks-1.json").write_text("{\n" + ",\n".join(entries) + "\n}\n")
+
+
+def store_what_came_before():
+    found = {}
+    for name, case in json.loads((FORMATS / "states-2.json").read_text()).items():
+        batches, state = run_legs(small_jobs.CHAINS[name], small_jobs.BEFORE)
+        assert state == case["state"]
+        found[name] = sorted(flat(steps(batches)))
+    (FORMATS / "before-2.json").write_text(compact(found) + "\n")
+
+
+def store_jobs(path, jobs, endpoint):
+    lines = map(json.loads, path.read_text().splitlines() if path.exists() else [])
+    known = {line["job"]: line for line in lines}
+    lines = [known.get(name) or stored(job, endpoint) for name, job in jobs.items()]
+    path.write_text("".join(compact(line) + "\n" for line in lines))
 
 
 def main():
     warnings.simplefilter("ignore", UserWarning)
+    version = wt.Loader([]).state_dict()["version"]
     with tempfile.TemporaryDirectory() as folder, HttpServer(folder) as server:
         os.environ["WDS_TFREC_CACHE"] = f"{folder}/cache"
         os.chdir(folder)
@@ -128,11 +151,13 @@ def main():
             command(["index", *shards_of("bucket"), "-o", "bucket/manifest.json"])
             manifest = Path("bucket/manifest.json").read_text()
             MANIFEST.write_text(manifest.replace(f"{folder}/", "gs://"))
-        lines = [stored(job, server.url) for job in JOBS.values()]
-        assert {line["states"][0]["version"] for line in lines} == {2}, "this is other code"
+        jobs = {2: JOBS, 3: JOBS_OF_VERSION_3}[version]
+        store_jobs(FORMATS / f"jobs-{version}.jsonl", jobs, server.url)
+        if version == 2 and not (FORMATS / "before-2.json").exists():
+            store_what_came_before()
         os.chdir(FORMATS)
-        Path("jobs-2.jsonl").write_text("".join(compact(line) + "\n" for line in lines))
-        store_other_ranks()
+        if version == 2 and not Path("ranks-1.json").exists():
+            store_other_ranks()
 
 
 if __name__ == "__main__":

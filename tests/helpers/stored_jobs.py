@@ -97,6 +97,14 @@ def two_in_three(sample):
     return sample["id"] % 3
 
 
+def first_few(sample):
+    return sample["id"] < 6100
+
+
+def lone(sample):
+    return sample["id"] == 7010
+
+
 def by_chance(sample, rng):
     return rng.random() < 0.7
 
@@ -260,6 +268,24 @@ CHAINS = {
     ),
     "map skips": lambda r: r("small").shuffle(64).map(fussy, handler=SKIP).batched(10, pad=True),
     "map drops": lambda r: r("small").shuffle(64).map(none_at_times).batched(10, pad=True),
+    "map drops, for ever": lambda r: r("small").map(none_at_times).repeat().batched(15),
+    "10**9 steps, as if for ever": lambda r: r().shuffle(1100).batched(50).with_epoch(10**9),
+    "repeat last, dropped tail": lambda r: (
+        r("small").shuffle(64).batched(25, partial=False).repeat(3)
+    ),
+    "with_epoch, repeat": lambda r: r("small").shuffle(64).batched(10).with_epoch(6).repeat(3),
+    "with_epoch, for ever": lambda r: r("small").shuffle(64).batched(10).with_epoch(6).repeat(),
+    "select, empty shares": lambda r: r("small").select(first_few).batched(6),
+    "select, empty shares of blocks": lambda r: r("tiny").shuffle(20).select(lone).batched(2),
+    "select, empty shares of a mix": lambda r: (
+        mixed(r, None, ("small", "tiny")).select(first_few).batched(6)
+    ),
+    "compose, batches": lambda r: r("small").shuffle(64).compose(wds.batched(10)).with_epoch(14),
+    "unlisted": lambda r: r("small").map(dict).batched(5).listed(2).unlisted().shuffle(3),
+    "damage, stopping": lambda r: r("damaged", handler=wds.ignore_and_stop).batched(10, pad=True),
+    "damage in a mix": lambda r: (
+        wt.mix([r("damaged", handler=SKIP), r("tiny")]).shuffle(64).batched(10, pad=True)
+    ),
 }
 
 
@@ -284,6 +310,15 @@ class Job(NamedTuple):
             for ranks, steps, workers, chain in self.parts
         )
         return f"{self.chain}: {'version 1, ' * self.is_from_version_1}{parts}"
+
+    @property
+    def can_resize(self):
+        """Whether another layout may finish the epoch, whatever has been dropped so far."""
+        is_limited = "max_bytes" in self.chain and self.is_from_version_1
+        is_uncounted = self.chain in ("remote", "remote, short epochs")
+        is_uneven = "unequal" in self.chain and (self.parts[-1].ranks > 1 or "shards" in self.chain)
+        is_replayed = any(words in self.chain for words in _REPLAYED)
+        return not (is_limited or is_uncounted or is_uneven or is_replayed)
 
 
 def ids_in(batch):
@@ -331,18 +366,20 @@ def unpacked(text):
 
 _WHOLE = Part(2, None)
 _RESIZED = (Part(3, 4), Part(1, 3, 2), Part(2, 2))
-_NO_OTHER_LAYOUT = (
+_REPLAYED = (
     *("select", "late shuffle", "shuffled batches", "compose", "uncounted", "shard_", "by shards"),
-    *("damage", "map ", "unequal", "gzip, max_bytes", "interleave, max_bytes"),
-    "remote, short epochs",
+    *("damage", "map ", "gzip, max_bytes", "interleave, max_bytes"),
+    *("with_epoch, ", "unlisted"),
 )
 
 
 def _jobs():
     for chain in CHAINS:
-        yield Job(chain, (Part(1, 9),))
-        yield Job(chain, (Part(3, 7),) if "for ever" in chain else (_WHOLE, Part(3, 7)))
-        if chain != "remote" and not any(words in chain for words in _NO_OTHER_LAYOUT):
+        if chain != "select, empty shares of blocks":  # which gives one rank a single step
+            yield Job(chain, (Part(1, 9),))
+        later = Part(2 if chain == "remote" else 3, 7)  # a third rank might get the empty shard
+        yield Job(chain, (later,) if "for ever" in chain else (_WHOLE, later))
+        if Job(chain, _RESIZED).can_resize:
             yield Job(chain, _RESIZED)
     for chain in ("blocks", "gzip", "mix", "select", "by shards", "short epochs", "repeat last"):
         yield Job(chain, (Part(2, 7, 2),))
@@ -376,7 +413,25 @@ def _jobs():
     for chain in ("blocks", "gzip", "short epochs", "repeat"):
         yield Job(chain, _RESIZED, True)
     yield Job("short epochs", (_WHOLE,), True)
+    for chain in ("compose, batches", "unlisted", "select, empty shares"):
+        yield Job(chain, (Part(2, 9),), True)
+    yield Job("select, filled", (Part(3, 35),))  # among its repeats
 
 
 JOBS = {job.name: job for job in _jobs()}
+
+
+def _jobs_of_version_3():
+    for chain in CHAINS:
+        if Job(chain, _RESIZED).can_resize:
+            yield Job(chain, _RESIZED)
+        elif "for ever" in chain or chain == "remote, short epochs":
+            yield Job(chain, (Part(2, 7),))
+        elif "by chance" in chain or chain == "shard_selection":  # ranks would not keep in step
+            yield Job(chain, (Part(1, None), Part(1, 7)))
+        elif "empty shares" not in chain:  # which a filter that counts itself does not leave
+            yield Job(chain, (_WHOLE, Part(2, 7)))
+
+
+JOBS_OF_VERSION_3 = {job.name: job for job in _jobs_of_version_3()}
 ENDLESS_STEPS = 12  # that stand for the rest of an epoch which has no end

@@ -14,6 +14,7 @@ from stored_jobs import (
     ENDLESS_STEPS,
     FORMATS,
     JOBS,
+    JOBS_OF_VERSION_3,
     SETS,
     Part,
     Reader,
@@ -34,7 +35,7 @@ def read_jobs(version):
     return {line["job"]: line for line in map(json.loads, lines)}
 
 
-STORED = read_jobs(2)
+STORED, OF_VERSION_3 = read_jobs(2), read_jobs(3)
 UNDER_WAY = [name for name in STORED if JOBS[name].parts[-1].steps]
 CONTINUING = [name for name in STORED if STORED[name]["earlier"] and "for ever" not in name]
 LOST = {230 + number for number in (3, 100, 101, 250)}  # the damaged records
@@ -89,6 +90,15 @@ def early_items(chain, before, now):
 
 def test_every_job_is_stored():
     assert list(STORED) == list(JOBS)
+    assert list(OF_VERSION_3) == list(JOBS_OF_VERSION_3)
+
+
+@pytest.mark.parametrize("name", OF_VERSION_3)
+def test_a_state_of_version_3_keeps_its_meaning(name, run):
+    job, line = JOBS_OF_VERSION_3[name], OF_VERSION_3[name]
+    last = job.parts[-1]._replace(steps=ENDLESS_STEPS if "for ever" in job.chain else None)
+    rest = run(job.chain, last, states_of(line))
+    assert (rest.steps, rest.items) == (line["steps"], unpacked(line["rest"]))
 
 
 @pytest.mark.parametrize("name", UNDER_WAY)

@@ -80,7 +80,7 @@ def test_fewer_records_than_ranks(tmp_path, features):
     ]
     with pytest.raises(ValueError, match="pad=True"):
         list(loaders(few, 5, lambda d: d.batched(4), features=features)[0])
-    with pytest.warns(UserWarning, match="no steps"):
+    with pytest.warns(UserWarning, match="no batch.*partial=False"):
         assert not flat(epoch(loaders(few, 5, lambda d: d.batched(4, partial=False))))
 
 
@@ -385,3 +385,45 @@ def test_reading_ahead_does_not_hide_what_with_epoch_cuts_from_a_repeat(
     loader = wt.Loader(dataset, num_threads=threads)
     assert len(set(flat(steps(loader)))) == 100 - dropped
     assert loader.stats()["dropped"] == dropped
+
+
+@pytest.mark.parametrize("pad", [False, True])
+@pytest.mark.parametrize("hook", ["shard_selection", "shard_shuffle"])
+def test_workers_lose_nothing_of_an_even_selection(tmp_path, hook, pad):
+    paths, seen = write_shards(tmp_path, [100] * 6), []
+    for rank in range(2):
+        choose = {
+            "shard_selection": lambda urls, rank=rank: urls[rank::2],
+            "shard_shuffle": reverse,
+        }
+        data = wt.TFRecordDataset(paths, rank=rank, world_size=2, **{hook: choose[hook]})
+        seen += flat(steps(wt.Loader(data.batched(32, pad=pad), num_workers=2)))
+    assert sorted(seen) == list(range(600))
+
+
+def reverse(urls):
+    return urls[::-1]
+
+
+def test_a_filter_that_widens_between_epochs_is_counted_again(tmp_path):
+    allowed = set()
+    group = loaders(
+        write_shards(tmp_path, [100] * 4),
+        2,
+        lambda d: d.select(lambda s: s["id"] // 100 in allowed).batched(10),
+        features=ID,
+    )
+    for count in 1, 2, 3:
+        allowed.add(count - 1)
+        assert sorted(flat([steps(loader) for loader in group])) == list(range(100 * count))
+
+
+def test_stand_ins_vary_on_gzip_and_many_of_them_warn(tmp_path):
+    def fussy(sample):
+        return sample if 1 // (int(sample["id"]) % 20 != 7) else None
+
+    paths = write_shards(tmp_path, [1000, 1000], "gzip")
+    chain = lambda d: d.map(fussy, wds.ignore_and_continue).batched(50)  # noqa: E731
+    with pytest.warns(UserWarning, match="Over 1%.*handler has skipped"):
+        seen = Counter(flat(epoch(loaders(paths, 2, chain, features=ID))))
+    assert len(seen) == 1900 and seen.total() == 2000 and max(seen.values()) <= 4

@@ -184,8 +184,8 @@ def test_skip_moves_on_as_if_the_batches_had_come(data, name, workers):
 
     expected, skipping = next_steps(loader(), 70), loader()
     skipping.skip(3)
-    assert next_steps(skipping, 5) == expected[3:8]
-    skipping.skip(12)
+    assert next_steps(skipping, 4) == expected[3:7]
+    skipping.skip(13)
     skipping.skip(41)
     assert next_steps(skipping, 9) == expected[61:]
 
@@ -204,3 +204,46 @@ def test_a_seekable_chain_does_not_make_the_batches_that_it_skips(data):
     loader.skip(10**9 + 1)
     assert not made and loader.epoch == 10**9 // 7 + 1
     assert flat(steps(islice(loader, 1))) == list(range(10, 20))
+
+
+def test_skip_does_not_count_a_look(data):
+    looked_at, other = wt.Loader(shuffled(data)), wt.Loader(shuffled(data))
+    next(iter(looked_at))
+    for loader in looked_at, other:
+        loader.skip(5)
+    assert steps(looked_at) == steps(other)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("taken", [1, 3, 4, 9])
+def test_only_what_the_loop_takes_counts_however_far_the_workers_get(data, taken, persistent):
+    """These workers finish the whole epoch before the loop has had its second batch."""
+
+    def chain():
+        return data().shuffle(50).batched(40)
+
+    loader = stock(chain(), num_workers=2, prefetch_factor=8, persistent_workers=persistent)
+    ours = wt.Loader(chain(), num_workers=2)
+    for each in loader, ours:
+        steps(islice(each, taken))
+    assert steps(loader) == steps(ours)
+
+
+@pytest.mark.parametrize("length", [lambda chain: chain, lambda chain: chain.with_epoch(4)])
+def test_workers_that_go_round_for_ever_take_epoch_after_epoch(data, length):
+    class ForEver(IterableDataset):
+        inner = length(shuffled(data))
+
+        def __iter__(self):
+            while True:
+                yield from self.inner
+
+    expected = next_steps(wt.Loader(length(shuffled(data)), num_workers=2), 120)
+    assert steps(islice(stock(ForEver(), num_workers=2), 120)) == expected
+
+
+def test_a_copy_of_a_loader_goes_on_from_the_same_place(data):
+    loader = wt.Loader(shuffled(data))
+    steps(loader)
+    twin = copy.deepcopy(loader)
+    assert steps(twin) == steps(loader)

@@ -336,7 +336,7 @@ class TFRecordDataset(WebDatasetNames):
         return self._items(self._places.new_pass())
 
     def _watched_pass(self) -> WatchedPass:
-        """For an MpDeviceLoader that has begun to read this chain."""
+        """For an MpDeviceLoader or a stock DataLoader that has begun to read this chain."""
         return WatchedPass(self._places)
 
     def _items(self, one_pass: OnePass) -> Iterator[Any]:
@@ -345,9 +345,15 @@ class TFRecordDataset(WebDatasetNames):
             one_pass = Places(outer.epoch_for(self), is_private=True).new_pass()
         state = one_pass.begin()
         run = self._run(layout, state)
+        run.schedule.count_changed_filter()
+        counts, workers = run.tally.counts, layout.workers
+
+        def total(counter: str) -> int:
+            return counts[counter] * workers  # the others can't be asked
+
         for step, (_, item) in enumerate(run, 1):
-            filled = run.tally.counts["map_filled"] * layout.workers
-            check_repeats(run.schedule, filled, step * layout.workers)
+            if counts["repeats"] and (notice := check_repeats(run.schedule, total, step * workers)):
+                run.tally.warn(notice)
             one_pass.count_item()
             yield item
         if one_pass.finish() and not (state.is_within_epoch or (outer and layout.workers > 1)):

@@ -61,6 +61,14 @@ def item_counts(recipe: Recipe, head: Head) -> ItemCounts:
     return head.mark.counts
 
 
+def forget_if_changed(recipe: Recipe, head: Head) -> None:
+    """A filter that counts itself may keep other items from epoch to epoch."""
+    counts = head.mark.counts
+    is_own = counts and head.runs_user_code and not head.mark.count_file
+    if is_own and counts.fingerprint != _fingerprint_of(recipe, head):
+        head.mark.counts = None
+
+
 def _from_file(recipe: Recipe, head: Head, url: str) -> ItemCounts:
     """A file must serve other machines, so another fingerprint is only a reason to check it."""
     catalog, functions = recipe.catalog, _fingerprint_of(recipe, head)

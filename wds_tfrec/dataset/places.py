@@ -18,6 +18,7 @@ from torch.utils.data import get_worker_info
 
 from ..backends.callers import Wrapping, wrapping
 from ..backends.ranks import replica_thread
+from ..backends.stock_loader import watch_stock_loader
 from ..plan.state import State
 
 LOOK_BATCHES, _MOST_LOOKS = 3, 8
@@ -106,7 +107,7 @@ class Places:
     def new_pass(self) -> OnePass:
         """All workers of one DataLoader have one base seed, and are asked for the same passes."""
         if self._is_private or not (worker := get_worker_info()):
-            return OnePass(self, secrets.token_hex(8), 0, 1)
+            return OnePass(self, (secrets.randbits(64), 0), 0, 1)
         self._passes += 1
         return OnePass(self, (worker.seed - worker.id, self._passes), worker.id, worker.num_workers)
 
@@ -132,6 +133,7 @@ class Places:
         place, told = self.get(self.caller()[0])
         if context.get_spawning_popen() is None:  # a copy goes its own way
             return {"_entries": {None: _Entry(place, told)}}
+        watch_stock_loader()
         return {**vars(self), "_sent": {os.getpid(): self.caller()}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -143,7 +145,7 @@ class Places:
 class OnePass:
     """One consumer's part in a pass that no Loader drives."""
 
-    def __init__(self, places: Places, name: Any, worker: int, workers: int) -> None:
+    def __init__(self, places: Places, name: tuple[int, int], worker: int, workers: int) -> None:
         self._places, self._name, self._worker, self._workers = places, name, worker, workers
         self._items = self._reported = 0
 
@@ -153,6 +155,9 @@ class OnePass:
         with self._places.entry(self._replica) as entry:
             shared = entry.passes.get(self._name)
             if shared is None or self._worker in shared.joined:
+                last = entry.passes.get((self._name[0], self._name[1] - 1))
+                if last and self._worker in last.finished:  # and the others will, in their time
+                    entry.place = last.place.finished()
                 entry.place = entry.place.begun()
                 entry.passes.pop(self._name, None)
                 shared = entry.passes[self._name] = _Pass(entry.place)
@@ -184,10 +189,11 @@ class OnePass:
             shared.batches = max(shared.batches, batches)
             shared.finished.update(finished)
             entry.place = shared.place.after(shared.batches, self._wrapping.ahead)
-            if len(shared.finished) < self._workers:
-                return False
-            entry.place = shared.place.finished()
-            return not shared.batches
+            is_finished = len(shared.finished) == self._workers
+            # A worker can't tell a pass that was left from one whose last batches it has made.
+            if is_finished or (entry.place.is_left and get_worker_info()):
+                entry.place = shared.place.finished()
+            return is_finished and not shared.batches
 
 
 class WatchedPass:
@@ -212,6 +218,7 @@ class WatchedPass:
             if entry.passes and self._name == next(reversed(entry.passes)):
                 shared = entry.passes[self._name]
                 shared.is_watched, entry.place = True, moved(shared.place)
+                shared.finished.clear()
 
 
 @contextmanager

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from ..errors import printable
 from ..manifest.catalog import CURES
 from ..verbs.streams import EMPTY
@@ -9,6 +11,10 @@ from .schedule import Schedule
 
 _COUNTED = "put .counted(path) after flat_map, pack or frames (in a mix, within each source)"
 _UNEQUAL = "end the chain with with_epoch(steps), or pass equal_steps=False"
+_MANY_LOST = (
+    "Over 1% of this rank's epoch is repeats, in the place of samples that a handler has skipped. "
+    "Mend the data, or drop such samples with .select(...)."
+)
 _LEAST_ENDLESS_ROWS = 10_000  # that stand for an epoch, where neither it nor a pass has a length
 
 
@@ -75,22 +81,23 @@ def length_of(schedule: Schedule) -> int:
     raise TypeError(f"The length is not known without the shards' counts. {CURES}. {cure}")
 
 
-def check_repeats(schedule: Schedule, filled: int, steps: int) -> None:
-    """Repeats have `filled` so many rows that a `map` dropped, in a rank's first `steps`."""
+def check_repeats(schedule: Schedule, total: Callable[[str], int], steps: int) -> str:
+    """Of a rank's counters after so many steps. It returns what to warn of, if anything."""
     program = schedule.program
-    if not filled or program.draft.carries_mask:
-        return
+    filled, lost = total("map_filled"), min(total("lost"), total("repeats"))
+    if not (filled or lost) or program.draft.carries_mask:
+        return ""
     rows = program.quota * program.draft.rows_per_item
     if not rows:
-        whole = (
-            schedule.total // schedule.layout.ranks if schedule.is_counted else _LEAST_ENDLESS_ROWS
-        )
+        ranks = schedule.layout.ranks
+        whole = schedule.total // ranks if schedule.is_counted else _LEAST_ENDLESS_ROWS
         rows = whole * program.times if program.times else max(whole, steps * program.batch)
     if filled > rows / 100:
         raise ValueError(
             "A map has dropped over 1% of this rank's epoch by returning None. The steps are fixed "
             "beforehand, so repeats have had to take those rows. Drop samples with .select(...)."
         )
+    return _MANY_LOST * (lost > rows / 100)
 
 
 def why_no_batch(schedule: Schedule) -> str:

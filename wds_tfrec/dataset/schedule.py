@@ -23,10 +23,11 @@ from ..plan.order import Order
 from ..plan.passes import Pass
 from ..plan.runs import UNCOUNTED, Visit, size
 from ..plan.seeds import derive
-from ..plan.shards import in_order, rotated, share_of_shards
+from ..plan.shards import in_order, records_of_worker, rotated, share_of_shards
 from ..plan.state import Start, State
 from ..plan.steps import Layout, Partition, Tail
 from ..verbs.base import Count, Step
+from .counting import forget_if_changed
 from .shares import Share, dealt_share, stand_ins
 from .source import Source
 
@@ -57,6 +58,11 @@ class Schedule:
             self.program = compile_recipe(recipe, counts_filter=True)
 
     # The sources.
+
+    def count_changed_filter(self) -> None:
+        """Before an epoch begins, and before anything else is asked."""
+        if self.program.head and not self.state.is_within_epoch:
+            forget_if_changed(self.recipe, self.program.head)
 
     @cached_property
     def sources(self) -> list[Source]:
@@ -225,12 +231,7 @@ class Schedule:
         return bool(leaves_a_rest and (self.state.epoch or self.state.restarts))
 
     def _whole_shards(self, pass_number: int, layout: Layout) -> Share:
-        [source], [order] = self.sources, self.orders
-        counts = source.counts if self.is_counted else [UNCOUNTED] * len(self.recipe.catalog.urls)
-        shards = self._chosen_shards(pass_number, layout)
-        visits = [Visit(shard, range(counts[shard]), pass_number) for shard in shards]
-        if not self.recipe.has_hook:
-            visits = share_of_shards(visits, layout)
+        [order], visits = self.orders, self._visits(pass_number, layout)
         seed = derive(pass_number, layout.rank, layout.worker)
         if self.needs_counts and (order.shuffles or self.state.epoch or self.state.restarts):
             quota = self.is_equal_by_counts and self.partition.size(layout.rank, layout.worker)
@@ -240,24 +241,32 @@ class Schedule:
         rows = size(visits) if self.is_counted else None
         return Share(rows, self.needs_counts, lambda _, skip: iter([replace(lanes, lo=skip)]))
 
-    def _chosen_shards(self, pass_number: int, layout: Layout) -> list[int]:
-        """With a hook this consumer's, and otherwise all."""
+    def _visits(self, pass_number: int, layout: Layout) -> list[Visit]:
         recipe, urls = self.recipe, self.recipe.catalog.urls
+        counts = self.sources[0].counts if self.is_counted else [UNCOUNTED] * len(urls)
         shards = list(range(len(urls)) if recipe.selected is None else recipe.selected)
         shards = in_order(shards, self.orders[0], pass_number)
+        visits = {shard: Visit(shard, range(counts[shard]), pass_number) for shard in shards}
         if not recipe.has_hook:
-            return shards
-        shards = shards[layout.rank :: layout.ranks] if recipe.selected is None else shards
-        own = shards[layout.worker :: layout.workers]
-        if not recipe.shard_shuffle:
-            return own
-        seed = self.seed_for(Pass(pass_number), "hook", layout.rank, layout.worker)
-        return shuffled_by(recipe.shard_shuffle, urls, any(self.state.received), shards, own, seed)
+            return share_of_shards(list(visits.values()), layout)
+        chosen = shards = shards[layout.rank :: layout.ranks] if recipe.selected is None else shards
+        if hook := recipe.shard_shuffle:
+            seed = self.seed_for(Pass(pass_number), "hook", layout.rank, layout.worker)
+            chosen = shuffled_by(hook, urls, any(self.state.received), shards, shards, seed)
+            if sorted(chosen) != sorted(shards):
+                return [visits[shard] for shard in chosen]
+        own = [visits[shard] for shard in shards]
+        if self.is_equal_by_counts:  # each worker then has a quota, which whole shards would miss
+            own = records_of_worker(own, self.partition, layout)
+        else:
+            own = own[layout.worker :: layout.workers]
+        turn = {shard: place for place, shard in enumerate(chosen)}
+        return sorted(own, key=lambda visit: turn[visit.shard]) if hook else own
 
     def _own_shards(self) -> list[list[int]]:
         """Of each source. What a hook or a weight of 0 leaves out stands in for nothing."""
-        own = self.recipe.has_hook and (self._chosen_shards(0, self.layout) or self.recipe.selected)
-        if own:
+        visits = self._visits(0, self.layout) if self.recipe.has_hook else []
+        if own := [visit.shard for visit in visits] or self.recipe.selected:
             return [list(own)]
         weights = self.recipe.weights or [1] * len(self.sources)
         pairs = zip(self.sources, weights, strict=True)
@@ -267,8 +276,12 @@ class Schedule:
         """How far all ranks together have got through each source, if the steps tell."""
         if not self.program.is_seekable:
             return [None] * len(self.sources)
-        cursors = self.epoch.after(self.state.received)
-        return [c.delivered / (s.size or 1) for c, s in zip(cursors, self.sources, strict=True)]
+        partition, steps = self.partition, sum(self.state.received)
+        items = min(
+            steps * partition.batch * partition.ranks, partition.records - partition.dropped
+        )
+        cursors = self._moved(self.start, items).cursors
+        return [cursors[source.key].delivered / (source.size or 1) for source in self.sources]
 
     # The seeds.
 

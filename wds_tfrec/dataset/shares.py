@@ -18,6 +18,7 @@ from ..plan.seeds import permutation
 from ..plan.steps import Partition
 from .source import Part, Source
 
+_NEAR_THE_HEAD = 512  # the records that a stand-in is drawn from, where none can be sought
 _GROWTH = 16  # of each read for a stand-in, since the first item mostly does
 
 
@@ -53,8 +54,10 @@ def stand_ins(
         source, own = sources[number], np.array(shards[number], int)
         if not may_seek or source.obstacle_to_seeking:
             for shard in own[permutation(seed, len(own))].tolist():
-                count = source.counts[shard] if is_counted else UNCOUNTED
-                yield _in_turn([Visit(shard, range(count), STAND_IN)])
+                count = int(source.counts[shard]) if is_counted else UNCOUNTED
+                first = seed % max(min(count, _NEAR_THE_HEAD), 1)
+                for numbers in filter(len, (range(first, count), range(first))):
+                    yield _in_turn([Visit(shard, numbers, STAND_IN)])
             return
         line, start = RunLine(table(own, 0, source.counts[own], STAND_IN), seed), 0
         while start < (stop := min(start * _GROWTH + 1, line.size)):

@@ -130,15 +130,15 @@ class Loader:
         """Makes the next pass continue exactly, or raises ValueError with the reason."""
         position = load(self._recipe(), self._layout(), state_dict)
         self._end_pass()
-        self._told = self._places.get(self._thread)[
-            1
-        ]  # the state overrules the dataset's set_epoch
+        _, self._told = self._places.get(self._thread)  # the state overrules its set_epoch
         self._progress.move_to(position)
 
     def skip(self, steps: int) -> None:
         """Moves on as if so many batches had been received, across epochs too."""
         steps = at_least(0, steps, "the steps to skip")
         self._follow_dataset()
+        if self._pass() is None and self._progress.was_a_look:
+            self._progress.move_to(self._progress.start)
         while steps:
             self._end_pass()
             self._progress.move_to(self._progress.position)
@@ -223,8 +223,8 @@ class Loader:
                 progress.receive(note)
                 is_finished = note.is_last
                 self._relay_warnings(note)
-                if self._under_way and note.counts.get("map_filled"):
-                    check_repeats(self._under_way, progress.total("map_filled"), progress.batches)
+                if self._under_way and note.counts.get("repeats"):
+                    self._warn(check_repeats(self._under_way, progress.total, progress.batches))
                 if start and not (progress.batches or start.is_within_epoch):
                     self._warn(why_no_batch(self._under_way) if self._under_way else _NO_BATCH)
                 if note.has_batch:
@@ -243,6 +243,7 @@ class Loader:
         layout = self._layout()
         if recipe := self._recipe():
             schedule = self._under_way = self._schedule(recipe, self._progress.start)
+            schedule.count_changed_filter()
             check_steps(schedule)
             _ = schedule.orders, schedule.is_counted and schedule.total  # not in every worker
             for source in schedule.sources:
@@ -295,7 +296,7 @@ class Loader:
                 self._warn(message)
 
     def _warn(self, message: str) -> None:
-        if message not in self._warned:
+        if message and message not in self._warned:
             self._warned.add(message)
             warnings.warn(message, stacklevel=2)
 

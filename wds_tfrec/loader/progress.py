@@ -63,6 +63,10 @@ class Progress:
         """As far as the pass in progress or the last one has got."""
         return replace(self._pass_start, received=tuple(self._pass_received))
 
+    @property
+    def was_a_look(self) -> bool:
+        return not self._place.after(self._taken, self._allowance).is_left
+
     def move_to(self, state: State) -> None:
         self._stand_at(Place(state))
 

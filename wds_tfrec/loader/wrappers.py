@@ -36,6 +36,9 @@ class Wrappers:
         self._wrapper: Any = None  # the ParallelLoader of the pass in progress
         self._on_the_way: deque[Note] = deque()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Wrappers, (self._progress,)  # a copy has no pass under way
+
     @contextmanager
     def ending_pass(self) -> Iterator[None]:
         """Whatever moves a Loader comes this way first."""

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from itertools import accumulate
+
 from .lanes import after
 from .order import Order
 from .runs import Visit, size
 from .seeds import derive, permutation
-from .steps import Layout, dealt
+from .steps import Layout, Partition, dealt
 
 
 def in_order(shards: list[int], order: Order, pass_number: int) -> list[int]:
@@ -27,9 +29,22 @@ def share_of_shards(shards: list[Visit], layout: Layout) -> list[Visit]:
     return [shards[place]._replace(numbers=shards[place].numbers[first::sharers])]
 
 
+def records_of_worker(visits: list[Visit], job: Partition, layout: Layout) -> list[Visit]:
+    """A worker's range of its rank's shards. It is just its quota if these are an even share."""
+    rank, records = layout.rank, size(visits)
+    if records != job.rank_size(rank):
+        rank, job = 0, Partition(records, 1, job.workers, job.batch, "free")
+    rest = after(visits, sum(job.size(rank, worker) for worker in range(layout.worker)))
+    return _first(rest, job.size(rank, layout.worker))
+
+
 def rotated(visits: list[Visit], seed: int) -> list[Visit]:
     """From a random item round to the one before it, so that a cut leaves out others each time."""
-    rest = after(visits, seed % size(visits))
-    *whole, split = visits[: len(visits) - len(rest) + 1]
-    head = split.numbers[: len(split.numbers) - len(rest[0].numbers)]
-    return [*rest, *whole, *[split._replace(numbers=head)] * bool(len(head))]
+    start = seed % size(visits)
+    return [*after(visits, start), *_first(visits, start)]
+
+
+def _first(visits: list[Visit], items: int) -> list[Visit]:
+    starts = accumulate((len(visit.numbers) for visit in visits), initial=0)
+    pairs = zip(visits, starts, strict=False)
+    return [v._replace(numbers=v.numbers[: items - start]) for v, start in pairs if start < items]

@@ -136,3 +136,10 @@ def test_a_stand_in_that_fails_too_is_not_another_lost_record(tmp_path, seed):
     loader = wt.Loader(dataset.batched(4).with_epoch(5))
     assert [batch["id"].tolist() for batch in loader] == [[1] * 4] * 5
     assert (loader.stats()["lost"], loader.stats()["repeats"]) == (19, 19)
+
+
+def test_what_a_stop_leaves_of_a_short_epoch_is_lost(tmp_path):
+    dataset = wt.TFRecordDataset(write_shards(tmp_path, [30]), features=ID).with_epoch(10)
+    loader = wt.Loader(dataset.map(lambda s: 1 // (int(s["id"]) - 4), handler=wds.ignore_and_stop))
+    assert len(list(loader)) == 4
+    assert (loader.stats()["lost"], loader.stats()["dropped"]) == (6, 20)

@@ -61,8 +61,9 @@ class Run:
             # What a resume passed over is not this pass's work.
             settled = skip * schedule.program.batch + self._removed()
             counts.clear()
-            settled -= self._count_dropped_tail()
+            self._count_dropped_tail()
             self._count_stretch()
+            settled -= counts["dropped"]  # which is no part of this consumer's share
             self._count_filtered()
             has_contents = bool(schedule.program.row_tokens or schedule.recipe.members)
             needs_seeds = schedule.program.runs_user_code
@@ -138,7 +139,7 @@ class Run:
     def _removed(self) -> int:
         return sum(self.tally.counts[reason] for reason in ("filtered", "lost", "dropped"))
 
-    def _count_dropped_tail(self) -> int:
+    def _count_dropped_tail(self) -> None:
         """The first consumer reports the records that `partial=False` gives to no rank."""
         schedule, program, layout = self.schedule, self.schedule.program, self._layout
         if (
@@ -146,7 +147,7 @@ class Run:
             or layout.worker
             or not (schedule.is_equal_by_counts and schedule.recipe.by_records)
         ):
-            return 0
+            return
         dropped, supply, source = (
             schedule.partition.dropped,
             self._sources[0].supply,
@@ -161,7 +162,6 @@ class Run:
             tail = source.line(schedule.orders[0], max(source.size - dropped, 0), source.size)
             supply.check_ends(visits_of(tail))
         self.tally.counts["dropped"] += dropped
-        return dropped
 
     def _count_stretch(self) -> None:
         """The first consumer reports how far a short epoch is from the passes that were written."""

@@ -285,8 +285,9 @@ def check_pass_left_early(job, epochs):
         for loader in loaders:
             take(job, loader, stop)
         assert {loader.epoch for loader in loaders} == {0}, "left: it ended the epoch"
+        lengths = [length(job, loader) for loader in loaders]
         passes = [take(job, loader) for loader in loaders]
-    check_steps(job, list(map(len, passes)), [length(job, loader) for loader in loaders])
+    check_steps(job, list(map(len, passes)), lengths)
     check_rows(job, [job.layout], passes, totals(loaders), is_first_epoch=False)
     if has_many_orders(job, epochs):
         assert rows(passes) != rows(epochs[0]), "left: the next pass has the same order"

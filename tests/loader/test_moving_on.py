@@ -247,3 +247,17 @@ def test_a_copy_of_a_loader_goes_on_from_the_same_place(data):
     steps(loader)
     twin = copy.deepcopy(loader)
     assert steps(twin) == steps(loader)
+
+
+def test_len_is_that_of_the_pass_after_one_that_was_left(data):
+    """Each pass deals the shards anew, and these differ in size."""
+    options = {"rank": 0, "world_size": 3, "split_by": "shards", "equal_steps": False}
+    lengths = set()
+    for seed in range(8):
+        loader = wt.Loader(shuffled(partial(data, seed=seed, **options)))
+        before = len(loader)
+        steps(islice(loader, 5))
+        promised = len(loader)
+        assert len(steps(loader)) == promised
+        lengths.add(promised - before)
+    assert len(lengths) > 1

@@ -194,7 +194,8 @@ class Loader:
         """The batches of a whole epoch."""
         is_trusted = lightning.join_training() is not None
         if (recipe := self._recipe()) and recipe.length is None:
-            length = length_of(Schedule(recipe, self._layout(), State(self.epoch)))
+            start = self._progress.start if self._pass() else self._progress.next_start
+            length = length_of(Schedule(recipe, self._layout(), State(start.epoch, start.restarts)))
             self._progress.is_len_trusted |= is_trusted
             return length
         items, size = len(self.dataset), self._batch_size or 1

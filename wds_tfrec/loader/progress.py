@@ -67,6 +67,11 @@ class Progress:
     def was_a_look(self) -> bool:
         return not self._place.after(self._taken, self._allowance).is_left
 
+    @property
+    def next_start(self) -> State:
+        """Of a pass that began now."""
+        return self._place.after(self._taken, self._allowance).begun().state
+
     def move_to(self, state: State) -> None:
         self._stand_at(Place(state))
 

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
+from ..backends.agreement import unwatched
 from ..backends.collectives import as_loaded
 from ..dataset import TFRecordDataset
 from ..dataset.schedule import Schedule, schedule_of
@@ -75,7 +76,7 @@ class Observation:
             schedule = Schedule(recipe, loader._layout(), State())
             num_iters = steps_of_one_pass(schedule) if schedule.program.is_endless else None
 
-        with closing(self._arrivals(loader)) as arrivals:
+        with unwatched(), closing(self._arrivals(loader)) as arrivals:
             self._watch(arrivals, num_iters)
             self.is_whole_epoch = next(arrivals, None) is None
         self.sightings = np.frombuffer(self._rows, np.int64).reshape(-1, WIDTH)

@@ -8,12 +8,14 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import cloudpickle
 import webdataset as wds
 from torch.utils.data import get_worker_info
 
+from ..backends.agreement import Agreement
 from ..backends.ranks import Rank, RankFinder
 from ..compile.compiler import compile_recipe, counts_itself, earlier_draws
 from ..compile.hooks import Hook, places_chosen
@@ -52,8 +54,9 @@ from ..verbs.shuffle import Shuffle
 from ..verbs.to_tuple import ToTuple
 from ..verbs.unbatched import Unbatched
 from ..verbs.with_epoch import WithEpoch
+from .common_facts import common_facts, kind_of
 from .counting import item_counts
-from .places import OnePass, Places, WatchedPass
+from .places import LOOK_BATCHES, OnePass, Places, WatchedPass
 from .promises import check_repeats, length_of, why_no_batch
 from .run import Run
 from .schedule import Schedule, schedule_of
@@ -131,7 +134,7 @@ class TFRecordDataset(WebDatasetNames):
             shard_shuffle=shard_shuffle,
         )
         self._ranks = RankFinder(rank, world_size)
-        self._places = Places()
+        self._places, self._agreement = Places(), Agreement(kind_of(urls))
         self.shard_selection = shard_selection
 
     def shuffle(
@@ -326,6 +329,7 @@ class TFRecordDataset(WebDatasetNames):
     @shard_shuffle.setter
     def shard_shuffle(self, hook: Hook | None) -> None:
         self._recipe = replace(self._recipe, shard_shuffle=hook)
+        self._agreement = Agreement(kind_of(self._recipe.catalog))  # it is another chain now
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the epoch of the next pass, in persistent workers too."""
@@ -351,7 +355,10 @@ class TFRecordDataset(WebDatasetNames):
         def total(counter: str) -> int:
             return counts[counter] * workers  # the others can't be asked
 
-        for step, (_, item) in enumerate(run, 1):
+        facts = partial(common_facts, run.schedule, keeps_its_place=not outer)
+        rank, wrapping = Rank(layout.rank, layout.ranks), self._places.caller()[1]
+        watched = self._agreement.watched(run, rank, facts, LOOK_BATCHES, wrapping)
+        for step, (_, item) in enumerate(watched, 1):
             if counts["repeats"] and (notice := check_repeats(run.schedule, total, step * workers)):
                 run.tally.warn(notice)
             one_pass.count_item()
@@ -405,6 +412,7 @@ class TFRecordDataset(WebDatasetNames):
         dataset = object.__new__(type(self))
         vars(dataset).update(vars(self))
         dataset._places = Places(*self._places.told)
+        dataset._agreement = Agreement(kind_of(self._recipe.catalog))
         return dataset
 
     def __getstate__(self) -> dict[str, Any]:

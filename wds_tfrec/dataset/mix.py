@@ -8,12 +8,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ..backends.agreement import Agreement
 from ..compile.compiler import compile_recipe
 from ..compile.recipe import Recipe
 from ..manifest import Catalog
 from ..manifest.catalog import CURES
 from ..plan.seeds import derive
 from .chain import TFRecordDataset
+from .common_facts import kind_of
 from .places import Places
 
 Name = str | int
@@ -50,7 +52,7 @@ def mix(
     compile_recipe(recipe)  # a source that can't be mixed fails here
     mixed = object.__new__(TFRecordDataset)
     mixed._recipe, mixed._ranks, mixed._places = recipe, first._ranks, Places()
-    mixed._selection = None
+    mixed._selection, mixed._agreement = None, Agreement(kind_of(recipe.catalog))
     return mixed
 
 

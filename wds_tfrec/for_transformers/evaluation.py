@@ -46,7 +46,7 @@ class Evaluation:
 
     def __iter__(self) -> Iterator[Any]:
         self._places, rank = [], peers().rank
-        for step, ((inputs, count), note) in enumerate(self._loader._parcels()):
+        for step, ((inputs, count), note) in enumerate(self._loader._agreed_parcels()):
             origins = as_rows(note.origin)[:count, self._order].tolist()
             arrival = rank, note.worker, step
             self._places.append([(*each, *arrival, row) for row, each in enumerate(origins)])

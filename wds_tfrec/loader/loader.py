@@ -16,12 +16,14 @@ import webdataset as wds
 from torch.utils.data import DataLoader, IterableDataset
 
 from ..backends import delivery
+from ..backends.callers import Wrapping, wrapping
 from ..backends.cores import cores_of_a_rank
 from ..backends.ranks import Rank, RankFinder, replica_thread, xla_replica, xla_replicas_here
 from ..compile.recipe import Recipe
 from ..dataset import TFRecordDataset
 from ..dataset.chain import at_least
-from ..dataset.places import places_of
+from ..dataset.common_facts import common_facts
+from ..dataset.places import LOOK_BATCHES, places_of
 from ..dataset.promises import check_repeats, check_steps, length_of, why_no_batch
 from ..dataset.schedule import Schedule, schedule_of
 from ..plan.state import State
@@ -99,6 +101,8 @@ class Loader:
         self._under_way: Schedule | None = None
         self._warned: set[str] = set()
         self._wrappers = Wrappers(self._progress)
+        is_ours = isinstance(dataset, TFRecordDataset)
+        self._agreement = dataset._agreement.for_a_loader() if is_ours else None
         self.sampler = lightning.Sampler(self, self._progress)
 
     def _deliver_to(self, device: Any, xla_options: dict[str, Any]) -> None:
@@ -205,7 +209,21 @@ class Loader:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        return self.sampler.batches(self._parcels) or self._wrappers.batches(self, self._parcels)
+        begin = self._agreed_parcels
+        return self.sampler.batches(begin) or self._wrappers.batches(self, begin)
+
+    def _agreed_parcels(self) -> Iterator[Parcel]:
+        """Begins a pass that fails unless all ranks make the same one."""
+        parcels = self._parcels()
+        if not (self._agreement and (recipe := self._recipe())):
+            return parcels
+        return self._agreement.watched(
+            parcels,
+            self._rank(),
+            lambda: common_facts(self._schedule(recipe, self._progress.start)),
+            LOOK_BATCHES,
+            Wrapping(ahead=wrapping().ahead),
+        )
 
     def _parcels(self) -> Iterator[Parcel]:
         """Begins a pass."""

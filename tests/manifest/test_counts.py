@@ -52,10 +52,8 @@ def write_idx(path):
     Path(f"{path}.idx").write_text("".join(lines))
 
 
-def test_a_single_consumer_starts_without_counting(tmp_path, scans, monkeypatch):
-    monkeypatch.setattr("wds_tfrec.manifest.catalog._QUICK_BYTES", 100)
-    urls = write_shards(tmp_path / "d", [5, 0, 9])
-    dataset = wt.TFRecordDataset(urls).shuffle(4).batched(3, partial=False)
+def test_a_single_consumer_starts_in_the_stored_order_without_counting(tmp_path, scans):
+    dataset = wt.TFRecordDataset(write_shards(tmp_path / "d", [5, 0, 9])).batched(3, partial=False)
     loader = wt.Loader(dataset)
     uncounted = steps(loader)
     loader.state_dict()

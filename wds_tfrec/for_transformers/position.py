@@ -20,6 +20,10 @@ class TrainingLoader(Loader):
     _step_under_way: int | None = None
     _state_before_it: dict[str, Any] | Exception
 
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        super().set_epoch(0)  # Trainer names the epochs, wherever another run has left the chain
+
     def __len__(self) -> int:
         length = super().__len__()
         self._progress.is_len_trusted = True

@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any
 
-import numpy as np
-
 from ..compile.program import FastPath
 from ..compile.recipe import Recipe
 from ..errors import DataError, ParseError
@@ -63,9 +61,10 @@ class Parsing:
 
     def _samples(self, feed: BlockFeed, pass_: Pass) -> Iterator[Item]:
         parser, names, pool = self._recipe.parser, self._consumer.names, self._consumer.pool
+        draws = self._consumer.seed_for(pass_, "record")
 
         def parse(records: Records) -> Iterator[Item]:
-            origins = self._origins(records, pass_)
+            origins = origins_of(records.places(), pass_, draws)
             seeds = picture_seeds(origins).tolist() if parser.random else [0] * len(origins)
             for origin, payload, seed in zip(origins.tolist(), records, seeds, strict=True):
                 yield origin, sample_of(parser, payload, seed, origin, names)
@@ -85,6 +84,7 @@ class Parsing:
     def _columns(self, feed: BlockFeed, pass_: Pass, fast: FastPath) -> Iterator[Columns]:
         """Parses in blocks of whole batches, which need no copy unless a record is lost."""
         parser, batch = fast
+        draws = self._consumer.seed_for(pass_, "record")
 
         def inputs() -> Iterator[Records]:
             wanted = self._first_rows or batch - self._rows % batch
@@ -97,7 +97,7 @@ class Parsing:
                 wanted = batch * min(max(together, 1), most)
 
         def parse(records: Records) -> list[Columns | Item]:
-            origins = self._origins(records, pass_)
+            origins = origins_of(records.places(), pass_, draws)
             seeds = picture_seeds(origins) if parser.random else None
             try:
                 return [Columns(parser.columns(records, seeds), origins)]
@@ -120,9 +120,6 @@ class Parsing:
                     yield from self._in_place_of(block[0], pass_)
                 else:
                     return
-
-    def _origins(self, records: Records, pass_: Pass) -> np.ndarray:
-        return origins_of(records.places(), pass_, self._consumer.seed_for(pass_, "record"))
 
     def _in_place_of(self, lost: Origin, pass_: Pass) -> list[Any]:
         if not self._keeps_rows or pass_.stand_in is not None:

@@ -72,8 +72,8 @@ class Run:
                     seed_globals(schedule.seed_of_step(step))
                 if (item := next(items, None)) is None:
                     break
-                repeats = repeats_in(item[0])
-                counts["repeats"] += repeats
+                if repeats := repeats_in(item[0]):
+                    counts["repeats"] += repeats
                 settled += rows_in(item[0]) - repeats
                 if has_contents:
                     self._count_contents(item[0])

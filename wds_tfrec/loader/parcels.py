@@ -25,7 +25,7 @@ _SHARED_FROM = 32 << 10
 _LARGEST_TRAY = 4 << 20
 
 
-@dataclass
+@dataclass(slots=True)
 class Note:
     worker: int
     has_batch: bool = False

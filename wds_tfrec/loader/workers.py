@@ -48,12 +48,13 @@ class WorkerDataset(IterableDataset[Any]):
         layout, warnings = current_layout(rank), list[str]()
         run = None
 
-        def note(**facts: Any) -> Note:
-            if run:
-                facts.update(counts=dict(run.tally.counts), seconds=dict(run.tally.seconds))
-                facts.update(closed_up=run.tally.closed_up)
+        def note(has_batch: bool = False, origin: Any = None, error: Any = None) -> Note:
             said, warnings[:] = warnings[:], []
-            return Note(layout.worker, warnings=said, **facts)
+            if not run:
+                return Note(layout.worker, has_batch, origin, warnings=said, error=error)
+            tally = run.tally
+            so_far = dict(tally.counts), tally.seconds.copy(), tally.closed_up
+            return Note(layout.worker, has_batch, origin, *so_far, said, error)
 
         # DataLoader asks worker 0 first, so those ahead of the one that is due pass their turn.
         if state.is_ahead(layout.worker):

@@ -29,10 +29,13 @@ def origins_of(places: np.ndarray, pass_: Pass, seed: int) -> np.ndarray:
     columns = np.empty((WIDTH, len(places)), np.int64)  # NumPy is slow on short rows
     columns[:ITEM] = places.T
     np.right_shift(columns[SHARD], PASS_SHIFT, out=columns[PASS])
-    columns[ITEM], columns[IS_REPEAT] = NO_ITEM, pass_.is_spare or columns[PASS] == STAND_IN
     columns[SHARD] &= (1 << PASS_SHIFT) - 1
+    columns[ITEM] = NO_ITEM
+    np.greater_equal(columns[PASS], 0 if pass_.is_spare else STAND_IN, out=columns[IS_REPEAT])
     # An epoch may hold a record in many passes, and each needs a seed of its own.
-    columns[DRAW] = (columns[PASS] - pass_.number) << 32 ^ np.uint64(seed).view(np.int64)
+    draws = np.subtract(columns[PASS], pass_.number, out=columns[DRAW])
+    draws <<= 32
+    draws ^= seed - (seed >> 63 << 64)  # as a signed number
     return columns.T
 
 

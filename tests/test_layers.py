@@ -16,7 +16,7 @@ LAYERS = [
     {"format"},
     {"storage"},
     {"images", "features"},
-    {"plan", "manifest", "packing"},
+    {"plan", "index", "packing"},
     {"reading"},
     {"backends"},
     {"stages"},

@@ -15,7 +15,7 @@ import torch
 from .errors import DataError, ParseError
 from .format import Records
 from .format.example import decode_example
-from .manifest import Catalog
+from .index import Catalog
 from .reading.shards import ShardReader
 from .storage import Storage
 

@@ -15,7 +15,7 @@ import webdataset as wds
 
 from .features import Parser, make_parser
 from .format import MAX_RECORD_SIZE, Records
-from .manifest import Catalog
+from .index import Catalog
 from .plan.runs import UNCOUNTED, Visit
 from .reading.samples import key_of, sample_of
 from .reading.shards import ShardReader

@@ -16,8 +16,8 @@ from torch.utils.data import Dataset
 from .errors import DataError
 from .features import make_parser
 from .format import MAX_RECORD_SIZE, read_frame
-from .manifest import Catalog, Extent, scan_shard
-from .manifest.counting import in_parallel
+from .index import Catalog, ShardIndex, scan_shard
+from .index.counting import in_parallel
 from .plan.seeds import derive
 from .reading.samples import sample_of
 from .storage import Storage, redact
@@ -98,7 +98,7 @@ class IndexedDataset(Dataset[Any]):
                 frame += more
         return bytes(frame)
 
-    def _frame_bounds(self, url: str, extent: Extent | None) -> np.ndarray:
+    def _frame_bounds(self, url: str, extent: ShardIndex | None) -> np.ndarray:
         if extent and extent.compression == "none" and len(extent.offsets) == extent.records > 0:
             return np.append(extent.offsets, _TO_THE_END)
         scan = scan_shard(self._catalog.storage, url)

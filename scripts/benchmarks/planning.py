@@ -54,9 +54,11 @@ def _urls(server: str) -> list[str]:
 
 def write(folder: str, server: str) -> int:
     """Writes the manifest, and returns its size."""
-    from wds_tfrec.manifest import Extent, write_manifest
+    from wds_tfrec.index import ShardIndex, write_manifest
 
-    extent = Extent.of(np.arange(RECORDS) * RECORD_BYTES, RECORDS * RECORD_BYTES, "none", SHARDS)
+    extent = ShardIndex.of(
+        np.arange(RECORDS) * RECORD_BYTES, RECORDS * RECORD_BYTES, "none", SHARDS
+    )
     urls, path = _urls(server), Path(folder, _MANIFEST)
     write_manifest(path, urls, [extent] * SHARDS)
     Path(folder, Path(urls[0]).name).touch()  # a reader looks for it, and a plan opens none

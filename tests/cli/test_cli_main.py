@@ -14,7 +14,7 @@ import pytest
 
 import wds_tfrec as wt
 from wds_tfrec.cli import main
-from wds_tfrec.manifest import Catalog
+from wds_tfrec.index import Catalog
 
 COMMAND = [sys.executable, "-m", "wds_tfrec"]
 READERS = [["inspect"], ["preview", "-o", "s.png"], ["verify"], ["index", "-o", "m.json"]]

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..backends.collectives import gather, gather_words, peers
 from ..dataset.schedule import Schedule
-from ..manifest import count_shards
+from ..index import count_shards
 from ..stages.origins import UNKNOWN
 from .observe import (
     FILLS,

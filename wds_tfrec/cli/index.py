@@ -13,7 +13,7 @@ from .common import add_data_arguments, counted, output_path, print_json
 from .interrupts import stoppable_storage
 
 if TYPE_CHECKING:
-    from ..manifest import Extent
+    from ..index import ShardIndex
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,9 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..manifest import Catalog, count_shards, write_manifest
-    from ..manifest.counting import in_parallel
-    from ..manifest.queries import Query
+    from ..index import Catalog, count_shards, write_manifest
+    from ..index.counting import in_parallel
+    from ..index.queries import Query
     from .shards import warn_of_gap
 
     with stoppable_storage(arguments.storage_options) as storage:
@@ -69,7 +69,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _check_files(output: str, urls: list[str]) -> None:
-    from ..manifest.files import FORMAT
+    from ..index.files import FORMAT
 
     if os.path.exists(output):
         with open(output, "rb") as file:
@@ -84,17 +84,17 @@ def _check_files(output: str, urls: list[str]) -> None:
 
 def _scan(
     storage: Storage, urls: list[str], arguments: argparse.Namespace
-) -> tuple[list[Extent], list[str]]:
-    from ..manifest import Extent, scan_shard
-    from ..manifest.counting import in_parallel
+) -> tuple[list[ShardIndex], list[str]]:
+    from ..index import ShardIndex, scan_shard
+    from ..index.counting import in_parallel
 
-    def count(url: str) -> tuple[Extent, list[str]]:
+    def count(url: str) -> tuple[ShardIndex, list[str]]:
         scan = scan_shard(storage, url)
         for error in scan.damage:
             # An OSError may pass, and would leave a wrong count for good.
             if isinstance(error, OSError) or not arguments.skip_damaged:
                 raise error
-        extent = Extent.of(scan.offsets, scan.end, scan.compression, len(urls))
+        extent = ShardIndex.of(scan.offsets, scan.end, scan.compression, len(urls))
         if arguments.every_record and scan.compression == "none":
             extent = extent._replace(stride=1, offsets=scan.offsets.tolist())
         return extent, list(map(str, scan.damage))

@@ -19,7 +19,7 @@ from .common import add_data_arguments, counted, output_path, print_json
 from .interrupts import stoppable_storage
 
 if TYPE_CHECKING:
-    from ..manifest import Catalog, Extent
+    from ..index import Catalog, ShardIndex
 
 _MEGABYTE = 10**6
 _LEAST_MEMORY = 256
@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..manifest import Catalog
+    from ..index import Catalog
     from .shards import warn_of_gap
 
     _check_numbers(arguments)
@@ -130,7 +130,7 @@ class _Output:
 
     def stage(self, payloads: Iterator[bytes], total: int, staging: Staging) -> None:
         """Writes all shards, with counts that differ by at most one, and then their manifest."""
-        from ..manifest.files import manifest_text
+        from ..index.files import manifest_text
 
         each, larger = divmod(total, len(self.paths))
         with _progress("Writing", total) as bar:
@@ -142,10 +142,12 @@ class _Output:
             pass
         staging.add(self.manifest, manifest_text(self.manifest, self.paths, extents).encode())
 
-    def _write(self, staging: Staging, path: str, payloads: Iterable[bytes], bar: Any) -> Extent:
+    def _write(
+        self, staging: Staging, path: str, payloads: Iterable[bytes], bar: Any
+    ) -> ShardIndex:
         import numpy as np
 
-        from ..manifest import Extent
+        from ..index import ShardIndex
         from ..writers.shard_file import ShardFile
 
         shard, offsets = ShardFile(staging, path, self._compression), array.array("q")
@@ -155,7 +157,9 @@ class _Output:
             bar.update()
         shard.finish()
         compression = self._compression or "none"
-        return Extent.of(np.frombuffer(offsets, np.int64), shard.size, compression, len(self.paths))
+        return ShardIndex.of(
+            np.frombuffer(offsets, np.int64), shard.size, compression, len(self.paths)
+        )
 
 
 def _hidden_folder(parent: str) -> tempfile.TemporaryDirectory[str]:

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..errors import DataError
 from ..format import RecordReader, Records
-from ..manifest import Catalog
+from ..index import Catalog
 from ..plan.steps import ceil_div
 from ..storage import Storage, local_path, redact
 from .shards import locate

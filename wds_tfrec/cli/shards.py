@@ -9,7 +9,7 @@ import warnings
 from typing import NamedTuple
 
 from ..errors import DataError
-from ..manifest import Catalog, Extent
+from ..index import Catalog, ShardIndex
 from ..storage import Storage, parent, redact, resolve
 from ..storage.globs import Disk, Match
 from ..storage.numbered_sets import numbered_sets
@@ -86,7 +86,7 @@ def _of_folder(storage: Storage, folder: str) -> Shards:
         raise FileNotFoundError(
             describe_gap(folder, missing) if missing else f"{redact(folder)} has no splits."
         )
-    catalog = Catalog(storage, list(listed), [Extent(count) for count in listed.values()])
+    catalog = Catalog(storage, list(listed), [ShardIndex(count) for count in listed.values()])
     reason = f"{INFO} lists this shard, but it is missing"
     return Shards(catalog, [DataError(reason, redact(url)) for url in missing], INFO)
 

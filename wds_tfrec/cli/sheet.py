@@ -15,7 +15,7 @@ from ..format import Records
 from ..format.example import decode_example
 from ..images import open_image, read_layout, read_stored
 from ..images.pixels import RESCALED, Layout
-from ..manifest import Catalog
+from ..index import Catalog
 from ..plan.steps import ceil_div
 from .content import PICTURES
 from .sampling import Sample

@@ -14,7 +14,7 @@ from .common import add_data_arguments, counted, print_json
 from .interrupts import stoppable_storage
 
 if TYPE_CHECKING:
-    from ..manifest import Extent
+    from ..index import ShardIndex
 
 _CURE = "write it anew with `wds-tfrec index` if the shard is right"
 _TFDS_CURE = "download or prepare the dataset again"
@@ -71,7 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _check_shard(
     storage: Storage,
     url: str,
-    extent: Extent | None,
+    extent: ShardIndex | None,
     counted_by: str,
     advance: Callable[[int], object],
 ) -> tuple[int, list[DataError]]:
@@ -104,7 +104,7 @@ def _check_shard(
     return sound, errors
 
 
-def _has_moved(places: Any, extent: Extent) -> bool:
+def _has_moved(places: Any, extent: ShardIndex) -> bool:
     marked = places[places[:, 1] % extent.stride == 0].tolist()
     return any(
         number // extent.stride < len(extent.offsets)

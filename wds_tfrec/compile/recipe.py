@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..features import Parser
-from ..manifest import Catalog
+from ..index import Catalog
 from ..stages.tally import Handler
 from ..verbs.base import Verb
 from .hooks import Hook

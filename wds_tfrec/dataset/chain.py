@@ -23,8 +23,8 @@ from ..compile.recipe import Recipe
 from ..features import Padding, make_parser
 from ..format import MAX_RECORD_SIZE
 from ..images import Image
-from ..manifest import Catalog
-from ..manifest.catalog import CURES
+from ..index import Catalog
+from ..index.catalog import CURES
 from ..plan.runs import UNCOUNTED
 from ..plan.state import State
 from ..plan.steps import Layout

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from ..backends.agreement import Fact, Facts
-from ..manifest import Catalog
-from ..manifest.files import file_identity
+from ..index import Catalog
+from ..index.files import file_identity
 from ..plan.cursor import Cursor
 from ..plan.seeds import derive
 from ..storage.urls import identity

@@ -22,9 +22,9 @@ from ..compile.program import Head
 from ..compile.recipe import Recipe
 from ..format import Records
 from ..format.frames import OVERHEAD
-from ..manifest import Catalog
-from ..manifest.counting import cache_folder, host_lock, with_progress
-from ..manifest.items import ItemCounts, ShardItems
+from ..index import Catalog
+from ..index.counting import cache_folder, host_lock, with_progress
+from ..index.items import ItemCounts, ShardItems
 from ..plan.passes import Pass
 from ..plan.runs import UNCOUNTED, Visit
 from ..plan.seeds import derive

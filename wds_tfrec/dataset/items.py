@@ -14,7 +14,7 @@ from ..compile.program import Head
 from ..compile.recipe import Recipe
 from ..errors import StaleError
 from ..format import Records
-from ..manifest.items import ItemCounts
+from ..index.items import ItemCounts
 from ..plan.blocks import Load
 from ..plan.passes import Pass
 from ..plan.runs import COUNT, FIRST, PASS, SHARD, UNCOUNTED, Runs, Visit, visit_of

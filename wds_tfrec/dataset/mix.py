@@ -11,8 +11,8 @@ from typing import Any
 from ..backends.agreement import Agreement
 from ..compile.compiler import compile_recipe
 from ..compile.recipe import Recipe
-from ..manifest import Catalog
-from ..manifest.catalog import CURES
+from ..index import Catalog
+from ..index.catalog import CURES
 from ..plan.seeds import derive
 from .chain import TFRecordDataset
 from .common_facts import kind_of

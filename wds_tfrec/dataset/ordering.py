@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..manifest.catalog import CURES
+from ..index.catalog import CURES
 from ..plan.blocks import Load
 from ..plan.lanes import Lane, Lanes
 from ..plan.passes import STAND_IN, Pass

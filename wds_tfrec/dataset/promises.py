@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ..errors import printable
-from ..manifest.catalog import CURES
+from ..index.catalog import CURES
 from ..verbs.streams import EMPTY
 from .schedule import Schedule
 

@@ -14,7 +14,7 @@ from ..compile.hooks import shuffled_by
 from ..compile.program import output_count
 from ..compile.quotas import with_passes, with_quotas
 from ..compile.recipe import Recipe
-from ..manifest.catalog import CURES
+from ..index.catalog import CURES
 from ..plan.blend import shares_of, whole_weights
 from ..plan.cursor import Cursor
 from ..plan.epoch import ENDLESS, Epoch

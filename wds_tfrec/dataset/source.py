@@ -13,7 +13,7 @@ import numpy as np
 
 from ..compile.program import Program
 from ..format import Records
-from ..manifest.items import ItemCounts
+from ..index.items import ItemCounts
 from ..plan import cutting
 from ..plan.blocks import Load, loads
 from ..plan.cursor import Slice

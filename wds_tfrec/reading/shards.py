@@ -13,7 +13,7 @@ from ..errors import CountError, DataError, StaleError, name_file
 from ..format import MAX_RECORD_SIZE, RecordReader, Records
 from ..format.frames import OVERHEAD
 from ..format.reader import BUFFER_SIZE
-from ..manifest import Catalog, Extent, scan_shard
+from ..index import Catalog, ShardIndex, scan_shard
 from ..plan.runs import UNCOUNTED, Visit
 from ..storage import local_path
 
@@ -133,8 +133,8 @@ class ShardReader:
             else:
                 yield visit._replace(numbers=subset.record_numbers(shard, np.asarray(numbers, int)))
 
-    def _extent(self, shard: int) -> Extent:
-        return self._catalog.extents[shard] if self._catalog.extents else Extent(UNCOUNTED)
+    def _extent(self, shard: int) -> ShardIndex:
+        return self._catalog.extents[shard] if self._catalog.extents else ShardIndex(UNCOUNTED)
 
     def _open(self, visit: Visit, mark: Mark | None = None) -> _Opened:
         if mark is None:

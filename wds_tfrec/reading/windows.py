@@ -12,7 +12,7 @@ import numpy as np
 
 from ..format import Records
 from ..format.core import loops
-from ..manifest import Catalog
+from ..index import Catalog
 from ..plan.runs import COUNT, FIRST, PASS, SHARD, Runs, one_by_one, places_within, visit_of
 from ..storage import local_path
 from .shards import Piece, ShardReader

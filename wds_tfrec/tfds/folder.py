@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..dataset import TFRecordDataset
-from ..manifest import Catalog
+from ..index import Catalog
 from ..stages.tally import is_strict
 from ..storage import Storage, resolve
 from ..storage.urls import shown

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..errors import printable
-from ..manifest.files import file_name
+from ..index.files import file_name
 from ..storage import Storage, local_path, parent, redact, resolve
 from ..storage.numbered_sets import listed
 from ..storage.urls import shown

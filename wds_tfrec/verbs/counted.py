@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..manifest.items import ItemCounts
+from ..index.items import ItemCounts
 from ..plan.passes import Pass
 from .base import Count, Draft, Node, Traits, Verb
 from .streams import Opened

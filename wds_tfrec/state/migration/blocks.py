@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...manifest import Catalog
-from ...manifest.items import ItemCounts
+from ...index import Catalog
+from ...index.items import ItemCounts
 from ...plan.runs import COUNT, FIRST, PASS, SHARD, Runs, one_by_one, places_within, stored_order
 from ...plan.seeds import derive
 from ...plan.steps import ceil_div, dealt

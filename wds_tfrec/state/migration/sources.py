@@ -14,7 +14,7 @@ import numpy as np
 from ...compile.compiler import compile_recipe
 from ...dataset.counting import item_counts
 from ...format import Records
-from ...manifest.items import ItemCounts
+from ...index.items import ItemCounts
 from ...plan.runs import COUNT, UNCOUNTED, Runs, Visit
 from ...plan.seeds import derive
 from ...reading.shards import ShardReader

@@ -25,7 +25,7 @@ _MOST_MARKS = 1 << 18
 _CLOSEST_MARKS, _FARTHEST_MARKS = 4 << 10, 4 << 20
 
 
-class Extent(NamedTuple):
+class ShardIndex(NamedTuple):
     """What is known of a shard without reading it."""
 
     records: int
@@ -34,14 +34,16 @@ class Extent(NamedTuple):
     offsets: Sequence[int] = ()  # of records 0, stride, 2 * stride, ...
 
     @classmethod
-    def of(cls, offsets: np.ndarray, size: int, compression: str | None, shards: int = 1) -> Extent:
+    def of(
+        cls, offsets: np.ndarray, size: int, compression: str | None, shards: int = 1
+    ) -> ShardIndex:
         """From the offsets of all records, for one of so many shards."""
         if compression not in (None, "none") or not len(offsets):
             return cls(len(offsets), compression)
         stride = _stride_for(len(offsets), size, shards)
         return cls(len(offsets), compression, stride, offsets[::stride].tolist())
 
-    def thinned(self, size: int, shards: int) -> Extent | None:
+    def thinned(self, size: int, shards: int) -> ShardIndex | None:
         """What `of` would give today, if this has the offsets for it."""
         if not self.offsets:
             return self
@@ -120,7 +122,7 @@ def count_shards(
     strict: bool,
     max_record_size: int = MAX_RECORD_SIZE,
     same_offsets: bool = False,
-) -> list[Extent]:
+) -> list[ShardIndex]:
     """Raises at damage if `strict`. Otherwise it takes record numbers, as it does in reading.
 
     With `same_offsets`, every host gets the same ones, whatever its cache held.
@@ -130,11 +132,13 @@ def count_shards(
             raise _UncountableError(f"Counting would use up the pipe {path!r}. Pass counts=.")
     cache = _Cache(storage, urls, same_offsets)
 
-    def count(url: str) -> Extent:
+    def count(url: str) -> ShardIndex:
         scan = scan_shard(storage, url, max_record_size)
         if scan.damage and strict:
             raise scan.damage[0]
-        extent = Extent.of(scan.offsets, cache.size(url) or scan.end, scan.compression, len(urls))
+        extent = ShardIndex.of(
+            scan.offsets, cache.size(url) or scan.end, scan.compression, len(urls)
+        )
         if not scan.damage:
             cache.add(url, extent)
         return extent
@@ -169,7 +173,7 @@ class _Cache:
         self._folders: dict[str, dict[str, Any]] = {}
         self._changed: set[str] = set()
 
-    def load(self) -> dict[str, Extent]:
+    def load(self) -> dict[str, ShardIndex]:
         self._folders = {folder: {} for folder, _, _ in self._shards.values()}
         for folder, entries in self._folders.items():
             with contextlib.suppress(OSError, ValueError, TypeError):
@@ -178,7 +182,7 @@ class _Cache:
         for url, (folder, name, stamp) in self._shards.items():
             match self._folders[folder].get(name):
                 case [found, *fields] if found == stamp:
-                    extent: Extent | None = Extent(*fields)
+                    extent: ShardIndex | None = ShardIndex(*fields)
                     if extent and self._same_offsets:
                         extent = extent.thinned(stamp[0], self._shard_count)
                     if extent:
@@ -188,7 +192,7 @@ class _Cache:
     def size(self, url: str) -> int | None:
         return self._shards[url][2][0] if url in self._shards else None
 
-    def add(self, url: str, extent: Extent) -> None:
+    def add(self, url: str, extent: ShardIndex) -> None:
         if url in self._shards:
             folder, name, stamp = self._shards[url]
             self._folders[folder][name] = [stamp, *extent]

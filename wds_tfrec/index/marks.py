@@ -9,13 +9,13 @@ import numpy as np
 
 from ..plan.runs import COUNT, FIRST, SHARD, Runs
 from ..plan.subsets import Subset
-from .counting import Extent
+from .counting import ShardIndex
 
 
 class Marks:
     """Each shard has a mark at every `stride`-th record, and at its end, which may be a guess."""
 
-    def __init__(self, extents: Sequence[Extent], sizes: Sequence[int]) -> None:
+    def __init__(self, extents: Sequence[ShardIndex], sizes: Sequence[int]) -> None:
         self.records = np.array([extent.records for extent in extents], np.int64)
         self.strides = np.array([extent.stride for extent in extents], np.int64)
         self.record_bytes = np.array(sizes) / self.records.clip(1)
@@ -25,7 +25,7 @@ class Marks:
         self._offsets = np.fromiter(chain.from_iterable(offsets), np.int64, counts.sum())
 
     @classmethod
-    def of(cls, extents: Sequence[Extent], sizes: Sequence[int] | None) -> Marks | None:
+    def of(cls, extents: Sequence[ShardIndex], sizes: Sequence[int] | None) -> Marks | None:
         """None if a shard lacks offsets, or if nothing tells how large records are."""
         if any(len(e.offsets) != -(-e.records // e.stride) for e in extents):
             return None
@@ -64,7 +64,7 @@ class Marks:
         return float(np.sum(spanned * (runs[:, COUNT] / (lasts + 1 - firsts))))
 
 
-def _guessed_size(extent: Extent, record_bytes: float) -> int:
+def _guessed_size(extent: ShardIndex, record_bytes: float) -> int:
     if not extent.offsets:
         return 0
     marked = (len(extent.offsets) - 1) * extent.stride

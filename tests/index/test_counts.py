@@ -15,7 +15,7 @@ from shards import flat, steps, write_shards
 
 import wds_tfrec as wt
 from wds_tfrec.cli import main
-from wds_tfrec.manifest import counting
+from wds_tfrec.index import counting
 
 
 @pytest.fixture

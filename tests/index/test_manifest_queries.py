@@ -9,7 +9,7 @@ from shards import flat, steps, write_shards
 
 import wds_tfrec as wt
 from wds_tfrec.cli import main
-from wds_tfrec.manifest import files
+from wds_tfrec.index import files
 
 IDS = list(range(7))
 

@@ -15,7 +15,7 @@ from ..errors import printable
 from ..storage import MAX_JSON_BYTES, Storage, local_path, parent, redact, resolve
 from ..storage.staging import replace_file
 from ..storage.urls import identity, is_http, shown, split_query
-from .counting import Extent
+from .counting import ShardIndex
 from .queries import Query, plain_query, with_query
 
 FORMAT, VERSION = "wds_tfrec manifest", 1
@@ -24,7 +24,7 @@ FORMAT, VERSION = "wds_tfrec manifest", 1
 def write_manifest(
     path: str | os.PathLike[str],
     urls: Sequence[str],
-    extents: Sequence[Extent],
+    extents: Sequence[ShardIndex],
     *,
     queries: Sequence[Query] = (),
 ) -> None:
@@ -34,7 +34,7 @@ def write_manifest(
 def manifest_text(
     path: str | os.PathLike[str],
     urls: Sequence[str],
-    extents: Sequence[Extent],
+    extents: Sequence[ShardIndex],
     *,
     queries: Sequence[Query] = (),
 ) -> str:
@@ -65,7 +65,7 @@ def manifest_text(
     return text
 
 
-def _entry(name: str, extent: Extent, query: Query) -> dict[str, Any]:
+def _entry(name: str, extent: ShardIndex, query: Query) -> dict[str, Any]:
     entry = {"name": name, **extent._asdict(), "offsets": list(extent.offsets)}
     if query.kept or query.needs_more:
         entry.update(query=query.kept, needs_more_query=query.needs_more)
@@ -76,7 +76,7 @@ class Manifest(NamedTuple):
     url: str
     folders: list[str]  # where to look for the shards, in turn, as seen from the manifest
     names: list[str]
-    extents: list[Extent]
+    extents: list[ShardIndex]
     origin: str  # the folder in which the shards were counted
     queries: dict[int, Query]  # by the shard's place; they hold only in that folder
 
@@ -139,7 +139,7 @@ class Manifest(NamedTuple):
             "If the shards are elsewhere, pass them as urls, and the manifest as index=."
         )
 
-    def extents_for(self, urls: Sequence[str]) -> list[Extent]:
+    def extents_for(self, urls: Sequence[str]) -> list[ShardIndex]:
         """Matches by file name, or by position where names repeat or are commands."""
         own = [file_identity(name) for name in self.names]
         wanted = [file_identity(url) for url in urls]
@@ -221,7 +221,7 @@ def _unescaped(name: str, folder: str) -> str:
 
 class _Entry(NamedTuple):
     name: str
-    extent: Extent
+    extent: ShardIndex
     query: Query | None
 
 
@@ -237,7 +237,7 @@ def _compacted(shard: dict[str, Any]) -> _Entry | dict[str, Any]:
     numbers: list[Any] = [records, stride, *offsets]
     if set(map(type, numbers)) != {int} or min(numbers) < 0 or max(numbers) >> 56 or not stride:
         return shard
-    extent = Extent(numbers[0], shard.get("compression"), stride, array("q", offsets))
+    extent = ShardIndex(numbers[0], shard.get("compression"), stride, array("q", offsets))
     if "query" not in shard:
         return _Entry(name, extent, None)
     return _Entry(name, extent, Query(str(shard["query"]), bool(shard.get("needs_more_query"))))

@@ -20,7 +20,7 @@ from ..plan.subsets import Narrowing, Subset
 from ..storage import Storage, local_path, redact
 from ..storage.mounts import warn_of_counting_a_mounted_bucket
 from ..storage.urls import identity
-from .counting import Extent, count_shards, in_parallel
+from .counting import ShardIndex, count_shards, in_parallel
 from .files import Manifest, file_identity, file_name
 from .idx import read_idx
 from .marks import Marks
@@ -35,7 +35,7 @@ class Catalog:
         self,
         storage: Storage,
         urls: list[str],
-        extents: list[Extent] | None = None,
+        extents: list[ShardIndex] | None = None,
         *,
         scan: bool = False,
         subset: Subset | None = None,
@@ -63,7 +63,7 @@ class Catalog:
     @classmethod
     def of_parts(cls, storage: Storage, parts: Sequence[tuple[str, int, range]]) -> Catalog:
         """From (URL, the shard's record count, the records to use) for each shard."""
-        extents = [Extent(records) for _, records, _ in parts]
+        extents = [ShardIndex(records) for _, records, _ in parts]
         subset = Subset([part for _, _, part in parts])
         return cls(storage, [url for url, _, _ in parts], extents, subset=subset)
 
@@ -216,7 +216,7 @@ def _is_manifest(url: str) -> bool:
 
 def _with_manifests_opened(
     storage: Storage, urls: list[str]
-) -> tuple[list[str], list[Extent] | None]:
+) -> tuple[list[str], list[ShardIndex] | None]:
     names = [url for url in urls if _is_manifest(url)]
     if not names:
         return urls, None
@@ -230,7 +230,7 @@ def _with_manifests_opened(
     return located, [extent for manifest in manifests for extent in manifest.extents]
 
 
-def _from_counts(urls: list[str], counts: Any) -> list[Extent]:
+def _from_counts(urls: list[str], counts: Any) -> list[ShardIndex]:
     try:
         numbers = [operator.index(n) for n in (map(counts, urls) if callable(counts) else counts)]
     except TypeError as error:
@@ -241,15 +241,15 @@ def _from_counts(urls: list[str], counts: Any) -> list[Extent]:
         raise ValueError(f"counts= has {len(numbers)} numbers for {len(urls)} shards.")
     if min(numbers) < 0:
         raise ValueError(f"counts= has the negative number {min(numbers)}.")
-    return [Extent(number) for number in numbers]
+    return [ShardIndex(number) for number in numbers]
 
 
-def _from_index(storage: Storage, urls: list[str], index: Any) -> list[Extent]:
+def _from_index(storage: Storage, urls: list[str], index: Any) -> list[ShardIndex]:
     files = [os.fspath(index(url)) for url in urls] if callable(index) else storage.expand(index)
     if len(files) == 1 and _is_manifest(files[0]):
         return Manifest.read(storage, files[0]).extents_for(urls)
     if len(files) != len(urls):
         raise ValueError(f"index= names {len(files)} files for {len(urls)} shards.")
     return list(
-        in_parallel(lambda file: Extent.of(*read_idx(storage, file), None, len(urls)), files)
+        in_parallel(lambda file: ShardIndex.of(*read_idx(storage, file), None, len(urls)), files)
     )

@@ -41,23 +41,21 @@ def accuracies(seeds: int) -> dict[str, list[list[float]]]:
     """For each order, layout and seed."""
     held_out = points(HELD_OUT_PER_CLASS, seed=2)
 
-    def from_shards(**options: Any) -> list[list[float]]:
-        return [
-            [_accuracy(_loaded(data, seed, options), seed, *held_out) for seed in range(seeds)]
-            for data in LAYOUTS
-        ]
-
+    from_shards = [
+        [_accuracy(_loaded(data, seed), seed, *held_out) for seed in range(seeds)]
+        for data in LAYOUTS
+    ]
     permuted = [_accuracy(_permuted(seed), seed, *held_out) for seed in range(seeds)]
     return {
         "full permutation": [permuted] * len(LAYOUTS),
-        OURS: from_shards(),
+        OURS: from_shards,
     }
 
 
-def _loaded(data: str, seed: int, options: dict[str, Any]) -> Batches:
+def _loaded(data: str, seed: int) -> Batches:
     import wds_tfrec as wt
 
-    samples = dataset(shards(data), seed=seed, **options).shuffle(BUFFER)
+    samples = dataset(shards(data), seed=seed).shuffle(BUFFER)
     return wt.Loader(samples.to_tuple("point", "label").batched(BATCH, partial=False))
 
 

@@ -15,11 +15,11 @@ from statistics import median
 from pipelines import our_features
 from processes import Child, prepare, send
 from release import check_imported, release_if_present
-from report import Row, spread
+from report import Row, spread, verdict
 from workloads import OURS, RECORDS, WORKLOADS, shards
 
 LARGE_BLOCKS = 256 << 10
-PLAIN, IN_LARGE_BLOCKS = "reading the files alone", f"{OURS}, `block_bytes={LARGE_BLOCKS}`"
+PLAIN, IN_LARGE_BLOCKS = "reading the files in order", f"{OURS}, `block_bytes={LARGE_BLOCKS}`"
 _WORK = WORKLOADS["tokens"]
 
 
@@ -35,18 +35,22 @@ def cold(options: Namespace) -> tuple[str, list[Row]]:
         for runner in runners:
             runner.receive()
         turns = [[runner.ask() for runner in runners] for _ in range(3 * options.runs)]
-    rows, ours = [], median(turn[0]["cold"] for turn in turns)
+    rows, in_order = [], median(turn[-1]["cold"] for turn in turns)
     for loader, *own in zip(loaders, *turns, strict=True):
-        rates, fetched = [each["cold"] for each in own], median(each["fetched"] for each in own)
-        row = {"loader": loader, "cold, records/s": spread(rates)}
-        row[f"{OURS} / other, cold"] = "" if loader == OURS else f"{ours / median(rates):.2f}x"
-        row["warm, records/s"] = spread([each["warm"] for each in own])
+        rates, warm, from_disk = (
+            [each[key] for each in own] for key in ("cold", "warm", "fetched")
+        )
+        row = {"loader": loader, "cold, records/s": spread(rates), "warm, records/s": spread(warm)}
+        share, fetched = median(rates) / min(median(warm), in_order), median(from_disk)
+        target = f" ({verdict('0.75', share >= 0.75)})" * (loader == OURS)
+        row["share"] = "" if loader == PLAIN else f"{share:.2f}{target}"
         row["read from disk"] = f"{fetched:.0%}" + " (**not cold**)" * (fetched < 0.9)
         rows.append(row)
     return (
         "Whole shuffled epochs of `tokens` on one core, by the wall clock, after `posix_fadvise` "
         "has dropped the shards from the page cache. Their counts are cached. The host of a "
-        "virtual machine may still hold them."
+        "virtual machine may still hold them. The share is the cold rate over the slower of the "
+        "warm one and that of reading the cold files in order."
     ), rows
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 
-def http_server(folder: Path, delay: float = 0) -> Any:
+def http_server(folder: Path) -> Any:
     sys.path.append(str(Path(__file__).resolve().parents[2] / "tests" / "helpers"))
     from servers import HttpServer
 
-    return HttpServer(folder, delay=delay)
+    return HttpServer(folder)

@@ -29,9 +29,10 @@ from workloads import CACHE, OURS, WORKLOADS
 GROUPS = {
     "rates": list(WORKLOADS),
     "undeclared": ["undeclared-tokens", "undeclared-tabular"],
-    "threads": ["waits", "serial-share", "busy-loop", "two-cores"],
+    "threads": ["waits", "gil", "busy-loop", "two-cores", "budget"],
 }
 SLOW = "robot-memory"  # its million frames take minutes
+_WITH_RELEASE = (*WORKLOADS, "cold", "gil", "busy-loop", "budget")
 
 
 def parse_options() -> argparse.Namespace:
@@ -53,6 +54,14 @@ def parse_options() -> argparse.Namespace:
         help="cpu takes rates by processor time, for a busy machine; it needs --cores 1 (wall)",
     )
     add("--only", choices=["ours", "release"], help="leave out all peers, or all but the release")
+    add("--cases", type=words, help="only these rows of store and of the sections of threads")
+    add(
+        "--store-server",
+        type=Path,
+        default=HERE / "slow_store.py",
+        metavar="FILE.py",
+        help="another server for store, with the command line and /stats of slow_store.py",
+    )
     add("--json", type=Path, metavar="FILE", help="also save the results")
     add("--chart", metavar="FILE", help="draw the rates, as .png or .svg")
     add("--redraw", type=Path, metavar="FILE", help="measure nothing, and show saved results")
@@ -68,8 +77,12 @@ def parse_options() -> argparse.Namespace:
     return options
 
 
+def words(text: str) -> list[str]:
+    return text.split(",")
+
+
 def numbers(text: str) -> list[int]:
-    return sorted(set(map(int, text.split(","))))
+    return sorted(set(map(int, words(text))))
 
 
 def hardware() -> str:
@@ -115,7 +128,7 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
             results["sections"][name] = SECTIONS[name](options)
         else:
             results["rates"] += rates(name, options)
-        if name in (*WORKLOADS, "cold") and options.only != "ours" and not release_if_present():
+        if name in _WITH_RELEASE and options.only != "ours" and not release_if_present():
             results["notes"] = [NOTE]
         print(f"{name} took {time.monotonic() - start:.0f} s", file=sys.stderr)
         if options.json:  # as it goes, so that a failure loses little

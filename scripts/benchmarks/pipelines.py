@@ -41,7 +41,7 @@ def ours(work: Workload, urls: list[str], cores: int) -> Batches:
     dataset = our_dataset(work, urls).repeat().batched(work.batch)
     if "image" in work.columns and not work.declared:  # the user's functions need processes
         return wt.Loader(dataset, num_workers=_workers(cores))
-    return wt.Loader(dataset, num_threads=cores)
+    return wt.Loader(dataset)
 
 
 def tf_data(

@@ -19,8 +19,8 @@ from workloads import CACHE, RECORDS, SHARDS, VOLUME, VOLUMES_PER_FILE, WORKLOAD
 from wds_tfrec import Feature, Loader, TFRecordDataset
 
 
-def serve(data: str, delay: float) -> None:
-    with http_server(CACHE / data, delay) as server:
+def serve(data: str) -> None:
+    with http_server(CACHE / data) as server:
         send(server.url)
         sys.stdin.read()
 

@@ -54,11 +54,12 @@ def prepare(data: str) -> None:
     if not (CACHE / data).exists():
         print(f"making {CACHE / data}", file=sys.stderr)
         kind = data.partition("-")[0]
-        is_ours = kind in ("robot", "sorted")
+        is_ours = kind in ("robot", "sorted", "store")
         maker, script = (OURS, f"{kind}_data.py") if is_ours else ("tf.data", "make_data.py")
         variables = _variables(["scikit-image"] * (kind in ("robot", "images")))
         subprocess.run([python_for(maker), str(HERE / script), data], env=variables, check=True)
-    for path in filter(Path.is_file, (CACHE / data).rglob("*")):
+    files = filter(Path.is_file, (CACHE / data).rglob("*"))
+    for path in {file.stat().st_ino: file for file in files}.values():  # some are hard links
         path.read_bytes()
 
 
@@ -120,9 +121,9 @@ def call(function: str, cores: int, **arguments: Any) -> Any:
 
 
 @contextlib.contextmanager
-def served(data: str, delay: float) -> Iterator[str]:
+def served(data: str) -> Iterator[str]:
     """The URL of a data set on a loopback server."""
-    with Child("probes.serve", os.cpu_count() or 1, {"data": data, "delay": delay}) as server:
+    with Child("probes.serve", os.cpu_count() or 1, {"data": data}) as server:
         yield server.receive()
 
 

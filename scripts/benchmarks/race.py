@@ -18,7 +18,6 @@ from array import array
 from collections.abc import Callable
 from contextlib import ExitStack
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 from pipelines import LOADERS, Batches
@@ -28,10 +27,10 @@ from workloads import OURS, RELEASE, WORKLOADS, Workload, shards
 
 
 def race(
-    entries: list[dict[str, Any]], options: Namespace, function: str = "race.run", stretch: int = 1
+    entries: list[dict[str, Any]], options: Namespace, function: str = "race.run"
 ) -> list[dict[str, Any]]:
     """Each entry holds the arguments of `function`, and comes back with its measurements."""
-    runs, seconds = options.runs, options.seconds * stretch
+    runs, seconds = options.runs, options.seconds
     with ExitStack() as stack:
         runners = [
             stack.enter_context(Child(function, entry["cores"], entry, entry["loader"]))
@@ -85,9 +84,7 @@ def _rates(
     ]
 
 
-def run(
-    workload: str, loader: str, cores: int, server: str | None = None, times: int = 1, **form: int
-) -> None:
+def run(workload: str, loader: str, cores: int, **form: int) -> None:
     work, (pipeline, module) = WORKLOADS[workload], LOADERS[loader]
     importlib.import_module(module)
     package = module.removesuffix(".loader")
@@ -100,8 +97,7 @@ def run(
         importlib.import_module("torchvision.transforms.v2")
         pillow = "pillow-simd" if workload.endswith("simd") else "Pillow"
         versions.append(f"{pillow} {sys.modules['PIL'].__version__}")
-    urls = [f"{server}/{Path(path).name}" if server else path for path in shards(work.data)]
-    take_part(work, versions, lambda: pipeline(work, urls * times, cores, **form))
+    take_part(work, versions, lambda: pipeline(work, shards(work.data), cores, **form))
 
 
 def take_part(work: Workload, versions: list[str], pipeline: Callable[[], Batches]) -> None:

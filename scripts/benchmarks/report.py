@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+from argparse import Namespace
+from collections.abc import Collection
 from statistics import median
 from typing import Any
 
-from workloads import OURS, WORKLOADS
+from workloads import OURS, RELEASE, WORKLOADS
 
 Row = dict[str, str]
+
+
+def chosen(cases: Collection[str], options: Namespace) -> list[str]:
+    """The rows of a section that `--cases` leaves."""
+    if not (names := [name for name in cases if name in (options.cases or cases)]):
+        raise SystemExit(f"--cases names none of {', '.join(cases)}.")
+    return names
 
 
 def spread(rates: list[float]) -> str:
@@ -51,9 +60,8 @@ def rate_tables(results: list[dict[str, Any]]) -> tuple[list[Row], list[Row]]:
         if any(other != OURS for _, other, _ in rates):
             speed[ratio] = ""  # so that the column stands beside its rates
         if ours and loader != OURS:
-            speed[ratio] = against(
-                ours / rates[key], work.peers.get(loader) if cores == 1 else None
-            )
+            target = work.over_release if loader == RELEASE else work.peers[loader]
+            speed[ratio] = against(ours / rates[key], target if cores == 1 else None)
         if cores > 1 and (alone := rates.get((name, loader, 1))):
             target = work.gain if (loader, cores) == (OURS, 2) else None
             speed[f"gain from {label}"] = against(rates[key] / alone, target)

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from statistics import median
 
+from budget import budget
 from busy_loop import busy_loop
 from classifier import classifier
 from cold import cold
 from fetched import fetched
+from gil import gil
 from mix import mix
 from mixing import mixing
 from packing import packing
 from planning import planning
 from processes import call, prepare, served
-from race import race
-from report import Row, spread, verdict
+from report import Row, verdict
 from robot import robot, robot_memory
-from thread_shares import serial_share, waits
+from store import store
 from two_cores import two_cores
-from workloads import OURS, VOLUMES_PER_FILE
+from waits import waits
+from workloads import VOLUMES_PER_FILE
 
 Table = tuple[str, list[Row]]
 DECLARED = ("tokens", "tabular", "tokens-gzip", "images")
@@ -55,24 +56,6 @@ def volumes(options: Namespace) -> Table:
     ), rows
 
 
-def http(options: Namespace) -> Table:
-    prepare("images")
-    rows = []
-    with served("images", delay=0.05) as url:
-        for cores in options.cores:
-            entry = {"workload": "images", "loader": OURS, "cores": cores, "times": 10}
-            # Long turns, since the delay of a pending request runs on while its runner is frozen.
-            both = race([entry, {**entry, "server": url}], options, stretch=3)
-            local, remote = (result["rates"] for result in both)
-            share = median(remote) / median(local)
-            row = {"cores": str(cores), "local, records/s": spread(local), "HTTP": spread(remote)}
-            rows.append({**row, "kept": f"{share:.0%}", "target": verdict("80%", share >= 0.8)})
-    return (
-        "`images` from a loopback server on the same cores, with 50 ms before each response. The "
-        "shards are listed ten times, so that a pass moves from shard to shard as a real one does."
-    ), rows
-
-
 def resume(options: Namespace) -> Table:
     rows, cores = [], max(options.cores)
     for name in DECLARED:
@@ -90,7 +73,7 @@ def resume(options: Namespace) -> Table:
 def leaks(options: Namespace) -> Table:
     prepare("tokens")
     rows, epochs = [], 40 * options.runs
-    with served("tokens", delay=0) as url:
+    with served("tokens") as url:
         for server, workers in (None, 0), (None, 2), (url, 0), (url, 2):
             growth = call(
                 "probes.leaks", max(options.cores), server=server, workers=workers, epochs=epochs
@@ -104,7 +87,7 @@ def leaks(options: Namespace) -> Table:
     ), rows
 
 
-_RATES = packing, mix, robot, cold, http
-_THREADS = waits, serial_share, busy_loop, two_cores
+_RATES = packing, mix, robot, cold, store
+_THREADS = waits, gil, busy_loop, two_cores, budget
 _OTHERS = scale, planning, volumes, mixing, classifier, fetched, resume, leaks, robot_memory
 SECTIONS = {each.__name__.replace("_", "-"): each for each in (*_RATES, *_THREADS, *_OTHERS)}

@@ -1,4 +1,4 @@
-"""The four pipelines of the `threads` sections."""
+"""The pipelines of the `threads` sections."""
 
 from __future__ import annotations
 
@@ -16,14 +16,13 @@ from workloads import WORKLOADS, shards
 class Case(NamedTuple):
     data: str
     sleep: float  # seconds of a step that leaves our loader time to spare
-    work: float  # seconds of a step that leaves tf.data time to spare too
 
 
 CASES = {
-    "tokens": Case("tokens", 0.002, 0.01),
-    "tabular": Case("tabular", 0.002, 0.01),
-    "packed text": Case("documents", 0.002, 0.01),
-    "robot": Case("robot-jpeg", 0.2, 0.3),
+    "tokens": Case("tokens", 0.002),
+    "tabular": Case("tabular", 0.002),
+    "packed": Case("documents", 0.002),
+    "robot": Case("robot-jpeg", 0.2),
 }
 ROBOT_STEPS = 12  # of a short epoch, since a whole one would take most of a minute
 
@@ -32,18 +31,12 @@ def our_batches(case: str, is_endless: bool = True) -> Any:
     if case == "robot":
         batches = robot_pipelines.our_batches(folder_of("jpeg"), PICTURES["jpeg"])
         return batches if is_endless else batches.with_epoch(ROBOT_STEPS)
-    if case == "packed text":
+    if case == "packed":
         items = packing.our_rows(shards("documents"), split=False).shuffle(packing.BUFFER)
         batch = packing.BATCH
     else:
         items, batch = pipelines.our_dataset(WORKLOADS[case], shards(case)), WORKLOADS[case].batch
     return (items.repeat() if is_endless else items).batched(batch)
-
-
-def tf_batches(case: str, cores: int) -> Any:
-    if case == "robot":
-        return robot_pipelines.tf_data(folder_of("jpeg"), PICTURES["jpeg"], is_parallel=True)
-    return pipelines.tf_data(WORKLOADS[case], shards(case), cores, buffer_mb=1)
 
 
 def steps_for(

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from statistics import median
 
 from processes import Child, prepare, send
-from report import Row, spread, verdict
+from report import Row, chosen, spread, verdict
 from thread_workloads import CASES, our_batches, steps_for
 
 
@@ -21,7 +21,7 @@ def two_cores(options: Namespace) -> tuple[str, list[Row]]:
         "Batches per second by the wall clock, in turns. Two independent processes, each on a core "
         "of its own, show what the machine allows. A turn is timed only after a start that uses "
         "up what was prefetched."
-    ), [_row(case, options) for case in CASES]
+    ), [_row(case, options) for case in chosen(CASES, options)]
 
 
 def _row(case: str, options: Namespace) -> Row:

@@ -35,12 +35,13 @@ class Workload:
     batch: int = 256
     shuffle: int = 10_000
     gain: float = 1.5  # to reach with a second core
+    over_release: float | None = None  # the ratio to reach on one core
 
 
 _PICTURES = {"batch": 64, "shuffle": 1_000, "gain": 1.8}
 WORKLOADS = {
-    "tokens": Workload("tokens", TOKENS, {"tf.data": 4, "DALI": None}),
-    "tabular": Workload("tabular", TABULAR, {"tf.data": 8, "DALI": None}),
+    "tokens": Workload("tokens", TOKENS, {"tf.data": 11, "DALI": None}, over_release=1.3),
+    "tabular": Workload("tabular", TABULAR, {"tf.data": 11, "DALI": None}, over_release=1.5),
     "tokens-gzip": Workload("tokens-gzip", TOKENS, {"tf.data": 2.5}),  # DALI reads no gzip
     "images": Workload(
         "images", IMAGES, {"tf.data": 1.5, "DALI": None, "webdataset": 3}, **_PICTURES

@@ -163,7 +163,9 @@ def test_listing_in_the_parent_and_reading_in_a_forked_child(place):
 @pytest.mark.parametrize("kind", ["gs", "s3", "memory"])
 def test_a_replaced_object_is_an_error(buckets, kind):
     url = buckets[kind].put("replaced", b"a" * 500_000)
-    with Storage(storage_options=buckets[kind].storage_options).open(url, 1) as stream:
+    with Storage(storage_options=buckets[kind].storage_options).open(
+        url, 1, ahead=100_000
+    ) as stream:
         stream.read(1)
         # The GCS emulator's downloads name no generation, so only the size can tell there.
         buckets[kind].put("replaced", b"b" * (500_000 + (kind == "gs")))

@@ -165,7 +165,7 @@ def test_damaged_content_encoding(server, damage):
 )
 def test_a_replaced_object_is_an_error(server, client, before, after, size):
     server.headers = before
-    with Storage(storage_options=client[1]).open(client[0], 1) as stream:
+    with Storage(storage_options=client[1]).open(client[0], 1, ahead=100_000) as stream:
         assert stream.read(5) == CONTENT[1:6]
         (server.folder / "b" / "a").write_bytes(bytes(size))
         server.headers = after

@@ -13,7 +13,7 @@ import pytest
 from processes import eventually
 from servers import HttpServer
 
-from wds_tfrec.storage import Storage, remote
+from wds_tfrec.storage import Storage
 from wds_tfrec.storage.streams import FileStream
 
 CONTENT = random.Random(0).randbytes(1_000_003) * 25
@@ -27,21 +27,24 @@ def server(tmp_path):
     (tmp_path / "a").unlink()
 
 
-def test_open_starts_reading_and_no_byte_is_fetched_twice(server):
-    with Storage().open(f"{server.url}/a") as stream:
-        eventually(lambda: server.bytes_served == remote.FIRST_BYTES)
+@pytest.mark.parametrize("ahead", [100 << 12, 3 << 20, 12 << 20])
+def test_a_stream_keeps_its_bytes_ahead_and_fetches_none_twice(server, ahead):
+    with Storage().open(f"{server.url}/a", ahead=ahead) as stream:
+        eventually(lambda: server.bytes_served >= ahead * 2 // 3)
+        eventually(lambda: stream.size == len(CONTENT))
         content = bytearray()
         while chunk := stream.read(300_000):
             content += chunk
-            assert server.bytes_served <= len(content) + remote.MAX_AHEAD_BYTES
+            assert server.bytes_served <= len(content) + ahead
     assert content == CONTENT
     assert server.bytes_served == len(CONTENT)
 
 
-def test_a_short_read_at_an_offset_fetches_little(server):
-    with Storage().open(f"{server.url}/a", 5_000_000) as stream:
-        assert stream.read(1000) == CONTENT[5_000_000:5_001_000]
-    assert [(r.start, r.sent) for r in server.log] == [(5_000_000, 128 << 10)]
+@pytest.mark.parametrize("ahead", [0, 1, 7, 5000])
+def test_a_stream_with_next_to_nothing_ahead(server, ahead):
+    start = len(CONTENT) - 20 * (ahead + 1)
+    with Storage().open(f"{server.url}/a", start, ahead=ahead) as stream:
+        assert stream.read() == CONTENT[start:]
 
 
 def read_exactly(stream, count):
@@ -55,7 +58,7 @@ def read_exactly(stream, count):
 def test_each_short_run_is_one_request_of_its_size_on_one_connection(server, scheme):
     (server.folder / "b").symlink_to(server.folder)
     url, options = server.reached_by(scheme, "b/a")
-    runs = [(0, 1), (7, 100_000), (0, 5_000_000), (3_000_000, 16 << 20), (len(CONTENT) - 9, 9)]
+    runs = [(0, 1), (7, 100_000), (3_000_000, 6 << 20), (len(CONTENT) - 9, 9)]
     connections = set()
     for start, size in runs:
         with Storage(storage_options=options).open(url, start, stop=start + size) as stream:

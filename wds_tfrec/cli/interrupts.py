@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import signal
 import threading
 import weakref
@@ -12,17 +11,18 @@ from typing import Any
 
 from ..storage import Storage
 from ..storage.staging import STOP_SIGNALS
+from ..storage.streams import Stream
 
 
 class _StoppableStorage(Storage):
     def __init__(self, options: dict[str, Any] | None) -> None:
         super().__init__(storage_options=options)
-        self._streams: weakref.WeakSet[io.RawIOBase] = weakref.WeakSet()
+        self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
         self._lock = threading.RLock()
         self.stopped: BaseException | None = None
 
-    def open(self, url: str, offset: int = 0, *, stop: int | None = None) -> io.RawIOBase:
-        stream = super().open(url, offset, stop=stop)
+    def open(self, url: str, offset: int = 0, **limits: Any) -> Stream:
+        stream = super().open(url, offset, **limits)
         with self._lock:
             self._streams.add(stream)
             if self.stopped:

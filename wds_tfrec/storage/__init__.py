@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import hashlib
 import io
 import itertools
@@ -10,23 +11,26 @@ import json
 import os
 import re
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from . import patterns
-from .cache import Cache, Entry, note_use
-from .freshness import Freshness
+from .cache import Cache, Entry
 from .globs import Child, Store
 from .pipes import PipeStream
-from .streams import FileStream
+from .streams import AHEAD_BYTES, FileStream, RangesUnsupportedError, Stream, open_copy
 from .urls import is_http, local_path, origin, parent, redact, resolve, shown, split_query, unsigned
+from .versions import Versions, hold_file
 
 if TYPE_CHECKING:
+    from .links import Link
     from .remote import Remote
 
-__all__ = ["Storage", "local_path", "parent", "redact", "resolve"]
+__all__ = ["RangesUnsupportedError", "Storage", "local_path", "parent", "redact", "resolve"]
 
 MAX_JSON_BYTES = 128 << 20
 MAX_JSON_DEPTH = 100
+MAX_REMOTES = 20_000  # URLs of which a process remembers how to reach them
 
 
 class Storage:
@@ -47,15 +51,31 @@ class Storage:
             raise ValueError("cache_size has no effect without cache_dir.")
         self._options = dict(storage_options or {})
         self._cache = None if cache_dir is None else Cache(cache_dir, cache_size)
-        self._freshness = Freshness()
         self._timeout, self._retries = timeout, retries
-        self._redirect_targets: dict[str, Any] = {}
+        self._versions: Versions | None = None
+        self._remotes: dict[tuple[int, str], Remote] = {}  # by process and URL
         # Origins that the user gave, and those that files pointed to.
         self._named: set[str] = set()
         self._heard_of: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_redirect_targets": {}}  # they hold signatures
+        return {**vars(self), "_remotes": {}}  # they hold clients and signatures
+
+    def held_to(self, versions: Versions) -> Storage:
+        """A view whose `open` and `fetch` raise StaleError for a shard that is not as noted.
+
+        A shard is noted in `versions` when it is first seen. Commands and named pipes are not.
+        """
+        view = copy.copy(self)
+        view._versions, view._remotes = versions, self._remotes
+        return view
+
+    def local_version(self, url: str) -> tuple[int, int]:
+        """The `st_size` and `st_mtime_ns` to which a local file is held."""
+        versions = {} if self._versions is None else self._versions
+        if url not in versions:
+            hold_file(versions, url, os.stat(local_path(url) or url))
+        return versions[url]
 
     def expand(self, urls: patterns.Urls) -> list[str]:
         """The shards that patterns name, in the order given; each glob is sorted."""
@@ -66,45 +86,64 @@ class Storage:
     def trust(self, *urls: str) -> None:
         """Notes that the user has named these origins, which may then get the user's headers."""
         self._named.update(origin(url) for url in urls if _is_remote(url))
+        if self._heard_of:
+            self._remotes.clear()  # they know which options they may send
 
     def follow(self, folder: str, name: str) -> str:
         """The URL of a name in a file. Where it leads to another origin, no credentials go."""
         url = resolve(folder, name)
         if url == name and _is_remote(url) and origin(url) != origin(folder):
             self._heard_of.add(origin(url))
+            self._remotes.clear()
         return url
 
     def preload(self, url: str) -> None:
         """Imports a remote URL's client, so that forked workers don't each do so in every epoch."""
         if _is_remote(url):
             with contextlib.suppress(OSError):  # reading will report it
-                self._remote(url).client()
+                self._remote(url).link.client()
 
-    def open(self, url: str, offset: int = 0, *, stop: int | None = None) -> io.RawIOBase:
+    def open(
+        self, url: str, offset: int = 0, *, stop: int | None = None, ahead: int = AHEAD_BYTES
+    ) -> Stream:
         """The bytes of `url`, which is taken literally, from `offset` on.
 
-        A remote stream starts to read ahead at once, and raises its errors when it is read.
-        `stop` is the offset up to which the caller expects to read: nothing beyond it is requested
-        unless the caller does read on. Any thread may close a stream, even during a read.
+        A remote stream starts at once to keep `ahead` bytes requested or held beyond its position,
+        and raises its errors when it is read. `stop` is the offset up to which the caller expects
+        to read: nothing beyond it is requested unless the caller does read on. Any thread may close
+        a stream, even during a read.
         """
-        entries = self._cache_entries(url)
-        for entry in entries:
-            # A command can't be asked for its version, short of running it.
-            if url.startswith("pipe:") or self._freshness.may_serve(entry, self._remote(url)):
-                with contextlib.suppress(OSError):
-                    copy = FileStream(io.FileIO(entry.whole_path), offset)
-                    note_use(entry.whole_path)
-                    return copy
-        return self._open_source(url, offset, stop, entries[0] if entries else None)
+        if (path := local_path(url)) is not None:
+            return FileStream(io.FileIO(path), offset, url, self._versions)
+        if not url.startswith("pipe:"):
+            return self._remote(url).open(offset, stop, ahead, self._versions)
+        # A command can't be asked for its version, short of running it.
+        entry = self._command_entry(url)
+        return (entry and open_copy(entry, url, offset, None)) or PipeStream(url, offset, entry)
+
+    def fetch(self, url: str, start: int, stop: int) -> Future[list[bytes]]:
+        """A range of a remote URL's content, in chunks. It is shorter only at the content's end.
+
+        Errors are set on the future, and cancelling that abandons the request. After a
+        RangesUnsupportedError, use `open`. Only a process's first call blocks, to make the client.
+        """
+        return self._remote(url).fetch(start, stop, self._versions)
 
     def forget(self, url: str) -> None:
         """Removes all that the cache holds of `url`."""
-        for entry in self._cache_entries(url):
+        if _is_remote(url):
+            for each in self._remote(url).entries:
+                each.remove()
+        elif url.startswith("pipe:") and (entry := self._command_entry(url)):
             entry.remove()
 
-    def open_uncached(self, url: str) -> io.RawIOBase:
+    def open_uncached(self, url: str) -> Stream:
         """For metadata, which may change under its name."""
-        return self._open_source(url, 0, None, None)
+        if (path := local_path(url)) is not None:
+            return FileStream(io.FileIO(path), 0)
+        if url.startswith("pipe:"):
+            return PipeStream(url, 0, None)
+        return self._remote(url).open_uncached()
 
     def read_bytes(self, url: str, *, limit: int) -> bytes:
         """A whole file, never from the cache, or ValueError as soon as it passes `limit` bytes."""
@@ -137,7 +176,7 @@ class Storage:
 
     def write_bytes(self, url: str, content: bytes) -> None:
         """To a bucket, where an object appears whole or not at all."""
-        files = self._remote(url).client().fs
+        files = self._remote(url).link.client().fs
         type(files)(**self._options).pipe_file(url, content)  # ours serves the I/O thread alone
 
     def exists(self, url: str) -> bool:
@@ -154,7 +193,7 @@ class Storage:
             return os.path.abspath(path), stamp
         if url.startswith("pipe:") or not (reply := self._remote(url).probe()).version:
             return None
-        location = hashlib.sha256(self._location(url).encode()).hexdigest()
+        location = hashlib.sha256(_location(url, self._remote(url).link).encode()).hexdigest()
         return f"{redact(parent(url))}/{location}", [reply.size, reply.version]
 
     def list_folder(self, url: str) -> list[str]:
@@ -168,48 +207,50 @@ class Storage:
     def _listing(self, folder: str, prefix: str) -> tuple[str, list[Child]]:
         self.trust(folder)
         remote = self._remote(folder)
-        prefix = prefix if remote.client().lists_by_prefix else ""
+        prefix = prefix if remote.link.client().lists_by_prefix else ""
         return prefix, remote.list(prefix)
 
-    def _open_source(
-        self, url: str, offset: int, stop: int | None, entry: Entry | None
-    ) -> io.RawIOBase:
-        if url.startswith("pipe:"):
-            return PipeStream(url, offset, entry)
-        if (path := local_path(url)) is None:
-            return self._remote(url).open(offset, stop, entry)
-        return FileStream(io.FileIO(path), offset)
+    def _command_entry(self, url: str) -> Entry | None:
+        location = repr((os.path.expandvars(url), os.getcwd()))
+        return self._cache.entry(location) if self._cache else None
 
-    def _cache_entries(self, url: str) -> list[Entry]:
-        """Where `url` is cached now, and then where else an earlier release may have put it."""
-        if self._cache is None or local_path(url) is not None:
+    def _cache_entries(self, link: Link) -> list[Entry]:
+        """Where a URL is cached now, and then where else an earlier release may have put it."""
+        if self._cache is None:
             return []
-        spellings = [url]
-        if is_http(url):  # a shard beside its manifest was named "folder/./shard"
-            address, query = split_query(url)
+        spellings = [link.url]
+        if is_http(link.url):  # a shard beside its manifest was named "folder/./shard"
+            address, query = split_query(link.url)
             spellings.append("/./".join(address.rsplit("/", 1)) + query)
-        try:
-            return [self._cache.entry(self._location(spelling)) for spelling in spellings]
-        except OSError:  # no client can be made, which the stream will say
-            return []
-
-    def _location(self, url: str) -> str:
-        """All that decides which bytes a URL names."""
-        if url.startswith("pipe:"):
-            return repr((os.path.expandvars(url), os.getcwd()))
-        location = repr((unsigned(url), self._remote(url).client().endpoint()))
-        # An earlier release kept the newest version under the name of the one that was asked for.
-        return f"{location} exactly" if "?versionId=" in url and not is_http(url) else location
+        return [self._cache.entry(_location(spelling, link)) for spelling in spellings]
 
     def _remote(self, url: str) -> Remote:
+        key = os.getpid(), url
+        if known := self._remotes.get(key):
+            return known
         # fsspec and aiohttp are slow to import.
         from .clients import without_credentials
+        from .links import Link
         from .remote import Remote
 
         options = self._options
         if self._heard_of and origin(url) in self._heard_of and origin(url) not in self._named:
             options = without_credentials(url, options)
-        return Remote(url, options, self._timeout, self._retries, self._redirect_targets)
+        link = Link(url, options, self._timeout, self._retries)
+        try:
+            remote = Remote(link, self._cache_entries(link))
+        except OSError:  # no client can be made, which reading will say
+            return Remote(link, [])
+        if len(self._remotes) >= MAX_REMOTES:
+            self._remotes.clear()
+        return self._remotes.setdefault(key, remote)
+
+
+def _location(url: str, link: Link) -> str:
+    """All that decides which bytes a remote URL names."""
+    location = repr((unsigned(url), link.client().endpoint()))
+    # An earlier release kept the newest version under the name of the one that was asked for.
+    return f"{location} exactly" if "?versionId=" in url and not is_http(url) else location
 
 
 def _is_remote(url: str) -> bool:

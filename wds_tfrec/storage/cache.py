@@ -47,6 +47,11 @@ class Entry(NamedTuple):
     whole_path: str
     pieces_path: str
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether a whole copy may be used without a look at its note or its source."""
+        return self.whole_path in self.cache.settled or self.cache.is_offline
+
     def remove(self) -> None:
         for path in (self.pieces_path, self.whole_path, _note_path(self.whole_path)):
             with contextlib.suppress(OSError):
@@ -96,6 +101,8 @@ class Cache:
         self.size = math.inf if size is None else size
         self._partial = os.path.join(self.folder, "partial")
         self.created = time.time()
+        self.settled: set[str] = set()
+        self.is_offline = False
         self._full_until = 0.0
 
     def entry(self, location: str) -> Entry:

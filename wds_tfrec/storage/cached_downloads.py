@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import asyncio
-from typing import Any
-
 from .cache import Entry
 from .downloads import UNKNOWN_SIZE, Download
+from .links import Link
 from .pieces import PAGE, Pieces, Stamp
+from .versions import Versions
 
 
 class CachedDownload(Download):
     """Uses no piece until the source has said that it still has the same version."""
 
-    alignment = PAGE
-
-    def __init__(self, *arguments: Any, entry: Entry, offset: int, stop: int | None) -> None:
-        super().__init__(*arguments)
+    def __init__(
+        self, link: Link, versions: Versions | None, entry: Entry, offset: int, stop: int | None
+    ) -> None:
+        super().__init__(link, versions)
         self._cache, self._pieces = entry.cache, Pieces(entry)
         self._offset, self._stop = offset, stop
         self._has_failed = False
@@ -27,17 +26,16 @@ class CachedDownload(Download):
 
     def _stamp(self) -> Stamp | None:
         """None unless the source's pieces can be matched, and are the content itself."""
-        is_plain = self.encoding in ("", "identity")
-        if self.version and is_plain and self.has_size:
+        if self.version and self.is_plain and self.has_size:
             return Stamp.of(self.size, self.version)
         return None
 
     async def _fetch(self, start: int, stop: int) -> list[bytes]:
-        page_start = start - start % PAGE
-        return _without_first(start - page_start, await self._fetch_pages(page_start, stop))
+        chunks = await self._fetch_pages(start - start % PAGE, stop + -stop % PAGE)
+        return _cut(chunks, start % PAGE, stop - start)
 
     async def _fetch_pages(self, start: int, stop: int) -> list[bytes]:
-        held, spans = await asyncio.to_thread(self._pieces.read, start, stop)
+        held, spans = await self._traffic.on_disk(self._pieces.read, start, stop)
         if any(span.data for span in spans):
             chunks: list[bytes] = []
             for span in spans:
@@ -55,9 +53,7 @@ class CachedDownload(Download):
         if chunks and stamp and not self._has_failed and self._cache.admits(stamp.file_size):
             is_whole = not self._offset and (self._stop is None or self._stop >= self.size)
             try:
-                await asyncio.to_thread(
-                    self._pieces.write, stamp, start, chunks, is_whole_read=is_whole
-                )
+                await self._traffic.on_disk(self._pieces.write, stamp, start, chunks, is_whole)
             except OSError as error:
                 self._has_failed = True
                 self._cache.warn_of_disk(error)
@@ -69,9 +65,10 @@ class CachedDownload(Download):
         return chunks
 
 
-def _without_first(count: int, chunks: list[bytes]) -> list[bytes]:
-    for place, chunk in enumerate(chunks):
-        if count < len(chunk):
-            return [chunk[count:], *chunks[place + 1 :]]
-        count -= len(chunk)
-    return []
+def _cut(chunks: list[bytes], skipped: int, count: int) -> list[bytes]:
+    kept = []
+    for chunk in chunks:
+        if part := chunk[max(skipped, 0) : max(skipped + count, 0)]:
+            kept.append(part)
+        skipped -= len(chunk)
+    return kept

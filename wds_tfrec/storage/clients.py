@@ -23,6 +23,7 @@ import aiohttp
 import fsspec
 
 from .globs import Child
+from .traffic import traffic
 from .urls import scheme, split_query
 from .web import Reply, Request, StatusError, Targets, Web
 
@@ -127,6 +128,7 @@ def _stamp(info: dict[str, Any]) -> str:
 class HttpClient(Client):
     def __init__(self, filesystem: Any, options: dict[str, Any], timeout: float) -> None:
         self.fs = filesystem(**{"timeout": _socket_timeout(timeout), **options})
+        self.fs.client_kwargs = {"connector": _pool(), **self.fs.client_kwargs}
         self._web = Web(self.fs.set_session, self.fs.client_kwargs)
 
     def endpoint(self) -> object:
@@ -170,7 +172,8 @@ class HubClient(Client):
 
     def __init__(self, filesystem: Any, options: dict[str, Any], timeout: float) -> None:
         super().__init__(filesystem, options, timeout)
-        self._web = Web(fsspec.filesystem("http", **_PRIVATE).set_session, {})
+        web = fsspec.filesystem("http", client_kwargs={"connector": _pool()}, **_PRIVATE)
+        self._web = Web(web.set_session, {})
 
     async def get(self, url: str, start: int, stop: int, targets: Targets) -> Reply:
         def make_request() -> Request:
@@ -206,6 +209,7 @@ class GcsClient(Client):
         if urllib.request.getproxies_environment().keys() & {"http", "https"}:  # for listings
             options = {**options, "session_kwargs": {"trust_env": True, **settings}}
         self.fs = GCSFileSystem(**{"requests_timeout": _socket_timeout(timeout), **options})
+        self.fs.session_kwargs = {"connector": _pool(), **self.fs.session_kwargs}
         self._web = Web(self.fs._set_session, settings)
 
     def endpoint(self) -> object:
@@ -248,7 +252,7 @@ class S3Client(Client):
             "connect_timeout": timeout,
             "read_timeout": timeout,
             "retries": {"total_max_attempts": 1},
-            "max_pool_connections": 100,
+            "max_pool_connections": 0,
             **self.fs.config_kwargs,
         }
         self._endpoint = self.fs.connect().meta.endpoint_url
@@ -282,6 +286,15 @@ class S3Client(Client):
             if not page.get("NextContinuationToken"):
                 raise ValueError("the store cut its listing short, and gives no way to go on")
             query["ContinuationToken"] = page["NextContinuationToken"]
+
+
+def _pool() -> aiohttp.TCPConnector:
+    """With no limit of its own: see traffic.py."""
+
+    async def make() -> aiohttp.TCPConnector:
+        return aiohttp.TCPConnector(limit=0)
+
+    return traffic().start(make()).result()
 
 
 def _socket_timeout(seconds: float) -> aiohttp.ClientTimeout:

@@ -1,38 +1,32 @@
-"""Byte ranges and listings that are either complete or an error. Runs on fsspec's I/O thread."""
+"""Byte ranges that are either complete or an error. Runs on fsspec's I/O thread."""
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import re
 import sys
+from collections.abc import Callable
 
-from .clients import Client
-from .globs import Child
-from .retries import Retries, status_of
-from .web import Reply, Targets
+from ..errors import StaleError
+from .cache import version_digest
+from .links import Link
+from .retries import status_of
+from .streams import RangesUnsupportedError
+from .versions import Versions, hold, replaced
+from .web import Reply
 
 UNKNOWN_SIZE = sys.maxsize
 
-
-async def list_folder(client: Client, url: str, prefix: str, retries: Retries) -> list[Child]:
-    while True:
-        try:
-            return await client.children(url, prefix)
-        except Exception as error:
-            await retries.pause_or_raise(error)
+_CONTENT_RANGE = re.compile(r"bytes[ =](\d+)-(-?\d+)/(\d+|\*)")
 
 
 class Download:
-    """Ranges of one version of an object. Await the first before asking for several at once."""
+    """Ranges of one version of an object. Ask for several at once only after `on_reply`."""
 
-    alignment = 1  # ranges are best ended at multiples of this
-
-    def __init__(
-        self, client: Client, url: str, retries: int, timeout: float, targets: Targets
-    ) -> None:
-        self._client, self._url, self._retries, self._timeout = client, url, retries, timeout
-        self._targets = targets
+    def __init__(self, link: Link, versions: Versions | None = None) -> None:
+        self._link, self._versions, self._traffic = link, versions, link.traffic
+        self.needs_ranges = False  # whether to refuse what is not the content, served in ranges
+        self.on_reply: Callable[[], object] = lambda: None  # called when the first has come
         self.size = UNKNOWN_SIZE
         self.encoding: str | None = None  # None until a reply has come
         self.version: str | None = None
@@ -40,11 +34,15 @@ class Download:
         # Where Range is ignored or the size is unknown, ranges take turns on one response.
         self._in_turns = False
         self._turn = asyncio.Lock()
-        self._unfinished: Reply | None = None
 
     @property
     def has_size(self) -> bool:
         return self.size != UNKNOWN_SIZE
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the stored bytes are known to be the content."""
+        return self.encoding in ("", "identity")
 
     @property
     def keeps_pieces(self) -> bool:
@@ -53,43 +51,52 @@ class Download:
 
     async def fetch(self, start: int, stop: int) -> list[bytes]:
         """The bytes from `start` to `stop`; fewer only at the true end of the object."""
-        async with self._turn if self._in_turns else contextlib.nullcontext():
-            return await self._fetch(start, stop)
+        # The first range takes a turn too, since it may find that the others must wait for it.
+        if self._in_turns or self.encoding is None:
+            async with self._turn:
+                return await self._fetch(start, stop)
+        return await self._fetch(start, stop)
 
     def close(self) -> None:
-        if self._unfinished:
-            self._unfinished.close()
+        if reply := self._traffic.unpark(self):
+            reply.close()
 
     async def _fetch(self, start: int, stop: int) -> list[bytes]:
         chunks: list[bytes] = []
-        retries = Retries(self._url, self._retries, self._timeout)
-        while start < min(stop, self.size):
-            known = len(chunks)
-            try:
-                await self._attempt(start, stop, chunks)
-            except Exception as error:
-                if len(chunks) > known:
-                    retries.reset()
-                await retries.pause_or_raise(error)
-            start += sum(map(len, chunks[known:]))
+        retries = self._link.new_retries()
+        # A pause keeps its place, so a server that is overloaded gets no new requests instead.
+        async with self._traffic.place:
+            while start < min(stop, self.size):
+                known = len(chunks)
+                try:
+                    await self._attempt(start, stop, chunks)
+                except (StaleError, RangesUnsupportedError):
+                    raise
+                except Exception as error:
+                    if len(chunks) > known:
+                        retries.reset()
+                    await retries.pause_or_raise(error)
+                start += sum(map(len, chunks[known:]))
         return chunks
 
     async def _attempt(self, start: int, stop: int, chunks: list[bytes]) -> None:
-        reply, self._unfinished = self._unfinished, None
+        reply = self._traffic.unpark(self)
         if reply and reply.position > start:
             reply.close()
             reply = None
         try:
-            reply = reply or await self._client.get(
-                self._url, start, min(stop, self.size), self._targets
-            )
+            reply = reply or await self._link.get(start, min(stop, self.size))
         except Exception as error:
             if status_of(error) != 416:
                 raise
-            self._set_size(start)
+            if start and self.encoding is None:  # past the end, of an object that is still unknown
+                await self._attempt(0, 1, [])
+            if self.size > start:
+                self._set_size(start)
             return
+        is_parked = False
         try:
-            end = self._check(reply, start)
+            end = self._check(reply, start, stop)
             while reply.position < min(stop, end, self.size):
                 unwanted = start - reply.position
                 wanted = unwanted if unwanted > 0 else stop - reply.position
@@ -102,45 +109,62 @@ class Download:
                     chunks.append(chunk)
                     self._furthest = max(self._furthest, reply.position + len(chunk))
                 reply.position += len(chunk)
-            if self._in_turns and reply.position < min(end, self.size):
-                self._unfinished = reply
+            is_parked = self._in_turns and reply.position < min(end, self.size)
         finally:
-            if reply is not self._unfinished:
+            if is_parked:
+                self._traffic.park(self, reply)
+            else:
                 reply.close()
 
-    def _check(self, reply: Reply, start: int) -> int:
+    def _check(self, reply: Reply, start: int, stop: int) -> int:
         """Holds a reply against the earlier ones, and returns the byte at which its body ends."""
         header = reply.headers.get
         version = header("x-goog-generation") or header("etag") or header("last-modified")
         encoding = header("content-encoding", "").lower()
-        span = re.fullmatch(r"bytes[ =](\d+)-(-?\d+)/(\d+|\*)", header("content-range", ""))
-        if self.encoding is None:
-            self.version, self.encoding = version, encoding
-            self._in_turns = not span or span[3] == "*"
-        elif (version, encoding) != (self.version, self.encoding):
-            raise ValueError(_CHANGED)
-        if span:
-            if span[3] != "*":
-                self._set_size(int(span[3]))
-            if start < self.size and not int(span[1]) <= start <= int(span[2]):
-                raise ConnectionError(f"asked for byte {start} and got {span[0]}")
-            reply.position = reply.position or int(span[1])
-            return int(span[2]) + 1
-        if "chunked" in header("transfer-encoding", "").lower():
-            return self.size
-        if length := header("content-length"):
-            self._set_size(int(length))
-        if self.size == UNKNOWN_SIZE:
+        span = _CONTENT_RANGE.fullmatch(header("content-range", ""))
+        is_chunked = "chunked" in header("transfer-encoding", "").lower()
+        size = span[3] if span else "*" if is_chunked else header("content-length")
+        if not size and not self.has_size:
             raise ValueError(
                 "the server gives no length, so a download that broke off would look complete. "
                 "Use a server that sends Content-Length, or copy the file."
             )
-        return self.size
+        if is_first := self.encoding is None:
+            self.version, self.encoding = version, encoding
+        elif (version, encoding) != (self.version, self.encoding):
+            raise self._changed()
+        self._in_turns = self._in_turns or not span or size == "*"
+        self._set_size(int(size) if size and size != "*" else self.size)
+        # Some servers answer a range that covers all with a plain 200.
+        is_all = not start and stop >= self.size
+        if self.needs_ranges and (not self.is_plain or (self._in_turns and not is_all)):
+            raise self._link.lacks_ranges()
+        if is_first:
+            self.on_reply()
+        if not span:
+            return self.size
+        if start < self.size and not int(span[1]) <= start <= int(span[2]):
+            raise ConnectionError(f"asked for byte {start} and got {span[0]}")
+        reply.position = reply.position or int(span[1])
+        return int(span[2]) + 1
 
     def _set_size(self, size: int) -> None:
         if self.size not in (UNKNOWN_SIZE, size) or size < self._furthest:
-            raise ValueError(_CHANGED)
+            raise self._changed()
         self.size = size
+        content_size = size if not size or (self.has_size and self.is_plain) else None
+        tag = version_digest(self.version).hex() or None
+        hold(self._versions, self._link.url, content_size, tag)
+
+    def _changed(self) -> Exception:
+        if self._versions is not None:
+            return replaced(self._link.url)
+        return ValueError("the object changed while it was being read. Give new data a new name.")
 
 
-_CHANGED = "the object changed while it was being read. Give new data a new name."
+async def first_byte(link: Link) -> Download:
+    """A download that knows the object's size, version and encoding."""
+    download = Download(link)
+    await download.fetch(0, 1)
+    download.close()
+    return download

@@ -63,7 +63,7 @@ class Pieces:
                 return stamp, list(_spans(file, stamp, start, min(stop, stamp.size)))
         return None, []
 
-    def write(self, stamp: Stamp, start: int, chunks: list[bytes], *, is_whole_read: bool) -> None:
+    def write(self, stamp: Stamp, start: int, chunks: list[bytes], is_whole_read: bool) -> None:
         """Keeps the pages that the chunks fill, if there is room. Another version is dropped."""
         if not self._is_held(stamp) and not self._create(stamp, is_whole_read):
             return

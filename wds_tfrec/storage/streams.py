@@ -5,17 +5,24 @@ from __future__ import annotations
 import io
 import os
 import select
+import stat
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from .cache import Entry, WholeCopy
+from .cache import Entry, WholeCopy, note_use
 from .urls import shown
+from .versions import Versions, hold, hold_file
 
 T = TypeVar("T")
 
-MAX_RUN_BYTES = 20 << 20  # a run with a known stop is one request, up to this size
+MAX_RUN_BYTES = 20 << 20
+AHEAD_BYTES = 8 << 20  # for a caller that names no amount
 POLL_MILLISECONDS = 50  # how soon a read that waits for a pipe notices a close
+
+
+class RangesUnsupportedError(OSError):
+    """`fetch` can't serve this object, and `open` can."""
 
 
 class Stream(io.RawIOBase):
@@ -28,6 +35,11 @@ class Stream(io.RawIOBase):
     def __init__(self, url: str) -> None:
         self._url = url
         self._in_use = threading.Lock()
+
+    @property
+    def size(self) -> int | None:
+        """Of the whole content, from its first byte. None as long as it is not known."""
+        return None
 
     def readable(self) -> bool:
         return True
@@ -92,12 +104,22 @@ class SourceStream(Stream):
 class FileStream(Stream):
     """A local file or named pipe."""
 
-    def __init__(self, file: io.FileIO, offset: int) -> None:
-        super().__init__(str(file.name))
+    def __init__(
+        self, file: io.FileIO, offset: int, url: str = "", versions: Versions | None = None
+    ) -> None:
+        super().__init__(url or str(file.name))
         self._file = file
         self._is_seekable = file.seekable()
+        status = os.fstat(file.fileno())
+        self._size = status.st_size if stat.S_ISREG(status.st_mode) else None
+        self._versions = None if self._size is None else versions
+        hold_file(self._versions, self._url, status)
         if offset:
             file.seek(offset)
+
+    @property
+    def size(self) -> int | None:
+        return self._size
 
     def seekable(self) -> bool:
         return self._is_seekable
@@ -105,13 +127,40 @@ class FileStream(Stream):
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         return self._guarded(self._file.seek, offset, whence)
 
+    def read_chunks(self, count: int) -> list[bytes]:
+        """Of a copy. Unlike `read`, it takes no second buffer."""
+        chunks, count = [], min(count, self._size or 0)
+        while count > 0 and (chunk := self._guarded(self._file.read, count)):
+            chunks.append(chunk)
+            count -= len(chunk)
+        return chunks
+
     def _read(self, buffer: Any) -> int:
         if not self._is_seekable:
             poll = select.poll()
             poll.register(self._file, select.POLLIN)
             while not poll.poll(POLL_MILLISECONDS):
                 self._check_open()
-        return self._file.readinto(buffer)
+        count = self._file.readinto(buffer)
+        if self._versions is not None:  # afterwards, since a write sets the time before the bytes
+            hold_file(self._versions, self._url, os.fstat(self._file.fileno()))
+        return count
 
     def _release(self) -> None:
         self._file.close()
+
+
+def open_copy(entry: Entry, url: str, offset: int, versions: Versions | None) -> FileStream | None:
+    """The whole copy, unless it has just been removed."""
+    try:
+        file = io.FileIO(entry.whole_path)
+    except OSError:
+        return None
+    copy, note = FileStream(file, offset), entry.read_note()
+    # Another process may have put a newer version there. Its note is not about this file.
+    if not os.fstat(file.fileno()).st_nlink:
+        copy.close()
+        return None
+    hold(versions, url, copy.size, (note and note.version) or None)
+    note_use(entry.whole_path)
+    return copy

@@ -1,0 +1,65 @@
+"""The one queue for all requests of a process. It runs on fsspec's I/O thread.
+
+Requests start in the order in which they were made, which is the order in which they are due.
+
+  MAX_REQUESTS   are under way at once. Callers bound the bytes, since they hold them.
+  MAX_PARKED     responses of servers that ignore Range stay open between reads. They have no place
+                 in the queue. One more closes the oldest, whose stream will ask again.
+
+That bounds the connections, so the clients' pools have no limit, and nobody waits in them.
+
+Nothing can deadlock, because a request with a place needs only its server in order to finish. It
+takes in all its bytes whether or not anybody reads them, and it never waits for a request that
+has no place. Timeouts and a limit on retries bound the wait for the server.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from fsspec.asyn import get_loop
+
+from .web import Reply
+
+T = TypeVar("T")
+
+MAX_REQUESTS = 192
+MAX_PARKED = 128
+DISK_THREADS = 8
+
+
+class Traffic:
+    def __init__(self) -> None:
+        self.loop: asyncio.AbstractEventLoop = get_loop()
+        self.place = asyncio.Semaphore(MAX_REQUESTS)  # first come, first served
+        self._parked: dict[object, Reply] = {}
+        # Not the loop's own threads, on which host names are looked up.
+        self._disk = ThreadPoolExecutor(DISK_THREADS, "wds_tfrec-cache")
+
+    def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        """For any thread. Cancelling the future abandons the work."""
+        return asyncio.run_coroutine_threadsafe(work, self.loop)
+
+    async def on_disk(self, call: Callable[..., T], *arguments: Any) -> T:
+        return await self.loop.run_in_executor(self._disk, call, *arguments)
+
+    def park(self, owner: object, reply: Reply) -> None:
+        self._parked[owner] = reply
+        if len(self._parked) > MAX_PARKED:
+            self._parked.pop(next(iter(self._parked))).close()
+
+    def unpark(self, owner: object) -> Reply | None:
+        return self._parked.pop(owner, None)
+
+
+# A forked child keeps its parent's and never uses it, as with the clients.
+_all: dict[int, Traffic] = {}
+
+
+def traffic() -> Traffic:
+    process = os.getpid()
+    return _all.get(process) or _all.setdefault(process, Traffic())

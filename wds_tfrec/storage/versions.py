@@ -1,0 +1,34 @@
+"""Holds each shard to the version that was first seen of it."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from ..errors import StaleError
+from .urls import redact
+
+# For each URL, its size and its tag: a file's time, or a digest of what a store calls the version.
+Versions = dict[str, tuple[Any, Any]]
+
+
+def hold(versions: Versions | None, url: str, size: int | None, tag: int | str | None) -> None:
+    """Notes what is new, and compares the rest. None is what a source or a copy doesn't tell."""
+    seen = size, tag
+    if versions is None or (noted := versions.setdefault(url, seen)) == seen:
+        return
+    if any(None not in pair and pair[0] != pair[1] for pair in zip(noted, seen, strict=True)):
+        raise replaced(url)
+    versions[url] = noted[0] if size is None else size, noted[1] if tag is None else tag
+
+
+def hold_file(versions: Versions | None, url: str, status: os.stat_result) -> None:
+    hold(versions, url, status.st_size, status.st_mtime_ns)
+
+
+def replaced(url: str) -> StaleError:
+    return StaleError(
+        "the shard changed while it was being read, and going on would blend two versions. "
+        "Give new data a new name, or index the shards anew and start again.",
+        redact(url),
+    )

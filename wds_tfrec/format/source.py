@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import InflateError, name_file
 from . import snappy
 from .frames import HEADER_SIZE
+from .restart_points import Point, inflate
 from .sniff import find_compression
+
+if TYPE_CHECKING:
+    from .point_finder import PointFinder
 
 # Inflating takes fixed steps, whatever the sizes of reads. A step that fails yields nothing, so
 # this is what makes every reader of a damaged shard stop at the same record.
 _INPUT_STEP = 128 << 10
-_OUTPUT_STEP = 256 << 10
 
 
 class Source:
     """Each OSError that it passes on names `url`."""
 
-    def __init__(self, stream: Any, url: str, *, is_plain: bool) -> None:
-        self._stream, self._url = stream, url
+    def __init__(
+        self, stream: Any, url: str, *, is_plain: bool, finder: PointFinder | None = None
+    ) -> None:
+        self._stream, self._url, self._finder = stream, url, finder
         self._compression = "none" if is_plain else None
         self._ready = memoryview(b"")
         self._pieces: Iterator[bytes | memoryview] | None = None
@@ -40,7 +46,9 @@ class Source:
                 if self._compression == "snappy":
                     self._pieces = snappy.inflate(steps)
                 else:
-                    self._pieces = _inflate(steps, self._compression)
+                    if self._finder:
+                        steps = self._finder.watched(steps, self._compression)
+                    self._pieces = inflate(steps, self._compression)
         return self._compression
 
     def readinto(self, buffer: memoryview) -> int:
@@ -75,44 +83,60 @@ class Source:
             raise
 
 
-def _read_steps(readinto: Callable[[memoryview], int], head: memoryview) -> Iterator[memoryview]:
-    step = memoryview(bytearray(_INPUT_STEP))
-    size = len(head)
+class InflatedStream:
+    """A compressed shard from the inflated `offset` on, for a stream that begins at a point.
+
+    `stop` is a stored offset, beyond which nothing is read until it is needed. `damaged_from` is
+    the inflated offset at which a reader from the beginning has to give up.
+    """
+
+    def __init__(
+        self,
+        stream: Any,
+        compression: str,
+        point: Point,
+        offset: int,
+        stop: int | None = None,
+        damaged_from: int | None = None,
+    ) -> None:
+        self._stream, self._compression = stream, compression
+        steps = _read_steps(stream.readinto, memoryview(b""), point.start, stop)
+        point = point._replace(skip=point.skip + offset - point.offset)
+        self._pieces, self._ready = inflate(steps, compression, point), memoryview(b"")
+        self._left = sys.maxsize if damaged_from is None else damaged_from - offset
+
+    def readinto(self, buffer: memoryview) -> int:
+        if self._left <= 0:
+            raise InflateError(f"the {self._compression} data is damaged or cut short from here on")
+        self._ready = self._ready or next(self._pieces, self._ready)
+        count = min(len(buffer), len(self._ready), self._left)
+        buffer[:count] = self._ready[:count]
+        self._ready, self._left = self._ready[count:], self._left - count
+        return count
+
+    def seekable(self) -> bool:
+        return False
+
+    def close(self) -> None:
+        self._stream.close()
+
+
+def _read_steps(
+    readinto: Callable[[memoryview], int], head: memoryview, start: int = 0, stop: int | None = None
+) -> Iterator[memoryview]:
+    """From the stored offset `start`. Each ends at a multiple of the step, or at `stop`."""
+    step, size = memoryview(bytearray(_INPUT_STEP)), len(head)
     step[:size] = head
-    failure = None
-    try:
-        while count := readinto(step[size:]):
-            size += count
-            if size == len(step):
-                yield step
-                size = 0
-    except OSError as error:
-        failure = error
-    yield step[:size]
-    if failure:
-        raise failure
-
-
-def _inflate(steps: Iterator[memoryview], compression: str) -> Iterator[bytes]:
-    from isal import igzip_lib
-
-    flag = igzip_lib.DECOMP_GZIP if compression == "gzip" else igzip_lib.DECOMP_ZLIB
-    member = igzip_lib.IgzipDecompressor(flag=flag)
-    data: Any
-    for data in steps:
-        while data or not (member.eof or member.needs_input):
-            if member.eof:
-                member = igzip_lib.IgzipDecompressor(flag=flag)
-            try:
-                piece = member.decompress(data, _OUTPUT_STEP)
-            except igzip_lib.IsalError as error:  # type: ignore[misc]
-                raise InflateError(
-                    f"the {compression} data is damaged ({error}), and can't be read from here on"
-                ) from None
-            data = member.unused_data if member.eof else b""
-            if piece:
-                yield piece
-    if not member.eof:
-        raise InflateError(
-            f"the file is cut short: its {compression} data has no end; copy or write it again"
-        )
+    while True:
+        full = _INPUT_STEP - start % _INPUT_STEP
+        full = min(full, stop - start) if stop and stop > start else full
+        try:
+            while size < full and (count := readinto(step[size:full])):
+                size += count
+        except OSError:
+            yield step[:size]
+            raise
+        yield step[:size]
+        if size < full:
+            return
+        start, size = start + size, 0

@@ -94,7 +94,7 @@ def test_compressed_and_damaged_shards_are_loud(data):
 
 @pytest.mark.parametrize("manifest", [None, [], ["--every-record"]])
 def test_a_remote_item_is_one_request_of_its_size(tmp_path, manifest, monkeypatch):
-    monkeypatch.setattr("wds_tfrec.index.counting._MOST_MARKS", 50)
+    monkeypatch.setattr("wds_tfrec.index.shard._MOST_MARKS", 50)
     generator = random.Random(0)
     payloads = [generator.randbytes(size) for size in (5, 900, 5_000_000, 0, 70, 300_000)]
     payloads += [b"small"] * 199  # so that an ordinary manifest lacks some offsets

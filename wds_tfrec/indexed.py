@@ -16,8 +16,7 @@ from torch.utils.data import Dataset
 from .errors import DataError
 from .features import make_parser
 from .format import MAX_RECORD_SIZE, read_frame
-from .index import Catalog, ShardIndex, scan_shard
-from .index.counting import in_parallel
+from .index import Catalog, ShardIndex, in_parallel, scan_shard
 from .plan.seeds import derive
 from .reading.samples import sample_of
 from .storage import Storage, redact

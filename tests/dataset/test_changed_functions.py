@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import threading
 from pathlib import Path
 
@@ -190,5 +191,5 @@ def test_a_function_that_reads_a_changed_file_is_told_what_to_delete(paths, tmp_
     limit.write_text("12")
     with pytest.raises(wt.DataError, match="reads a file that has changed") as caught:
         self_counted(dataset)
-    Path(str(caught.value).rpartition("delete ")[2].removesuffix(".")).unlink()
+    shutil.rmtree(str(caught.value).rpartition("delete ")[2].removesuffix("."))
     assert len(self_counted(dataset)) == 12

@@ -91,19 +91,20 @@ def test_a_manifest_with_few_offsets_still_gives_many_places(tmp_path):
     assert sorted(flat(steps(batches))) == list(range(32_768))
 
 
-def test_the_order_is_the_same_from_a_cache_with_other_offsets(tmp_path):
+def test_the_order_is_the_same_from_a_cache_with_other_offsets(tmp_path, monkeypatch):
     urls = write(tmp_path / "d", lambda number: number // 2000, 4000, padding=500)
 
     def order():
         return steps(wt.TFRecordDataset(urls, features=ID).shuffle(2000).batched(500))
 
     fresh = order()
-    [cache] = Path(os.environ["WDS_TFREC_CACHE"]).glob("counts-1/*.json")
-    entries = json.loads(cache.read_text())
-    for entry in entries.values():
-        entry[3:] = entry[3] * 3, entry[4][::3]
-    cache.write_text(json.dumps(entries))
-    assert order() == fresh
+    for most_marks in 16, 1 << 30:
+        monkeypatch.setenv("WDS_TFREC_CACHE", str(tmp_path / f"cache-{most_marks}"))
+        with monkeypatch.context() as patch:
+            patch.setattr("wds_tfrec.index.shard._MOST_MARKS", most_marks)
+            patch.setattr("wds_tfrec.index.shard._CLOSEST_MARKS", 1)
+            assert len(wt.TFRecordDataset(urls)) == 4000
+        assert order() == fresh
 
 
 @pytest.mark.parametrize("limits", [{}, {"max_bytes": 30_000}])

@@ -15,13 +15,13 @@ from shards import flat, steps, write_shards
 
 import wds_tfrec as wt
 from wds_tfrec.cli import main
-from wds_tfrec.index import counting
+from wds_tfrec.index import scanning
 
 
 @pytest.fixture
 def scans(monkeypatch, tmp_path):
     """The shards that were scanned, also by forked processes."""
-    log, scan = tmp_path / "scans.log", counting.scan_shard
+    log, scan = tmp_path / "scans.log", scanning.scan_shard
     log.touch()
 
     def logged(storage, url, *rest):
@@ -29,7 +29,7 @@ def scans(monkeypatch, tmp_path):
             print(url, file=file)
         return scan(storage, url, *rest)
 
-    monkeypatch.setattr(counting, "scan_shard", logged)
+    monkeypatch.setattr(scanning, "scan_shard", logged)
     return lambda: log.read_text().split()
 
 
@@ -100,7 +100,7 @@ def test_eight_ranks_at_once_count_each_shard_once(tmp_path, scans):
 def test_a_damaged_or_unwritable_cache_costs_only_time(tmp_path, monkeypatch, content):
     urls = write_shards(tmp_path / "d", [5, 7])
     len(wt.TFRecordDataset(urls))
-    [cache] = Path(os.environ["WDS_TFREC_CACHE"]).rglob("*.json")
+    cache, _ = Path(os.environ["WDS_TFREC_CACHE"]).glob("index-2/*/*")
     cache.write_text(content)
     assert len(wt.TFRecordDataset(urls)) == 12
     monkeypatch.setenv("WDS_TFREC_CACHE", urls[0])  # a file, which not even root can write into

@@ -5,15 +5,11 @@ from __future__ import annotations
 import argparse
 import os
 import warnings
-from typing import TYPE_CHECKING
 
 from ..errors import DataError, printable
-from ..storage import Storage, local_path
+from ..storage import local_path
 from .common import add_data_arguments, counted, output_path, print_json
 from .interrupts import stoppable_storage
-
-if TYPE_CHECKING:
-    from ..index import ShardIndex
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,10 +28,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..index import Catalog, count_shards, write_manifest
-    from ..index.counting import in_parallel
+    from ..index import Catalog, count_shards, in_parallel, write_manifest
     from ..index.queries import Query
     from .shards import warn_of_gap
+
+    damage: list[str] = []
+
+    def note_damage(error: Exception) -> None:
+        if isinstance(error, OSError):  # it may pass, and would leave a wrong count for good
+            raise error
+        damage.append(str(error))
 
     with stoppable_storage(arguments.storage_options) as storage:
         urls = Catalog.build(storage, arguments.urls).urls
@@ -43,10 +45,14 @@ def run(arguments: argparse.Namespace) -> int:
         path = output_path(arguments.output, (".json",), urls)
         _check_files(path, urls)
         try:
-            if arguments.skip_damaged or arguments.every_record:
-                extents, damage = _scan(storage, urls, arguments)
-            else:
-                extents, damage = count_shards(storage, urls, strict=True, same_offsets=True), []
+            extents = count_shards(
+                storage,
+                urls,
+                strict=not arguments.skip_damaged,
+                same_offsets=True,
+                every_record=arguments.every_record,
+                note_damage=note_damage,
+            )
         except DataError as error:
             raise ValueError(f"{error}. --skip-damaged counts past damage.") from None
         queries = list(in_parallel(lambda url: Query.of(storage, url), urls))
@@ -80,24 +86,3 @@ def _check_files(output: str, urls: list[str]) -> None:
     for path in filter(None, map(local_path, urls)):
         if os.path.exists(path) and not os.path.isfile(path):
             raise ValueError(f"{path} is not a regular file, so a manifest can't refer to it.")
-
-
-def _scan(
-    storage: Storage, urls: list[str], arguments: argparse.Namespace
-) -> tuple[list[ShardIndex], list[str]]:
-    from ..index import ShardIndex, scan_shard
-    from ..index.counting import in_parallel
-
-    def count(url: str) -> tuple[ShardIndex, list[str]]:
-        scan = scan_shard(storage, url)
-        for error in scan.damage:
-            # An OSError may pass, and would leave a wrong count for good.
-            if isinstance(error, OSError) or not arguments.skip_damaged:
-                raise error
-        extent = ShardIndex.of(scan.offsets, scan.end, scan.compression, len(urls))
-        if arguments.every_record and scan.compression == "none":
-            extent = extent._replace(stride=1, offsets=scan.offsets.tolist())
-        return extent, list(map(str, scan.damage))
-
-    results = list(in_parallel(count, urls))
-    return [extent for extent, _ in results], [line for _, lines in results for line in lines]

@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import multiprocessing
-import os
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from collections.abc import Iterator, Mapping
 from functools import partial
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,11 +16,15 @@ import torch
 from ..backends.cores import usable_cores
 from ..compile.program import Head
 from ..compile.recipe import Recipe
+from ..errors import StaleError
 from ..format import Records
 from ..format.frames import OVERHEAD
 from ..index import Catalog
-from ..index.counting import cache_folder, host_lock, with_progress
+from ..index.cache import Cache, name_for
+from ..index.counter import Job, Stop, Workers, run
+from ..index.counts_file import CountsFile, describe_shards
 from ..index.items import ItemCounts, ShardItems
+from ..index.versions import stamps_of
 from ..plan.passes import Pass
 from ..plan.runs import UNCOUNTED, Visit
 from ..plan.seeds import derive
@@ -32,20 +32,15 @@ from ..reading.shards import ShardReader
 from ..stages.columns import Columns
 from ..stages.feeds import BlockFeed
 from ..stages.tally import Tally, is_strict
-from ..storage import Storage, local_path
-from ..storage.urls import shown
 from .fingerprint import fingerprint
 from .head import make_block
 from .items import ItemReader
-
-T = TypeVar("T")
 
 # These decide the blocks, and so the rows of `pack`: a change needs a new version of the file.
 _ITEMS_A_BLOCK, _MOST_BLOCKS = 64, 1 << 18
 _FIRST_RECORDS, _BYTES_A_BLOCK, _MOST_BYTES_A_BLOCK = 16, 1 << 20, 4 << 20
 
 _WORTH_PROCESSES = 4 << 20
-_forked_work: Callable[[int], Any]  # set in each process of a pool
 
 _CURE_FOR_CHANCE = (
     "A filter that draws by chance, or changes during a run, can't be counted: end the chain in "
@@ -71,42 +66,33 @@ def forget_if_changed(recipe: Recipe, head: Head) -> None:
 
 def _from_file(recipe: Recipe, head: Head, url: str) -> ItemCounts:
     """A file must serve other machines, so another fingerprint is only a reason to check it."""
-    catalog, functions = recipe.catalog, _fingerprint_of(recipe, head)
-    storage = Storage() if local_path(url) else catalog.storage
-    cure = f"Delete {shown(url)} to count again. {_CURE_FOR_CHANCE}"
-    with host_lock(_in_cache(os.path.abspath(local_path(url) or url), suffix=".lock")):
-        counts = None
-        with contextlib.suppress(FileNotFoundError):
-            counts = ItemCounts.read(storage, url, catalog, head.made_by, cure)
-        if counts is None:
-            storage.check_writable(url)
-            counts = _taken(recipe, head, functions, cure)
-            counts.write(storage, url, catalog)
+    functions = _fingerprint_of(recipe, head)
+    file = CountsFile(url, recipe.catalog, head.made_by, _CURE_FOR_CHANCE)
+    if counts := file.read():
+        _check(recipe, head, counts, functions)
+        return counts
+    with file.being_counted() as cache:
+        if counts := file.read():  # another rank has just finished
             return counts
-    _check_some(recipe, head, counts)
-    if functions is None or functions != counts.fingerprint:
-        _check_empty_blocks(recipe, head, counts, functions)
-    return counts
+        cache = cache.within(_kind_of_count(recipe, functions))
+        was_begun = cache.is_begun
+        counts = _taken(recipe, head, functions, cache, file.cure)
+        try:
+            if was_begun:
+                _check(recipe, head, counts, functions)
+        except StaleError:  # what stopped the last attempt may have been mended since
+            cache.clear()
+            counts = _taken(recipe, head, functions, cache, file.cure)
+        return file.write_once(counts)
 
 
 def _from_cache(recipe: Recipe, head: Head) -> ItemCounts:
-    """The cache is only a saving, so nothing that is wrong with it is an error."""
-    catalog, functions, storage = recipe.catalog, _fingerprint_of(recipe, head), Storage()
-    if functions is None:
-        counts = _taken(recipe, head, None, _CURE_FOR_CHANCE)
-    else:
-        path = _in_cache(functions, *_data_of(catalog), suffix=".json")
-        cure = f"Delete {path} to count again."
-        if head.runs_user_code:
-            cure = f"{_CURE_FOR_CHANCE} If a function reads a file that has changed, delete {path}."
-        with host_lock(path.with_suffix(".lock")):
-            cached = None
-            with contextlib.suppress(OSError, ValueError):
-                cached = ItemCounts.read(storage, str(path), catalog, head.made_by, cure)
-            counts = cached or _taken(recipe, head, functions, cure)
-            if not cached:
-                with contextlib.suppress(OSError):
-                    counts.write(storage, str(path), catalog)
+    functions, cache, cure = _fingerprint_of(recipe, head), Cache(), _CURE_FOR_CHANCE
+    if functions:
+        cache = Cache.of_host("items", _kind_of_count(recipe, functions))
+        cure += f" If a function reads a file that has changed, delete {cache.folder}."
+        cure = cure if head.runs_user_code else f"Delete {cache.folder} to count again."
+    counts = _taken(recipe, head, functions, cache, cure)
     if head.runs_user_code:
         _check_some(recipe, head, counts)
     return counts
@@ -120,25 +106,39 @@ def _fingerprint_of(recipe: Recipe, head: Head) -> str | None:
     return fingerprint([reading, parsers, [step.verb for step in head.steps]])
 
 
-def _data_of(catalog: Catalog) -> list[Any]:
+def _kind_of_count(recipe: Recipe, functions: str | None) -> str:
     """A function may look at a sample's `__url__`, so the names matter too."""
-    versions = []
-    for url in catalog.urls:
-        with contextlib.suppress(OSError):
-            versions.append(catalog.storage.version(url))
-    given = [extent.records for extent in catalog.extents or ()] if catalog.is_given else None
-    return [catalog.fingerprint, catalog.names, versions, given]
+    return name_for(functions, describe_shards(recipe.catalog))
 
 
-def _in_cache(*facts: object, suffix: str) -> Path:
-    name = hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
-    return cache_folder() / "items-1" / f"{name}{suffix}"
-
-
-def _taken(recipe: Recipe, head: Head, functions: str | None, cure: str) -> ItemCounts:
-    count, shards = partial(_count_shard, recipe, head), range(len(recipe.catalog.urls))
-    counted = list(_for_shards(recipe, head, count, shards, "Counting items"))
+def _taken(
+    recipe: Recipe, head: Head, functions: str | None, cache: Cache, cure: str
+) -> ItemCounts:
+    counted = run(_Counting(recipe, head, cache), _workers_for(recipe, head))
     return ItemCounts(head.made_by, functions, counted, cure)
+
+
+class _Counting(Job[ShardItems]):
+    title = "Counting items"
+
+    def __init__(self, recipe: Recipe, head: Head, cache: Cache) -> None:
+        self._recipe, self._head, catalog = recipe, head, recipe.catalog
+        # Counts that we took ourselves may not be at hand on every host, and must not matter.
+        self._catalog = catalog if catalog.is_given or catalog.subset else catalog.uncounted()
+        stamps = stamps_of(catalog.storage, catalog.urls)
+        self.entries = [cache.entry(shard, stamp) for shard, stamp in enumerate(stamps)]
+
+    def work(self, task: int, stop: Stop) -> ShardItems:
+        return _count_shard(self._recipe, self._head, self._catalog, stop, task)
+
+    def from_json(self, task: int, stored: Any) -> ShardItems:
+        return ShardItems(*stored)
+
+
+def _check(recipe: Recipe, head: Head, counts: ItemCounts, functions: str | None) -> None:
+    _check_some(recipe, head, counts)
+    if functions is None or functions != counts.fingerprint:
+        run(_CheckingEmptyBlocks(recipe, head, counts, functions), _workers_for(recipe, head))
 
 
 def _check_some(recipe: Recipe, head: Head, counts: ItemCounts) -> None:
@@ -150,32 +150,37 @@ def _check_some(recipe: Recipe, head: Head, counts: ItemCounts) -> None:
             blocks = _blocks(counts.shards[shard], is_empty)
             can_seek = bool(counts.shards[shard].offsets)
             block = blocks[round(part * (len(blocks) - 1)) if can_seek else 0]
-            _check(recipe, head, counts, shard, [block])
+            _check_blocks(recipe, head, counts, shard, [block])
 
 
-def _check_empty_blocks(
-    recipe: Recipe, head: Head, counts: ItemCounts, functions: str | None
-) -> None:
+class _CheckingEmptyBlocks(Job[bool]):
     """No plan leads to a block that gave nothing, so no read would show that it now gives some."""
 
-    def check(shard: int) -> bool:
-        return _check(recipe, head, counts, shard, _blocks(counts.shards[shard], are_empty=True))
+    title = "Checking counts"
 
-    if not (shards := [number for number, shard in enumerate(counts.shards) if 0 in shard.items]):
-        return
-    catalog = recipe.catalog
-    facts = functions, counts.digest, catalog.fingerprint, catalog.names
-    passed = _in_cache(*facts, suffix=".passed") if functions else None
-    with host_lock(passed and passed.with_suffix(".lock")):
-        if passed and os.path.exists(passed):
-            return
-        were_fetched = list(_for_shards(recipe, head, check, shards, "Checking counts"))
-        if passed and all(were_fetched):
-            with contextlib.suppress(OSError):
-                passed.touch()
+    def __init__(
+        self, recipe: Recipe, head: Head, counts: ItemCounts, functions: str | None
+    ) -> None:
+        self._recipe, self._head, self._counts = recipe, head, counts
+        self._shards = [number for number, shard in enumerate(counts.shards) if 0 in shard.items]
+        cache = Cache()
+        if functions and self._shards:
+            kind = _kind_of_count(recipe, functions)
+            cache = Cache.of_host("checked", kind, counts.digest, recipe.catalog.fingerprint)
+        self.entries = [cache.entry(shard) for shard in self._shards]
+
+    def work(self, task: int, stop: Stop) -> bool:
+        shard = self._shards[task]
+        blocks = _blocks(self._counts.shards[shard], are_empty=True)
+        return _check_blocks(self._recipe, self._head, self._counts, shard, blocks)
+
+    def to_json(self, result: bool) -> Any:
+        return result or None  # some could not be fetched
 
 
-def _check(recipe: Recipe, head: Head, counts: ItemCounts, shard: int, blocks: list[int]) -> bool:
+def _check_blocks(
+    recipe: Recipe, head: Head, counts: ItemCounts, shard: int, blocks: list[int]
+) -> bool:
     reader = ItemReader(recipe, head, counts, recipe.catalog.names, partial(_seed_for, recipe))
     with contextlib.closing(reader.shards):
         return reader.check(shard, blocks)
@@ -189,51 +194,31 @@ def _seed_for(recipe: Recipe, pass_: Pass, *purpose: object) -> int:
     return derive(recipe.seed, "counting", *purpose)
 
 
-def _for_shards(
-    recipe: Recipe, head: Head, work: Callable[[int], T], shards: Sequence[int], title: str
-) -> Iterator[T]:
-    cores, sizes = min(usable_cores(), len(shards)), recipe.catalog.sizes
-    is_large = sizes is None or sum(sizes) > _WORTH_PROCESSES
-    pool: Executor | None = None
-    if cores > 1 and is_large and not multiprocessing.current_process().daemon:
-        # Work for each sample holds the GIL, and a user's function may not bear threads.
-        if isinstance(head.fast, str) or head.runs_user_code or not head.gives_columns:
-            context = multiprocessing.get_context("fork")
-            pool, work = ProcessPoolExecutor(cores, context, _adopt, (work,)), _do_forked
-        else:
-            pool = ThreadPoolExecutor(cores)
-    try:
-        results = pool.map(work, shards) if pool else map(work, shards)
-        yield from with_progress(results, title, len(shards))
-    finally:
-        if pool:
-            pool.shutdown(cancel_futures=True)
+def _workers_for(recipe: Recipe, head: Head) -> Workers:
+    sizes = recipe.catalog.sizes
+    is_small = sizes is not None and sum(sizes) <= _WORTH_PROCESSES
+    if is_small or multiprocessing.current_process().daemon:
+        return Workers(1)
+    # Work for each sample holds the GIL, and a user's function may not bear threads.
+    if isinstance(head.fast, str) or head.runs_user_code or not head.gives_columns:
+        # A fork has none of torch's threads to wait for.
+        return Workers(usable_cores(), prepare_fork=partial(torch.set_num_threads, 1))
+    return Workers(usable_cores())
 
 
-def _adopt(work: Callable[[int], Any]) -> None:
-    global _forked_work
-    _forked_work = work
-    torch.set_num_threads(1)  # the parent's threads are not there to wait for
-
-
-def _do_forked(shard: int) -> Any:
-    return _forked_work(shard)
-
-
-def _count_shard(recipe: Recipe, head: Head, shard: int) -> ShardItems:
+def _count_shard(recipe: Recipe, head: Head, known: Catalog, stop: Stop, shard: int) -> ShardItems:
     """Each block takes as many records as should give the items wanted, judging by the last."""
     catalog, tally = recipe.catalog, Tally(warnings.warn, recipe.max_skips)
-    # Counts that we took ourselves may not be at hand on every host, and must not matter.
-    known = catalog if catalog.is_given or catalog.subset else catalog.uncounted()
     reader = ShardReader(known, verify=recipe.verify, max_record_size=recipe.max_record_size)
     seed_for = partial(_seed_for, recipe)
     make = partial(make_block, recipe, head, pass_=Pass(), names=catalog.names, seed_for=seed_for)
     starts, items, end, nbytes, wanted_records = list[list[int]](), list[int](), [0, 0], 0, 0
     left_out = Counter[str]()
-    with contextlib.closing(reader):
+    with stop.closing(reader):
         feed = BlockFeed(_sound_records(recipe, known, reader, shard, tally), Records.concat)
         total, records = 0, _take(feed, _FIRST_RECORDS, _BYTES_A_BLOCK // 4)
         while len(records):
+            stop.check()
             made, its_tally = make([records])
             wanted = max(head.least_items * 3 // 2, _ITEMS_A_BLOCK)
             each = max(len(made), 1) / len(records)
@@ -256,6 +241,7 @@ def _count_shard(recipe: Recipe, head: Head, shard: int) -> ShardItems:
             records = _take(feed, wanted_records, UNCOUNTED if head.least_items else most)
     numbers, offsets = map(list, zip(*starts, end, strict=True))
     offsets = [] if reader.inflates else offsets
+    stop.check()  # a reader that is closed just ends
     return ShardItems(numbers, offsets, items, nbytes // (total or 1), dict(left_out) or None)
 
 

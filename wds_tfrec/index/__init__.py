@@ -1,7 +1,9 @@
-"""The shards of a dataset, and how many records each holds."""
+"""What is known of a dataset without reading it: counts, offsets and versions, and their files."""
 
 from .catalog import Catalog
-from .counting import ShardIndex, count_shards, scan_shard
+from .counter import in_parallel
 from .files import write_manifest
+from .scanning import count_shards, scan_shard
+from .shard import ShardIndex
 
-__all__ = ["Catalog", "ShardIndex", "count_shards", "scan_shard", "write_manifest"]
+__all__ = ["Catalog", "ShardIndex", "count_shards", "in_parallel", "scan_shard", "write_manifest"]

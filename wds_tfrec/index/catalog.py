@@ -20,10 +20,12 @@ from ..plan.subsets import Narrowing, Subset
 from ..storage import Storage, local_path, redact
 from ..storage.mounts import warn_of_counting_a_mounted_bucket
 from ..storage.urls import identity
-from .counting import ShardIndex, count_shards, in_parallel
+from .counter import in_parallel
 from .files import Manifest, file_identity, file_name
 from .idx import read_idx
 from .marks import Marks
+from .scanning import count_shards
+from .shard import ShardIndex
 
 CURES = 'Write a manifest with `wds-tfrec index`, or pass counts= (a list, a function or "scan")'
 

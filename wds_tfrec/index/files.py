@@ -15,8 +15,8 @@ from ..errors import printable
 from ..storage import MAX_JSON_BYTES, Storage, local_path, parent, redact, resolve
 from ..storage.staging import replace_file
 from ..storage.urls import identity, is_http, shown, split_query
-from .counting import ShardIndex
 from .queries import Query, plain_query, with_query
+from .shard import ShardIndex
 
 FORMAT, VERSION = "wds_tfrec manifest", 1
 
@@ -67,6 +67,7 @@ def manifest_text(
 
 def _entry(name: str, extent: ShardIndex, query: Query) -> dict[str, Any]:
     entry = {"name": name, **extent._asdict(), "offsets": list(extent.offsets)}
+    entry = {field: value for field, value in entry.items() if value is not None}
     if query.kept or query.needs_more:
         entry.update(query=query.kept, needs_more_query=query.needs_more)
     return entry
@@ -101,6 +102,11 @@ class Manifest(NamedTuple):
                 raise ValueError(
                     f"{name}, shard {place}: needs a 'name', and whole numbers for 'records', "
                     "'stride' and 'offsets'."
+                )
+            if fault := shard.extent.fault:
+                raise ValueError(
+                    f"{name} is damaged at {printable(redact(shard.name))}: {fault}. Write it anew "
+                    "with `wds-tfrec index`."
                 )
         names, extents = [shard.name for shard in shards], [shard.extent for shard in shards]
         queries = {place: shard.query for place, shard in enumerate(shards) if shard.query}
@@ -234,10 +240,12 @@ def _compacted(shard: dict[str, Any]) -> _Entry | dict[str, Any]:
     stride, offsets = shard.get("stride", 1), shard.get("offsets", [])
     if shard.get("format") == FORMAT or not (isinstance(name, str) and isinstance(offsets, list)):
         return shard
-    numbers: list[Any] = [records, stride, *offsets]
+    numbers: list[Any] = [records, stride, shard.get("end", 0), *offsets]
     if set(map(type, numbers)) != {int} or min(numbers) < 0 or max(numbers) >> 56 or not stride:
         return shard
-    extent = ShardIndex(numbers[0], shard.get("compression"), stride, array("q", offsets))
+    version = version if isinstance(version := shard.get("version"), str) else None
+    compression, end = shard.get("compression"), shard.get("end")
+    extent = ShardIndex(numbers[0], compression, stride, array("q", offsets), end, version)
     if "query" not in shard:
         return _Entry(name, extent, None)
     return _Entry(name, extent, Query(str(shard["query"]), bool(shard.get("needs_more_query"))))

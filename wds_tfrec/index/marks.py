@@ -9,7 +9,7 @@ import numpy as np
 
 from ..plan.runs import COUNT, FIRST, SHARD, Runs
 from ..plan.subsets import Subset
-from .counting import ShardIndex
+from .shard import ShardIndex
 
 
 class Marks:

@@ -1,0 +1,61 @@
+"""Two ways to tell that a shard has changed.
+
+A *stamp* is a file's times or an object's ETag. It sees every change, but a copy has another, so it
+serves the cache. A *version* is the size and a digest of both ends. It survives a copy, so it
+serves manifests and states.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import io
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ..storage import Storage, local_path
+from .counter import in_parallel
+
+END_BYTES = 1 << 10  # the end holds a checksum of the last record, or of all that is compressed
+
+
+class Stamp(NamedTuple):
+    place: str
+    facts: list[Any]  # the first is the size, if that is known
+
+    @property
+    def size(self) -> int | None:
+        return self.facts[0]
+
+
+def stamps_of(storage: Storage, urls: Sequence[str]) -> list[Stamp | None]:
+    """None where there is no telling."""
+
+    def stamp_of(url: str) -> Stamp | None:
+        try:
+            return Stamp(*found) if (found := storage.version(url)) else None
+        except OSError:  # reading will report it
+            return None
+
+    is_local = all(map(local_path, urls))
+    return list(map(stamp_of, urls) if is_local else in_parallel(stamp_of, urls, "Finding shards"))
+
+
+def version_from(size: int, head: bytes, tail: bytes) -> str:
+    return f"{size}:{hashlib.blake2b(head + tail, digest_size=8).hexdigest()}"
+
+
+def version_of(storage: Storage, url: str, size: int | None) -> str | None:
+    """None where there is no telling."""
+
+    def read(start: int, stop: int) -> bytes:
+        with io.BufferedReader(storage.open(url, start, stop=stop), END_BYTES) as stream:
+            return stream.read(stop - start)
+
+    if size is None:
+        return None
+    try:
+        return version_from(
+            size, read(0, min(END_BYTES, size)), read(max(size - END_BYTES, 0), size)
+        )
+    except OSError:
+        return None

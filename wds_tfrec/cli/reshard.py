@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from ..errors import DataError, printable
-from ..storage import local_path
+from ..storage import Storage, local_path
 from ..storage.access import Access
 from ..storage.staging import Staging
 from .common import add_data_arguments, counted, output_path, print_json
@@ -148,6 +148,7 @@ class _Output:
         import numpy as np
 
         from ..index import ShardIndex
+        from ..index.versions import version_of
         from ..writers.shard_file import ShardFile
 
         shard, offsets = ShardFile(staging, path, self._compression), array.array("q")
@@ -157,9 +158,11 @@ class _Output:
             bar.update()
         shard.finish()
         compression = self._compression or "none"
-        return ShardIndex.of(
+        index = ShardIndex.of(
             np.frombuffer(offsets, np.int64), shard.size, compression, len(self.paths)
         )
+        stored = os.path.getsize(shard.draft_path)
+        return index._replace(version=version_of(Storage(), shard.draft_path, stored))
 
 
 def _hidden_folder(parent: str) -> tempfile.TemporaryDirectory[str]:

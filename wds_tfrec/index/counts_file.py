@@ -66,7 +66,8 @@ class CountsFile:
         """Raises unless the file can be written. Gives a cache that lasts until it has been."""
         self._storage.check_writable(self._url)
         if self._path:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(FileExistsError):  # the next step says what is wrong
+                self._path.parent.mkdir(parents=True)
             with Staging() as staging:
                 staging.start(os.fspath(self._path))
         with self._unfinished.until_done():

@@ -36,6 +36,11 @@ class ShardFile:
         self._buffer = bytearray()
         self.count = self.size = 0
 
+    @property
+    def draft_path(self) -> str:
+        """Where it lies until it is published."""
+        return self._draft.hidden
+
     def write(self, payload: bytes) -> None:
         for piece in frames.make_header(len(payload)), payload, frames.checksum(payload):
             stored = self._compressor.compress(piece) if self._compressor else piece

@@ -130,13 +130,15 @@ def _read_steps(
     while True:
         full = _INPUT_STEP - start % _INPUT_STEP
         full = min(full, stop - start) if stop and stop > start else full
+        failure = None
         try:
             while size < full and (count := readinto(step[size:full])):
                 size += count
-        except OSError:
-            yield step[:size]
-            raise
+        except OSError as error:
+            failure = error
         yield step[:size]
+        if failure:
+            raise failure
         if size < full:
             return
         start, size = start + size, 0

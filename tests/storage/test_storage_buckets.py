@@ -194,3 +194,13 @@ def test_a_missing_extra_is_named(module, scheme, extra):
     root = Path(__file__).parents[2]
     done = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True, cwd=root)
     assert f"pip install {extra}fs, which is the extra wds_tfrec[{extra}]" in done.stderr
+
+
+@pytest.mark.parametrize("kind", ["gs", "s3"])
+def test_a_bucket_is_tried_for_writing_and_left_as_it_was(buckets, kind):
+    buckets[kind].put("tried/a", b"a")
+    storage = Storage(storage_options=buckets[kind].storage_options)
+    storage.check_writable(f"{kind}://shards/tried/counts")
+    assert storage.list_folder(f"{kind}://shards/tried") == ["a"]
+    with pytest.raises(OSError, match="//no-such-bucket/counts"):
+        storage.check_writable(f"{kind}://no-such-bucket/counts")

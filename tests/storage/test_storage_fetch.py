@@ -11,7 +11,7 @@ from processes import eventually
 from servers import FAULTS, HttpServer
 
 from wds_tfrec.errors import StaleError
-from wds_tfrec.storage import RangesUnsupportedError, Storage
+from wds_tfrec.storage import RangesUnsupportedError, Storage, resumed_streams
 
 SIZE = 300_000
 CONTENT = random.Random(0).randbytes(SIZE)
@@ -138,3 +138,47 @@ def test_a_named_pipe_is_not_held(tmp_path):
         threading.Thread(target=path.write_bytes, args=(content,), daemon=True).start()
         with view.open(str(path)) as stream:
             assert stream.read() == content
+
+
+@pytest.mark.parametrize("place", ["local", "cached", "evicted"])
+def test_open_files_are_bounded(server, tmp_path, monkeypatch, place):
+    monkeypatch.setattr(resumed_streams, "MAX_OPEN_FILES", 5)
+    url = f"{tmp_path if place == 'local' else server.url}/b/a"
+    read(Storage(cache_dir=tmp_path / "cache"), url, 0, SIZE)
+    view, before = Storage(cache_dir=tmp_path / "cache").held_to({}), len(os.listdir("/dev/fd"))
+    streams = [view.open(url, start) for start in range(50)]
+    heads = [stream.read(10) for stream in streams]
+    assert len(os.listdir("/dev/fd")) <= before + 5
+    assert [stream.seek(5, os.SEEK_CUR) for stream in streams] == list(range(15, 65))
+    if place == "evicted":
+        view.forget(url)
+    for start, stream in enumerate(streams):
+        with stream:
+            assert heads[start] == CONTENT[start : start + 10]
+            assert (stream.read(), stream.size) == (CONTENT[start + 15 :], SIZE)
+
+
+def test_the_ends_of_a_shard(server, client, tmp_path):
+    storage = Storage(storage_options=client[1], cache_dir=tmp_path / "cache")
+    for url in (client[0], f"{tmp_path}/b/a"):
+        assert storage.ends(url, 9) == (SIZE, CONTENT[:9], CONTENT[-9:])
+        assert storage.ends(url, SIZE + 1) == (SIZE, CONTENT, CONTENT)
+    assert (len(server.log), (tmp_path / "cache").exists()) == (3, False)
+    server.script.extend([503] * 3)
+    with pytest.raises(OSError, match="gave up"):
+        storage.ends(client[0], 9)
+    assert len(server.script) == 1
+
+
+def test_what_serves_ranges_and_has_ends(server, tmp_path):
+    def answers(url):
+        return Storage().serves_ranges(url), Storage().ends(url, 9) is not None
+
+    os.mkfifo(tmp_path / "fifo")
+    url = f"{server.url}/b/a"
+    assert {*map(answers, [url, f"{server.url}/b/empty", f"{tmp_path}/b/a"])} == {(True, True)}
+    assert answers("pipe:false") == answers(f"{tmp_path}/fifo") == (False, False)
+    server.headers = {"Content-Encoding": "gzip"}
+    assert answers(url) == (False, False)
+    server.headers, server.ranges = {}, False
+    assert answers(url) == (False, False)

@@ -169,3 +169,10 @@ def test_open_streams_neither_delay_nor_disturb_the_exit(server):
         cwd=Path(__file__).parents[2],
     )
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_ahead_can_be_raised_without_reading(server):
+    with Storage().open(f"{server.url}/a", ahead=1 << 20) as stream:
+        eventually(lambda: stream.size)
+        stream.ahead = 9 << 20
+        eventually(lambda: server.bytes_served == 9 << 20)

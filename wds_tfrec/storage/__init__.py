@@ -10,6 +10,8 @@ import itertools
 import json
 import os
 import re
+import stat
+import uuid
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
@@ -18,7 +20,8 @@ from . import patterns
 from .cache import Cache, Entry
 from .globs import Child, Store
 from .pipes import PipeStream
-from .streams import AHEAD_BYTES, FileStream, RangesUnsupportedError, Stream, open_copy
+from .resumed_streams import ResumedStream
+from .streams import AHEAD_BYTES, Ends, FileStream, RangesUnsupportedError, Stream, open_copy
 from .urls import is_http, local_path, origin, parent, redact, resolve, shown, split_query, unsigned
 from .versions import Versions, hold_file
 
@@ -114,7 +117,13 @@ class Storage:
         a stream, even during a read.
         """
         if (path := local_path(url)) is not None:
-            return FileStream(io.FileIO(path), offset, url, self._versions)
+
+            def open_at(position: int, ahead: int) -> Stream:
+                return FileStream(io.FileIO(path), position, url, self._versions)
+
+            if self._versions is None:
+                return open_at(offset, ahead)
+            return ResumedStream(url, open_at, offset, ahead, is_held=True)
         if not url.startswith("pipe:"):
             return self._remote(url).open(offset, stop, ahead, self._versions)
         # A command can't be asked for its version, short of running it.
@@ -128,6 +137,24 @@ class Storage:
         RangesUnsupportedError, use `open`. Only a process's first call blocks, to make the client.
         """
         return self._remote(url).fetch(start, stop, self._versions)
+
+    def serves_ranges(self, url: str) -> bool:
+        """Whether a read can start inside the content without passing all that comes before."""
+        if (path := local_path(url)) is not None:
+            return stat.S_ISREG(os.stat(path).st_mode)
+        return not url.startswith("pipe:") and self._remote(url).serves_ranges()
+
+    def ends(self, url: str, count: int) -> Ends | None:
+        """The size and `count` bytes of each end, or None where there are no ranges.
+
+        It retries once at most, and adds nothing to the cache.
+        """
+        if _is_remote(url):
+            return self._remote(url).ends(count)
+        if not self.serves_ranges(url):
+            return None
+        with FileStream(io.FileIO(local_path(url) or url), 0) as file:
+            return file.ends(count)
 
     def forget(self, url: str) -> None:
         """Removes all that the cache holds of `url`."""
@@ -168,16 +195,26 @@ class Storage:
             raise ValueError(f"{shown(url)} can't be read as JSON: {error}") from None
 
     def check_writable(self, url: str) -> None:
+        """A bucket is tried, with an empty hidden object beside `url`."""
         if is_http(url) or url.startswith("pipe:"):
             raise FileNotFoundError(
                 f"There is no {shown(url)}, and none can be written there. Write it to a local "
                 "path, and copy that."
             )
+        if _is_remote(url):
+            from .retries import as_os_error
+
+            files, trial = self._writer(url), resolve(parent(url), f".{uuid.uuid4().hex}.trial")
+            try:
+                files.pipe_file(trial, b"")
+            except Exception as error:
+                raise as_os_error(error, url, "can't be written: ") from None
+            with contextlib.suppress(Exception):  # writing may be allowed and removing not
+                files.rm_file(trial)
 
     def write_bytes(self, url: str, content: bytes) -> None:
         """To a bucket, where an object appears whole or not at all."""
-        files = self._remote(url).link.client().fs
-        type(files)(**self._options).pipe_file(url, content)  # ours serves the I/O thread alone
+        self._writer(url).pipe_file(url, content)
 
     def exists(self, url: str) -> bool:
         """Whether a file or folder is there. A command is neither."""
@@ -203,6 +240,10 @@ class Storage:
         if (path := local_path(url)) is not None:
             return sorted(os.listdir(path))
         return sorted({child.name for child in self._remote(url).list()})
+
+    def _writer(self, url: str) -> Any:
+        files = self._remote(url).link.client().fs
+        return type(files)(**self._options)  # ours serves the I/O thread alone
 
     def _listing(self, folder: str, prefix: str) -> tuple[str, list[Child]]:
         self.trust(folder)

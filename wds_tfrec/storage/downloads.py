@@ -32,7 +32,7 @@ class Download:
         self.version: str | None = None
         self._furthest = 0
         # Where Range is ignored or the size is unknown, ranges take turns on one response.
-        self._in_turns = False
+        self.in_turns = False
         self._turn = asyncio.Lock()
 
     @property
@@ -52,7 +52,7 @@ class Download:
     async def fetch(self, start: int, stop: int) -> list[bytes]:
         """The bytes from `start` to `stop`; fewer only at the true end of the object."""
         # The first range takes a turn too, since it may find that the others must wait for it.
-        if self._in_turns or self.encoding is None:
+        if self.in_turns or self.encoding is None:
             async with self._turn:
                 return await self._fetch(start, stop)
         return await self._fetch(start, stop)
@@ -109,7 +109,7 @@ class Download:
                     chunks.append(chunk)
                     self._furthest = max(self._furthest, reply.position + len(chunk))
                 reply.position += len(chunk)
-            is_parked = self._in_turns and reply.position < min(end, self.size)
+            is_parked = self.in_turns and reply.position < min(end, self.size)
         finally:
             if is_parked:
                 self._traffic.park(self, reply)
@@ -133,11 +133,11 @@ class Download:
             self.version, self.encoding = version, encoding
         elif (version, encoding) != (self.version, self.encoding):
             raise self._changed()
-        self._in_turns = self._in_turns or not span or size == "*"
+        self.in_turns = self.in_turns or not span or size == "*"
         self._set_size(int(size) if size and size != "*" else self.size)
         # Some servers answer a range that covers all with a plain 200.
         is_all = not start and stop >= self.size
-        if self.needs_ranges and (not self.is_plain or (self._in_turns and not is_all)):
+        if self.needs_ranges and (not self.is_plain or (self.in_turns and not is_all)):
             raise self._link.lacks_ranges()
         if is_first:
             self.on_reply()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -33,6 +34,12 @@ class Link:
             # Such as a missing file of credentials, which must not pass for a missing object.
             cause = RuntimeError(f"{type(error).__name__}: {error}")
         raise as_os_error(cause, self.url, "can't make a client: ")
+
+    def in_a_hurry(self) -> Link:
+        """The same, with one retry at most."""
+        link = copy.copy(self)
+        link._retries = min(self._retries, 1)
+        return link
 
     def new_retries(self) -> Retries:
         return Retries(self.url, self._retries, self._timeout)

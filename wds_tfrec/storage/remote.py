@@ -13,7 +13,8 @@ from .freshness import may_serve
 from .globs import Child
 from .links import Link
 from .remote_streams import RemoteStream
-from .streams import AHEAD_BYTES, Stream, open_copy
+from .resumed_streams import ResumedStream
+from .streams import AHEAD_BYTES, Ends, FileStream, RangesUnsupportedError, Stream, open_copy
 from .versions import Versions
 
 Chunks = list[bytes]
@@ -27,14 +28,17 @@ class Remote:
         self._checking = asyncio.Lock()
 
     def open(self, offset: int, stop: int | None, ahead: int, versions: Versions | None) -> Stream:
-        link, check = self.link, None
-        for entry in self.entries:
-            if entry.is_settled and (copy := open_copy(entry, link.url, offset, versions)):
-                return copy
-        if any(os.path.exists(entry.whole_path) for entry in self.entries):
-            check = link.traffic.start(self._current_copy())
-        place = self.entries[0] if self.entries else None
-        return RemoteStream(link, offset, stop, ahead, versions, place, check)
+        def open_at(position: int, ahead: int) -> Stream:
+            place = self.entries[0] if self.entries else None
+            copy = self._open_copy(position, versions)
+            return copy or RemoteStream(self.link, position, stop, ahead, versions, place)
+
+        copied = [entry for entry in self.entries if os.path.exists(entry.whole_path)]
+        if not copied:
+            return open_at(offset, ahead)
+        check = None if copied[0].is_settled else self.link.traffic.start(self._has_copy())
+        is_held = versions is not None
+        return ResumedStream(self.link.url, open_at, offset, ahead, is_held=is_held, ready=check)
 
     def open_uncached(self) -> Stream:
         return RemoteStream(self.link, 0, None, AHEAD_BYTES)
@@ -67,23 +71,52 @@ class Remote:
         except (FileNotFoundError, PermissionError):  # reading may be allowed and listing not
             return False
 
-    async def _current_copy(self) -> Entry | None:
+    def serves_ranges(self) -> bool:
+        source = self.probe()
+        return not source.size or (source.is_plain and not source.in_turns)
+
+    def ends(self, count: int) -> Ends | None:
+        async def from_source() -> Ends:
+            download = Download(self.link.in_a_hurry())
+            download.needs_ranges = True
+            head = b"".join(await download.fetch(0, count))
+            if (size := download.size) <= count:
+                return size, head, head
+            return size, head, b"".join(await download.fetch(size - count, size))
+
+        if not (copy := self._open_copy(0, None)):
+            self.link.client()
+            try:
+                return self.link.traffic.start(from_source()).result()
+            except RangesUnsupportedError:
+                return None
+        with copy:
+            return copy.ends(count)
+
+    def _open_copy(self, offset: int, versions: Versions | None) -> FileStream | None:
+        """A whole copy that is known not to be stale."""
+        for entry in self.entries:
+            if entry.is_settled and (copy := open_copy(entry, self.link.url, offset, versions)):
+                return copy
+        return None
+
+    async def _has_copy(self) -> bool:
         async with self._checking:
             for entry in self.entries:
                 if await may_serve(entry, self.link):
-                    return entry
-        return None
+                    return True
+        return False
 
     async def _fetch(self, start: int, stop: int, versions: Versions | None) -> Chunks:
-        def read_copy(entry: Entry) -> Chunks | None:
-            if copy := open_copy(entry, link.url, start, versions):
+        def read_copy() -> Chunks | None:
+            if copy := self._open_copy(start, versions):
                 with copy:
                     return copy.read_chunks(stop - start)
             return None
 
         link = self.link
-        if self.entries and (entry := await self._current_copy()):
-            chunks = await link.traffic.on_disk(read_copy, entry)
+        if self.entries and await self._has_copy():
+            chunks = await link.traffic.on_disk(read_copy)
             if chunks is not None:
                 return chunks
         if not link.has_ranges:

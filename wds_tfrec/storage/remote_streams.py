@@ -18,7 +18,7 @@ from .cached_downloads import CachedDownload
 from .downloads import UNKNOWN_SIZE, Download
 from .links import Link
 from .pieces import PAGE
-from .streams import FileStream, SourceStream, open_copy
+from .streams import SourceStream
 from .traffic import Traffic
 from .urls import shown
 from .versions import Versions
@@ -39,26 +39,21 @@ class RemoteStream(SourceStream):
         ahead: int,
         versions: Versions | None = None,
         entry: Entry | None = None,
-        check: Future[Entry | None] | None = None,
     ) -> None:
-        """`check` will tell where there is a whole copy to read instead, if anywhere."""
         super().__init__(link.url, entry)
-        self._link, self._versions, self._entry, self._check = link, versions, entry, check
+        self._link, self._versions, self._entry = link, versions, entry
         self._offset, self._stop, self._ahead = offset, stop, ahead
         self._stored: _StoredBytes | None = None
         self._content: Any = None
         self._error: Exception | None = None
         try:
             link.client()
-            if not check:
-                self._download()
+            self._download()
         except OSError as error:
             self._error = error
 
     @property
     def size(self) -> int | None:
-        if isinstance(self._content, FileStream):
-            return self._content.size
         download = self._stored and self._stored.download
         return download.size if download and download.has_size and download.is_plain else None
 
@@ -88,16 +83,14 @@ class RemoteStream(SourceStream):
         self._wake()
         raise self._error
 
+    def _ahead_changed(self) -> None:
+        if self._stored:
+            self._stored.ahead = self._ahead
+            self._stored.top_up()
+
     def _wake(self) -> None:
-        if self._check and os.getpid() == self._owner:
-            self._check.cancel()
         if self._stored:
             self._stored.close()
-
-    def _release(self) -> None:
-        super()._release()
-        if isinstance(self._content, FileStream):
-            self._content.close()
 
     def _receive(self, buffer: Any) -> int:
         count = self._content.readinto(buffer)
@@ -113,12 +106,8 @@ class RemoteStream(SourceStream):
         return count
 
     def _find_content(self) -> None:
-        if self._check and (entry := self._check.result()):
-            self._content = open_copy(entry, self._url, self._offset, self._versions)
-            if self._content:
-                self._copy = None
-                return
-        stored = self._stored or self._download()
+        stored = self._stored
+        assert stored
         stored.next_range()
         if stored.download.encoding not in ("gzip", "x-gzip"):
             if self._offset or stored.download.keeps_pieces:
@@ -143,14 +132,14 @@ class _StoredBytes(io.RawIOBase):
     ) -> None:
         self.download, self._traffic = download, traffic
         self.position = self._requested = offset
-        self._stop, self._ahead = UNKNOWN_SIZE if stop is None else stop, max(ahead, 1)
+        self._stop, self.ahead = UNKNOWN_SIZE if stop is None else stop, ahead
         self._ranges: deque[Future[list[bytes]]] = deque()
         self._chunks: deque[memoryview] = deque()
         self._requesting = threading.Lock()  # the reader does, and at first the I/O thread too
         self._cancel = weakref.finalize(self, _cancel, self._ranges, download, traffic, os.getpid())
-        top_up = weakref.WeakMethod(self._top_up)  # a stream that is dropped must end
+        top_up = weakref.WeakMethod(self.top_up)  # a stream that is dropped must end
         download.on_reply = lambda: (method := top_up()) and method()
-        self._top_up()
+        self.top_up()
 
     def readinto(self, buffer: Any) -> int:
         while not self._chunks and self.position < self.download.size:
@@ -164,7 +153,7 @@ class _StoredBytes(io.RawIOBase):
             if size < len(chunk):
                 self._chunks.appendleft(chunk[size:])
         self.position += count
-        self._top_up()
+        self.top_up()
         return count
 
     def close(self) -> None:
@@ -174,7 +163,7 @@ class _StoredBytes(io.RawIOBase):
     def next_range(self) -> None:
         if self.position >= self._stop:  # the caller reads on
             self._stop = UNKNOWN_SIZE
-        self._top_up()
+        self.top_up()
         try:
             chunks = self._ranges[0].result()  # stays in line, so that close() can cancel it
             self._ranges.popleft()
@@ -182,17 +171,17 @@ class _StoredBytes(io.RawIOBase):
             raise CancelledError from None
         self._chunks.extend(map(memoryview, chunks))
 
-    def _top_up(self) -> None:
+    def top_up(self) -> None:
         with self._requesting:
-            end = min(self._stop, self.download.size)
+            end, ahead = min(self._stop, self.download.size), max(self.ahead, 1)
             while (start := self._requested) < end and not self.closed:
                 if start > self.position and self.download.encoding is None:
                     break  # the first reply tells the size, and whether there are ranges
                 size = REQUEST_BYTES
                 if self.download.encoding is None and end - start <= 3 * REQUEST_BYTES:
                     size = end - start  # that is done as soon as a second round would be
-                stop = min(start + size, self.position + self._ahead, end)
-                if stop < end and stop - start < min(REQUEST_BYTES, (self._ahead + 1) // 2):
+                stop = min(start + size, self.position + ahead, end)
+                if stop < end and stop - start < min(REQUEST_BYTES, (ahead + 1) // 2):
                     break  # not worth a request yet
                 if stop < end and stop - start > PAGE:
                     stop -= stop % PAGE  # a cache fetches whole pages

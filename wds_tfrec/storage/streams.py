@@ -15,6 +15,7 @@ from .urls import shown
 from .versions import Versions, hold, hold_file
 
 T = TypeVar("T")
+Ends = tuple[int, bytes, bytes]  # a size, the first bytes and the last
 
 MAX_RUN_BYTES = 20 << 20
 AHEAD_BYTES = 8 << 20  # for a caller that names no amount
@@ -32,14 +33,24 @@ class Stream(io.RawIOBase):
     the read would then take that file's bytes. `close` never waits: the reader cleans up instead.
     """
 
-    def __init__(self, url: str) -> None:
-        self._url = url
+    def __init__(self, url: str, ahead: int = AHEAD_BYTES) -> None:
+        self._url, self._ahead = url, ahead
         self._in_use = threading.Lock()
 
     @property
     def size(self) -> int | None:
         """Of the whole content, from its first byte. None as long as it is not known."""
         return None
+
+    @property
+    def ahead(self) -> int:
+        """The bytes that a remote stream keeps requested or held. Any thread may set it."""
+        return self._ahead
+
+    @ahead.setter
+    def ahead(self, count: int) -> None:
+        self._ahead = count
+        self._ahead_changed()
 
     def readable(self) -> bool:
         return True
@@ -54,6 +65,9 @@ class Stream(io.RawIOBase):
 
     def _read(self, buffer: Any) -> int:
         raise NotImplementedError
+
+    def _ahead_changed(self) -> None:
+        pass
 
     def _wake(self) -> None:
         """Makes a waiting read end soon. Any thread may call it, at any time."""
@@ -126,6 +140,12 @@ class FileStream(Stream):
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         return self._guarded(self._file.seek, offset, whence)
+
+    def ends(self, count: int) -> Ends | None:
+        if (size := self._size) is None:
+            return None
+        file = self._file.fileno()
+        return size, os.pread(file, count, 0), os.pread(file, count, max(size - count, 0))
 
     def read_chunks(self, count: int) -> list[bytes]:
         """Of a copy. Unlike `read`, it takes no second buffer."""

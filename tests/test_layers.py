@@ -17,7 +17,7 @@ LAYERS = [
     {"storage"},
     {"images", "features"},
     {"plan", "index", "packing"},
-    {"reading"},
+    {"engine"},
     {"backends"},
     {"stages"},
     {"verbs"},

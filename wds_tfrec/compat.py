@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from .engine.shards import ShardReader
 from .errors import DataError, ParseError
 from .format import Records
 from .format.example import decode_example
 from .index import Catalog
-from .reading.shards import ShardReader
 from .storage import Storage
 
 __all__ = ["TfRecordReader"]

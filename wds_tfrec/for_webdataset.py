@@ -13,12 +13,13 @@ from typing import Any
 
 import webdataset as wds
 
+from .engine.lanes import Lane
+from .engine.samples import key_of, sample_of
+from .engine.shards import ShardReader
 from .features import Parser, make_parser
 from .format import MAX_RECORD_SIZE, Records
 from .index import Catalog
 from .plan.runs import UNCOUNTED, Visit
-from .reading.samples import key_of, sample_of
-from .reading.shards import ShardReader
 from .stages.seeded_keys import SeededKey
 from .stages.splitting import SplitByCore
 from .stages.tally import Handler, Tally
@@ -74,7 +75,7 @@ def _samples_or_errors(
     # This stage never sees the whole list, so a hash stands for the shard's place in it.
     shard = hashlib.blake2b(os.fsencode(unsigned(url)), digest_size=8).hexdigest()
     with closing(ShardReader(catalog, **options)) as reader:
-        for piece in reader.lane([Visit(0, range(UNCOUNTED))], UNCOUNTED):
+        for piece in Lane(reader, [Visit(0, range(UNCOUNTED))]):
             if isinstance(piece, Exception):
                 yield piece
             elif isinstance(piece, Records):

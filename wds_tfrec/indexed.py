@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from .engine.samples import sample_of
 from .errors import DataError
 from .features import make_parser
 from .format import MAX_RECORD_SIZE, read_frame
 from .index import Catalog, ShardIndex, in_parallel, scan_shard
 from .plan.seeds import derive
-from .reading.samples import sample_of
 from .storage import Storage, redact
 from .storage.streams import MAX_RUN_BYTES
 

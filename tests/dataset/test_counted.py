@@ -289,11 +289,11 @@ def test_max_bytes_bounds_the_records_that_are_read_ahead_for_a_function(tmp_pat
     with wt.TFRecordWriter(tmp_path / "data") as writer:
         for number in range(4000):
             writer.write({"id": number, "unused": bytes(2000)})
-    begun, begun_at_call, start = [], [], ItemReader.start
+    begun, begun_at_call, start = [], [], ItemReader.job
     data = wt.TFRecordDataset(tmp_path / "data", features={"id": wt.Feature("int64", (-1,))})
     data = data.map(lambda sample: begun_at_call.append(len(begun)) or sample)
     rows = data.pack({"id": 1}).counted(tmp_path / "counts").shuffle(64, max_bytes=100_000)
     begun_at_call.clear()
-    monkeypatch.setattr(ItemReader, "start", lambda *a, **k: begun.append(1) or start(*a, **k))
+    monkeypatch.setattr(ItemReader, "job", lambda *a, **k: begun.append(1) or start(*a, **k))
     next(iter(wt.Loader(rows, num_threads=8)))
     assert 1 <= begun_at_call[0] <= 2  # each block is over max_bytes, though its rows are not

@@ -74,7 +74,7 @@ def test_an_odd_record_has_the_same_effect_on_both_paths(tmp_path, odd, where):
 
 
 def test_like_records_become_arrays():
-    columns = make_parser(None).columns(Records([record(n) for n in range(20)]), None)
+    columns = make_parser(None).columns(Records.of([record(n) for n in range(20)]), None)
     assert plain(columns) == {
         "id": ("int64", [[n] for n in range(20)]),
         "ids": ("int64", [[-n, 1 << 40, 3] for n in range(20)]),

@@ -136,7 +136,7 @@ def test_the_limit_holds_for_all_steps_together(shape, encoding, step):
 def test_each_record_has_the_whole_limit_and_a_fixed_shape_always_fits():
     payload = example({"x": texts(zlib.compress(bytes(1000)))})
     for feature in ANY_ZLIB, Feature("uint8", 1000, encoding="zlib", max_bytes=10):
-        columns = make_parser({"x": feature}).columns(Records([payload] * 3), None)
+        columns = make_parser({"x": feature}).columns(Records.of([payload] * 3), None)
         assert np.shape(columns["x"]) == (3, 1000)
 
 

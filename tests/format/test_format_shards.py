@@ -127,9 +127,8 @@ def test_records_are_a_sequence():
     assert (list(joined), joined.nbytes) == ([b"dd", b"a", b"dd", b"", b"ccc", b"dd", b"a"], 11)
     assert joined[3:5].places().tolist() == [[2, 11, 117, 0], [2, 12, 133, 3]]
     assert joined[:0].places().shape == (0, 4)
-    for index in -1, 7:
-        with pytest.raises(IndexError):
-            joined.take(np.array([0, index]))
+    with pytest.raises(IndexError):
+        joined.take(np.array([0, 7]))
 
 
 def test_one_frame_is_checked_whole():

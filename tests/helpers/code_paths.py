@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from wds_tfrec.features import declared, ragged
-from wds_tfrec.format import NATIVE, core, example, fallback, frames, reader
+from wds_tfrec.format import NATIVE, core, example, extents, fallback, frames, reader, records
 
 
 @contextlib.contextmanager
@@ -16,10 +16,8 @@ def running_on(path):
             core.loops.use_portable_code(True)
             stack.callback(core.loops.use_portable_code, False)
         elif path == "python":
-            for module in example, frames, reader:
+            for module in example, extents, frames, reader, records:
                 stack.enter_context(mock.patch.object(module, "loops", fallback))
-            for module in reader, declared:
-                stack.enter_context(mock.patch.object(module, "Records", fallback.Records))
             for module in declared, ragged:
                 stack.enter_context(mock.patch.object(module, "NATIVE", False))
         yield
@@ -35,4 +33,4 @@ def each_path(request):
 
 
 def records_of(payloads, **place):
-    return reader.Records(list(payloads), **place)
+    return records.Records.of(list(payloads), **place)

@@ -11,7 +11,8 @@ import PIL.Image
 from wds_tfrec import Feature, Image, TFRecordWriter
 from wds_tfrec.features import make_parser
 from wds_tfrec.format import RecordReader, Records
-from wds_tfrec.format.core import loops
+from wds_tfrec.format.extents import framed, local_file
+from wds_tfrec.format.records import LEAD, new_chunk
 from wds_tfrec.packing import Chunk, Packing, written
 
 RECORDS = 400
@@ -30,13 +31,18 @@ def main(path):
     pictures = make_parser({"id": Feature("int64"), "image": Feature("bytes")}, "example")
     image = Image(32, crop="random")  # apart from the parser, which would make tensors of them
     tokens = make_parser({"ids": Feature("int32", (-1,))}, "example").ragged(["ids"])
-    shared = [Records([])] * 4  # so that one thread frees what another has read
+    shared = [Records.of([])] * 4  # so that one thread frees what another has read
+    files = (local_file(path, os.stat(path).st_size, os.stat(path).st_mtime_ns),)
 
     def work(seed):
         rng = np.random.default_rng(seed)
         firsts = rng.integers(0, RECORDS - 8, 6)
-        requests = np.array([[0, 0, n, offsets[n], 0, 8, 9000, -1] for n in firsts])
-        records, _ = loops.read_runs((os.fsencode(path),), requests, 1 << 30, True)
+        extents = np.zeros((len(firsts), 11), np.int64)
+        for place, first in enumerate(firsts):
+            extents[place, 2:8] = first, offsets[first], 0, 8, 90_000, LEAD + place * 90_000
+        records = framed(extents, new_chunk(6 * 90_000), 1 << 30, True, files)
+        assert len(records) == 6 * 8
+        records = records.compacted()
         with RecordReader(open(path, "rb", buffering=0), path) as reader:
             records = Records.concat([records, reader.read(8), shared[seed % 4][:8]])
         shared[seed % 4] = records = records.take(rng.permutation(len(records)))

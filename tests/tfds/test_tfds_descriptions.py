@@ -227,7 +227,7 @@ def test_a_column_keeps_nothing_else_alive(tmp_path, length, name, size):
     parser.sample(robot_record(note="x"), 0)  # so that what is made once is not counted
     tracemalloc.start()
     try:
-        records = Records([robot_record(note="x") for _ in range(10)])
+        records = Records.of([robot_record(note="x") for _ in range(10)])
         kept = parser.columns(records, None)["steps"][3][name]
         del records
         assert len(kept) == 4

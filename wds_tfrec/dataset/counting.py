@@ -16,6 +16,8 @@ import torch
 from ..backends.cores import usable_cores
 from ..compile.program import Head
 from ..compile.recipe import Recipe
+from ..engine.lanes import Lane
+from ..engine.shards import ShardReader
 from ..errors import StaleError
 from ..format import Records
 from ..format.frames import OVERHEAD
@@ -28,7 +30,6 @@ from ..index.versions import stamps_of
 from ..plan.passes import Pass
 from ..plan.runs import UNCOUNTED, Visit
 from ..plan.seeds import derive
-from ..reading.shards import ShardReader
 from ..stages.columns import Columns
 from ..stages.feeds import BlockFeed
 from ..stages.tally import Tally, is_strict
@@ -181,7 +182,9 @@ class _CheckingEmptyBlocks(Job[bool]):
 def _check_blocks(
     recipe: Recipe, head: Head, counts: ItemCounts, shard: int, blocks: list[int]
 ) -> bool:
-    reader = ItemReader(recipe, head, counts, recipe.catalog.names, partial(_seed_for, recipe))
+    options: Any = {"verify": recipe.verify, "max_record_size": recipe.max_record_size}
+    shards, names = ShardReader(recipe.catalog.uncounted(), **options), recipe.catalog.names
+    reader = ItemReader(recipe, head, counts, shards, names, partial(_seed_for, recipe))
     with contextlib.closing(reader.shards):
         return reader.check(shard, blocks)
 
@@ -251,7 +254,7 @@ def _sound_records(
     count = catalog.subset.counts[shard] if catalog.subset else UNCOUNTED
     if catalog.extents and not catalog.subset:
         count = catalog.extents[shard].records
-    for piece in reader.lane([Visit(shard, range(count))], UNCOUNTED):
+    for piece in Lane(reader, [Visit(shard, range(count))]):
         if isinstance(piece, OSError):  # it may pass, and would leave a wrong count for good
             raise piece
         if isinstance(piece, Exception) and not tally.handle(recipe.handler, piece):

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
+from ..engine.executor import Job
 from ..features.parsers import WHOLE_SAMPLES
 from ..plan.passes import Pass
 from ..stages.columns import Columns
@@ -28,10 +30,8 @@ class Finished:
 
     gives_columns = True
 
-    def __init__(
-        self, inputs: Stream, schedule: Schedule, consumer: Consumer, bytes_ahead: int
-    ) -> None:
-        self._inputs, self._consumer, self._bytes_ahead = inputs, consumer, bytes_ahead
+    def __init__(self, inputs: Stream, schedule: Schedule, consumer: Consumer) -> None:
+        self._inputs, self._consumer = inputs, consumer
         self._batch, self._are_packed = schedule.program.batch, bool(schedule.program.row_tokens)
         names = [member.name for member in schedule.program.members]
         self._names = np.array(names, object if names and isinstance(names[0], str) else np.int64)
@@ -41,7 +41,8 @@ class Finished:
         skipped, blocks = self._inputs.open(pass_, skip)
         if not self._are_packed:
             return skipped, map(self._finished, blocks)
-        done = self._consumer.pool.map(self._finished, self._in_batches(blocks), self._bytes_ahead)
+        jobs = (Job(partial(self._finished, b), b.nbytes) for b in self._in_batches(blocks))
+        done = self._consumer.executor.ahead(jobs, self._consumer.budget.filled)
         return skipped, self._consumer.tally.timed("pack", done)
 
     def _in_batches(self, blocks: Iterator[Columns]) -> Iterator[Columns]:

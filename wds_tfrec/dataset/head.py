@@ -16,7 +16,6 @@ from ..stages.columns import Columns
 from ..stages.feeds import BlockFeed, ItemList
 from ..stages.randomness import seeded_aside
 from ..stages.tally import Tally
-from ..stages.threads import Pool
 from ..verbs.streams import Consumer
 from .parsing import Parsing
 from .records import goes_on_after
@@ -37,7 +36,7 @@ def make_block(
 ) -> Made:
     """The items depend on the records and the seeds alone."""
     tally = Tally(lambda message: None, recipe.max_skips)
-    consumer = Consumer(Layout(), names, seed_for, tally, Pool(1, 1))
+    consumer = Consumer(Layout(), names, seed_for, tally)
     parts = []
     for piece in pieces:
         if isinstance(piece, Exception):

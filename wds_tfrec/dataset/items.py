@@ -12,21 +12,22 @@ import numpy as np
 
 from ..compile.program import Head
 from ..compile.recipe import Recipe
+from ..engine.executor import Job
+from ..engine.fetching import END_OF_SHARD, LIMIT, STOP, Fetcher, Wanted
+from ..engine.loads import in_turn
+from ..engine.shards import Lost, Mark, Piece, ShardReader
 from ..errors import StaleError
-from ..format import Records
+from ..format import Records, extents
 from ..index.items import ItemCounts
 from ..plan.blocks import Load
 from ..plan.passes import Pass
 from ..plan.runs import COUNT, FIRST, PASS, SHARD, UNCOUNTED, Runs, Visit, visit_of
-from ..reading.shards import Lost, Mark, Piece, ShardReader
-from ..reading.windows import Task
 from ..stages import origins
 from ..stages.columns import Columns
 from ..stages.feeds import ItemList, Rows
 from ..stages.tally import Tally, is_strict
 from ..verbs.streams import Consumer
 from .head import Made, make_block
-from .reading_ahead import done_in_order
 
 _Block = list[Records | Exception]
 
@@ -39,18 +40,13 @@ class ItemReader:
         recipe: Recipe,
         head: Head,
         counts: ItemCounts,
+        shards: ShardReader,
         names: list[str],
         seed_for: Callable[..., int],
-        first_shard: int = 0,
     ) -> None:
         self._recipe, self._counts, self._subset = recipe, counts, recipe.catalog.subset
         self._make = partial(make_block, recipe, head, names=names, seed_for=seed_for)
-        self.shards = ShardReader(
-            recipe.catalog.uncounted(),  # the blocks say where to seek
-            verify=recipe.verify,
-            max_record_size=recipe.max_record_size,
-            first_shard=first_shard,
-        )
+        self.shards, self.fetcher = shards, Fetcher(shards)
         # The rests of blocks that the next window needs, and where in its block each begins.
         self._cut: dict[tuple[int, int, Pass], tuple[Rows, int]] = {}
 
@@ -71,21 +67,31 @@ class ItemReader:
         for start, stop in pairwise([0, *starts, len(runs)]):
             yield visit_of(runs[start:stop])
 
-    def start(self, visit: Visit, pass_: Pass, makes_items: bool) -> Task:
+    def job(self, visit: Visit, pass_: Pass, makes_items: bool) -> Job:
         """Its pieces are each a `Made`, or the items that damage has cost.
 
-        The task reads. Unless it `makes_items` too, that is left to whoever takes the pieces.
+        The job reads. Unless it `makes_items` too, that is left to whoever takes the pieces.
         """
         shard, numbers = self._counts.shards[visit.shard], self._block_numbers(visit)
-        first, blocks = self._read(visit)
+        own, mark = self._records_of(visit, numbers.start, numbers.stop)
+        stop = shard.offsets[numbers.stop]
+        extent = np.zeros((1, LIMIT + 1), np.int64)
+        extent[0, : extents.START] = (
+            visit.shard,
+            self.shards.tag(visit.shard, visit.pass_number),
+            *(mark.number, mark.offset, 0, shard.records[numbers.stop] - mark.number),
+            stop - mark.offset + 1,  # one more shows whether the shard ends there
+        )
+        extent[0, STOP] = END_OF_SHARD if len(own.numbers) > extent[0, extents.COUNT] else stop
 
-        def pieces() -> Iterable[Made | Lost]:
-            if makes_items:
-                return list(self._made(visit, first, blocks, pass_))
-            return self._made(visit, first, iter(list(blocks)), pass_)
+        def made(pieces: list[Piece]) -> Iterable[Made | Lost]:
+            starts = shard.records[numbers.start + 1 : numbers.stop]
+            blocks = self._blocks(visit.shard, iter(pieces), starts)
+            items = self._made(visit, numbers.start, blocks, pass_)
+            return list(items) if makes_items else items
 
-        stored = shard.offsets[numbers.stop] - shard.offsets[numbers.start]
-        return Task(max(stored, shard.item_bytes * len(visit.numbers)), pieces)
+        nbytes = stop - mark.offset + makes_items * shard.item_bytes * len(visit.numbers)
+        return self.fetcher.job(Wanted(extent, lambda _: (own, mark)), nbytes).then(made)
 
     def stream(self, visit: Visit, pass_: Pass) -> Iterator[Made | Lost]:
         return self._made(visit, *self._read(visit), pass_)
@@ -121,6 +127,12 @@ class ItemReader:
         return range(first, last + 1)
 
     def _read_blocks(self, visit: Visit, first: int, stop: int) -> Iterator[_Block]:
+        pieces = self.shards.start(*self._records_of(visit, first, stop))
+        starts = self._counts.shards[visit.shard].records[first + 1 : stop]
+        return self._blocks(visit.shard, pieces, starts)
+
+    def _records_of(self, visit: Visit, first: int, stop: int) -> tuple[Visit, Mark]:
+        """Of these blocks."""
         shard = self._counts.shards[visit.shard]
         # Reading on to the end shows records that were added since.
         is_last = stop == len(shard.items) and not self._subset
@@ -128,8 +140,7 @@ class ItemReader:
         mark = Mark(0, 0, None)
         if shard.offsets:
             mark = Mark(records.start, shard.offsets[first], shard.offsets[stop])
-        pieces = self.shards.start(visit._replace(numbers=records), mark)
-        return self._blocks(visit.shard, pieces, shard.records[first + 1 : stop])
+        return visit._replace(numbers=records), mark
 
     def _blocks(self, shard: int, pieces: Iterator[Piece], starts: list[int]) -> Iterator[_Block]:
         """Cuts the pieces where the blocks after the first start."""
@@ -213,12 +224,12 @@ class ItemSupply:
     """The `Supply` of a counted chain. The user's functions stay on the consumer's thread."""
 
     def __init__(
-        self, recipe: Recipe, head: Head, reader: ItemReader, consumer: Consumer, most_bytes: int
+        self, recipe: Recipe, head: Head, reader: ItemReader, consumer: Consumer, most_bytes: float
     ) -> None:
-        self._reader, self._tally, self._most_bytes_ahead = reader, consumer.tally, most_bytes
+        self._reader, self._tally, self._most_bytes = reader, consumer.tally, most_bytes
         self._is_ours = is_strict(recipe.handler) and not (head.runs_user_code or head.drops)
-        self._pool = consumer.pool
-        self._is_remote, self._gives_columns = not recipe.catalog.is_local, head.gives_columns
+        self._executor = consumer.executor
+        self._gives_columns = head.gives_columns
         self.begun, self.stops = set[int](), 0
 
     def concat(self, parts: list[Rows]) -> Rows:
@@ -241,17 +252,19 @@ class ItemSupply:
 
         self._reader.shards.lanes = len(lanes)
         return [
-            self._checked(self._pool.ahead(made(v), lambda: self._is_ours), pass_) for v in lanes
+            self._checked(self._executor.one_ahead(made(v), lambda: self._is_ours), pass_)
+            for v in lanes
         ]
 
-    def loads(self, loads: Iterator[Load], pass_: Pass) -> Iterator[Rows | Lost | Load]:
-        def tasks(load: Load) -> Iterator[Task]:
-            for visit in self._reader.visits(load.runs):
-                yield self._reader.start(visit, pass_, makes_items=self._is_ours)
+    def loads(
+        self, loads: Iterator[Load], pass_: Pass
+    ) -> Iterator[tuple[Load, Iterator[Rows | Lost]]]:
+        def jobs(runs: Runs) -> Iterator[Job]:
+            return (self._reader.job(v, pass_, self._is_ours) for v in self._reader.visits(runs))
 
-        ahead = self._pool, self._most_bytes_ahead, self._is_remote
-        for load, done in done_in_order(loads, tasks, *ahead):
-            yield from [load] if done is None else self._checked(iter(done), pass_)
+        most_bytes = self._reader.fetcher.worth_ahead(self._most_bytes)
+        for load, pieces in in_turn(loads, jobs, self._executor, most_bytes):
+            yield load, self._checked(pieces, pass_)
 
     def _checked(self, pieces: Iterator[Made | Lost], pass_: Pass) -> Iterator[Rows]:
         for piece in pieces:

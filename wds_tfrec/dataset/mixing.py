@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..compile.program import FastPath
+from ..engine.samples import names_of
 from ..format import Records
 from ..plan.passes import Pass
-from ..reading.samples import names_of
 from ..stages.columns import Columns
 from ..stages.feeds import BlockFeed, Rows
 from ..stages.mixed_batches import Sources

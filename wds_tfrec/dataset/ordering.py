@@ -10,17 +10,17 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from ..engine.shards import Lost
+from ..format import Records
 from ..index.catalog import CURES
 from ..plan.blocks import Load
 from ..plan.lanes import Lane, Lanes
 from ..plan.passes import STAND_IN, Pass
 from ..plan.runs import PASS, UNCOUNTED, Visit
-from ..reading.shards import Lost
 from ..stages.feeds import BlockFeed, Rows, discard
 from ..verbs.streams import EMPTY, Consumer
 from .schedule import Schedule
 from .shares import Share
-from .source import Part
 
 Shuffler = Callable[[int], np.ndarray]  # from the number of rows in a window to their order
 
@@ -54,8 +54,10 @@ class Supply(Protocol):
         self, lanes: list[list[Visit]], share: int, pass_: Pass, stop: Callable[[int], None]
     ) -> list[Iterator[Rows | Lost]]: ...
 
-    def loads(self, loads: Iterator[Load], pass_: Pass) -> Iterator[Rows | Lost | Load]:
-        """Each load's rows in the order of its runs, and then the load itself."""
+    def loads(
+        self, loads: Iterator[Load], pass_: Pass
+    ) -> Iterator[tuple[Load, Iterator[Rows | Lost]]]:
+        """Each load, with its rows in the order of its runs."""
 
     def close(self) -> None: ...
 
@@ -69,7 +71,7 @@ class OrderedStream:
         self.supply, self._schedule, self._source = supply, schedule, source
         self._consumer, self._tally, self._label = consumer, consumer.tally, label
         self._keeps_rows = schedule.keeps_rows(-1)
-        self._has_stand_ins = False
+        self._has_stand_ins, self._pass_number = False, -1
         self._idle_since = consumer.progress, 0, 0  # and the passes and the records by then
         # For the first pass in lanes: up to which position how many were open, and shards begun.
         self._stages: list[tuple[int, int, int]] = []
@@ -100,27 +102,33 @@ class OrderedStream:
 
     def _blocks(self, share: Share, pass_: Pass, skip: int) -> Iterator[Rows]:
         stops, kept = self.supply.stops, partial(self._in_their_places, share)
-        parts = self._watched(share.parts(self._source, skip), pass_)
+        parts = share.parts(self._source, skip)
+        if pass_.stand_in is None:
+            self._pass_number = -1
         for are_loads, group in groupby(parts, lambda part: isinstance(part, Load)):
             for part in [group] if are_loads else group:
                 if isinstance(part, Lanes):
+                    self._begin(part.pass_number, pass_)
                     yield from self._from_lanes(part, pass_, kept)
                 else:
-                    pieces = self._tally.timed("read", kept(self.supply.loads(part, pass_)))
-                    marked = (p.shuffled if isinstance(p, Load) else p for p in pieces)
-                    yield from self._tally.timed("shuffle", _shuffled(marked, self.supply.concat))
+                    pieces = self._tally.timed("read", self._from_loads(part, pass_, kept))
+                    yield from self._tally.timed("shuffle", _shuffled(pieces, self.supply.concat))
                 if self.supply.stops != stops and pass_.stand_in is None:
                     return
 
-    def _watched(self, parts: Iterator[Part], pass_: Pass) -> Iterator[Any]:
-        """Notes where a pass begins."""
-        latest = None
-        for part in parts:
-            number = part.runs[0, PASS] if isinstance(part, Load) else part.pass_number
-            if number != latest and pass_.stand_in is None:
-                latest, self._tally.skips_in_pass = number, 0
-                self._refuse_to_spin()
-            yield part
+    def _from_loads(
+        self, loads: Any, pass_: Pass, kept: Callable[[Iterator[Any]], Iterator[Rows]]
+    ) -> Iterator[Rows | Shuffler]:
+        for load, pieces in self.supply.loads(loads, pass_):
+            self._begin(int(load.runs[0, PASS]), pass_)
+            yield from kept(pieces)
+            yield load.shuffled
+
+    def _begin(self, number: int, pass_: Pass) -> None:
+        """Notes where a pass over the data begins."""
+        if number != self._pass_number and pass_.stand_in is None:
+            self._pass_number, self._tally.skips_in_pass = number, 0
+            self._refuse_to_spin()
 
     def _refuse_to_spin(self) -> None:
         """A later stage may pass nothing, and an endless line would then be read for ever."""
@@ -254,24 +262,28 @@ def _in_buffers(feed: BlockFeed, lanes: Lanes, position: int) -> Iterator[Rows |
 def _shuffled(
     parts: Iterator[Rows | Shuffler], concat: Callable[[list[Rows]], Rows]
 ) -> Iterator[Rows]:
-    """Gives out one window in pieces while it fills the next, so memory stays at one window."""
-    leaving, filling, owed = deque[Rows](), list[Rows](), 0
+    """Fills the next window as fast as the present one frees memory, so one is held in all."""
+    leaving, filling, owed, frees = deque[Rows](), list[Rows](), 0, False
     while True:
         while leaving and owed >= 0:
-            owed -= len(leaving[0])
+            owed -= frees * len(leaving[0])
             yield leaving.popleft()
         if (part := next(parts, None)) is None:
             break
         if not callable(part):
             filling.append(part)
             owed += len(part)
+            del part
             continue
         while leaving:
             yield leaving.popleft()
         window, filling, owed = concat(filling), [], 0
         places = part(len(window))
-        piece = max(_PIECE_BYTES * len(window) // max(window.nbytes, 1), 1)
-        leaving.extend(window.take(places[at : at + piece]) for at in range(0, len(places), piece))
+        if frees := not isinstance(window, Records) or window.are_apart:
+            step = max(_PIECE_BYTES * len(window) // max(window.nbytes, 1), 1)
+            leaving.extend(window.take(places[n : n + step]) for n in range(0, len(places), step))
+        else:
+            leaving.append(window.take(places))
         del window
     while leaving:
         yield leaving.popleft()

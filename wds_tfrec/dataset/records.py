@@ -8,16 +8,18 @@ from functools import partial
 import numpy as np
 
 from ..compile.recipe import Recipe
+from ..engine.fetching import Fetcher
+from ..engine.lanes import Lane
+from ..engine.loads import in_turn
+from ..engine.locating import Locator
+from ..engine.shards import PASS_SHIFT, Lost, Piece, ShardReader
 from ..errors import CountError
 from ..format import Records
 from ..plan.blocks import Load
 from ..plan.passes import Pass
-from ..plan.runs import UNCOUNTED, Visit
-from ..reading.shards import PASS_SHIFT, Lost, Piece, ShardReader
-from ..reading.windows import Task, WindowReader
+from ..plan.runs import Visit
 from ..stages.tally import Handler
 from ..verbs.streams import Consumer
-from .reading_ahead import done_in_order
 
 
 def goes_on_after(error: Exception, consumer: Consumer, handler: Handler) -> bool:
@@ -31,16 +33,10 @@ class RecordSupply:
     """The `Supply` of a source whose items are its records."""
 
     def __init__(
-        self, recipe: Recipe, consumer: Consumer, first_shard: int, most_bytes_ahead: int
+        self, recipe: Recipe, reader: ShardReader, consumer: Consumer, most_bytes: float
     ) -> None:
         self._recipe, self._consumer, self._tally = recipe, consumer, consumer.tally
-        self._reader = ShardReader(
-            recipe.catalog,
-            verify=recipe.verify,
-            max_record_size=recipe.max_record_size,
-            first_shard=first_shard,
-        )
-        self._most_bytes_ahead = most_bytes_ahead
+        self._reader, self._most_bytes = reader, most_bytes
         self.begun, self.stops = set[int](), 0
 
     def concat(self, parts: list[Records]) -> Records:
@@ -58,21 +54,21 @@ class RecordSupply:
         def noted(blocks: Iterator[Records | Lost]) -> Iterator[Records | Lost]:
             for records in blocks:
                 if isinstance(records, Records):
-                    self.begun.update(records[:1].places()[:, 0].tolist())
+                    self.begun.update(records.places()[:1, 0].tolist())
                 yield records
 
         self._reader.lanes, streams = len(lanes), []
         for number, visits in enumerate(lanes):
-            pieces = self._reader.lane(visits, min(share, UNCOUNTED))
-            pieces = self._consumer.pool.ahead(pieces, lambda: self._reader.inflates)
+            lane = Lane(self._reader, visits, share, self._most_bytes / len(lanes))
+            pieces = self._consumer.executor.one_ahead(iter(lane), lambda: self._reader.inflates)
             streams.append(noted(self._checked(pieces, pass_, partial(stop, number))))
         return streams
 
-    def loads(self, loads: Iterator[Load], pass_: Pass) -> Iterator[Records | Lost | Load]:
-        recipe, stops, reported = self._recipe, list[None](), set[tuple[type, object]]()
-        reader = WindowReader(
-            recipe.catalog, self._reader, verify=recipe.verify, max_size=recipe.max_record_size
-        )
+    def loads(
+        self, loads: Iterator[Load], pass_: Pass
+    ) -> Iterator[tuple[Load, Iterator[Records | Lost]]]:
+        stops, reported = list[None](), set[tuple[type, object]]()
+        locator = Locator(fetcher := Fetcher(self._reader), self._most_bytes / 4)
 
         def is_news(piece: Piece) -> bool:
             """A missing or cut shard fails in each of its blocks, and is one fault."""
@@ -83,22 +79,16 @@ class RecordSupply:
             reported.add(fault)
             return not was_reported
 
-        def tasks(load: Load) -> Iterator[Task]:
-            return reader.tasks(load.runs)
-
-        pool, is_remote = self._consumer.pool, not recipe.catalog.is_local
-        for load, done in done_in_order(loads, tasks, pool, self._most_bytes_ahead, is_remote):
-            if done is not None and not stops:
-                yield from self._checked(filter(is_news, done), pass_, lambda: stops.append(None))
-            if done is None or stops:
-                yield load
+        executor, most_bytes = self._consumer.executor, fetcher.worth_ahead(self._most_bytes)
+        for load, pieces in in_turn(loads, locator.jobs, executor, most_bytes):
+            yield load, self._checked(filter(is_news, pieces), pass_, lambda: stops.append(None))
             if stops:
                 return
 
     def check_ends(self, visits: list[Visit]) -> None:
         """Holds shards that no one reads to their end against their counts."""
         ends = [visit._replace(numbers=visit.numbers[len(visit.numbers) :]) for visit in visits]
-        for _ in self._checked(self._reader.lane(ends, UNCOUNTED), Pass(), lambda: None):
+        for _ in self._checked(Lane(self._reader, ends), Pass(), lambda: None):
             pass
 
     def _checked(

@@ -9,6 +9,8 @@ from itertools import count
 
 import numpy as np
 
+from ..engine.budget import DEFAULT_BYTES, Budget
+from ..engine.executor import Executor
 from ..plan.passes import Pass
 from ..plan.runs import visits_of
 from ..stages.origins import (
@@ -25,7 +27,6 @@ from ..stages.origins import (
 from ..stages.randomness import seed_globals
 from ..stages.surroundings import inner_epoch
 from ..stages.tally import Tally
-from ..stages.threads import Pool
 from ..verbs.streams import Consumer, ReplayDrewError
 from .mixing import sources_of_mix
 from .ordering import OrderedStream
@@ -33,6 +34,18 @@ from .promises import check_steps
 from .records import RecordSupply
 from .schedule import Schedule
 from .streams import build
+
+
+def budget_of(schedule: Schedule, prefetch_bytes: float | None) -> Budget:
+    """Of one of a rank's workers."""
+    programs = [schedule.program, *(source.program for source in schedule.sources)]
+    nbytes = (prefetch_bytes or DEFAULT_BYTES) / schedule.layout.workers
+    if prefetch_bytes is None:
+        limits = [each.window.max_bytes for each in programs if each.window]
+        nbytes = min([nbytes, *filter(None, limits)])
+    budget = Budget.of(nbytes)
+    late_decoders = sum(step.verb.decodes_pictures for step in schedule.program.steps)
+    return budget._replace(filled=budget.filled / (1 + late_decoders))
 
 
 class Run:
@@ -44,11 +57,14 @@ class Run:
         *,
         threads: int = 1,
         depth: int = 2,
+        prefetch_bytes: float | None = None,
+        arrays: str = "torch",
         warn: Callable[[str], None] = warnings.warn,
     ) -> None:
         self.schedule, self._layout = schedule, schedule.layout
         self.tally = Tally(warn, schedule.recipe.max_skips)
-        self._pool = Pool(threads, depth)
+        self._executor, self.budget = Executor(threads, depth), budget_of(schedule, prefetch_bytes)
+        self._makes_tensors = arrays == "torch" or not schedule.program.collates_last
         self._sources: list[OrderedStream] = []
 
     def __iter__(self) -> Iterator[Item]:
@@ -85,7 +101,7 @@ class Run:
             self._count_unread(settled + self._removed())
         finally:
             self.close_sources()
-            self._pool.close()
+            self._executor.close()
 
     def _opened(self, skip: int) -> Iterator[Item]:
         self.close_sources()
@@ -96,7 +112,9 @@ class Run:
             schedule.recipe.catalog.names,
             schedule.seed_for,
             self.tally,
-            self._pool,
+            self._executor,
+            self.budget,
+            makes_tensors=self._makes_tensors,
             inner_epoch=inner_epoch(state),
             is_resume=any(state.received),
             is_masked=schedule.program.draft.carries_mask,

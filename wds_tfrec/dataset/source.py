@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..compile.program import Program
+from ..engine.shards import ShardReader
 from ..format import Records
 from ..index.items import ItemCounts
 from ..plan import cutting
@@ -22,7 +23,6 @@ from ..plan.lines import RunLine
 from ..plan.order import Order, Strategy
 from ..plan.runs import COUNT, PASS, UNCOUNTED, Runs, Visit, table, visits_of
 from ..plan.seeds import derive, digest_of, permutation
-from ..reading.shards import ShardReader
 from ..stages.tally import is_strict
 from .counting import item_counts
 

@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any
 
 from ..compile.program import FastPath, with_nodes
+from ..engine.shards import ShardReader
 from ..format import Records
 from ..plan.passes import Pass
 from ..stages.feeds import BlockFeed
 from ..stages.tally import may_stop
-from ..stages.threads import MOST_BYTES_AHEAD
 from ..verbs.streams import Consumer, Opened, Stream
 from .finishing import Finished
 from .items import ItemReader, ItemSupply
@@ -39,26 +39,19 @@ def build(schedule: Schedule, consumer: Consumer) -> tuple[Stream, list[OrderedS
             inputs.append(Input(source.name, _Unparsed(rows, gives_columns=True)))
         elif program.members:
             inputs.append(Input(source.name, with_nodes(stream, steps, consumer)))
-    ahead = _bytes_ahead(schedule)
     if inputs:
         stream = MixedStream(inputs, schedule, consumer)
     if program.shared_parser:
         fast, records = FastPath(program.shared_parser, program.batch), partial(_fed, stream)
-        stream = Parsing(schedule.sources[0].recipe, fast, records, consumer, bytes_ahead=ahead)
+        stream = Parsing(schedule.sources[0].recipe, fast, records, consumer)
     if stream.gives_columns and (inputs or program.head):
-        stream = Finished(stream, schedule, consumer, ahead)
+        stream = Finished(stream, schedule, consumer)
     return with_nodes(stream, schedule.steps(schedule.layout.worker), consumer), ordered
 
 
 def _fed(records: Stream, pass_: Pass, skip: int) -> tuple[int, BlockFeed]:
     skipped, blocks = records.open(pass_, skip)
     return skipped, BlockFeed(blocks, Records.concat)
-
-
-def _bytes_ahead(schedule: Schedule) -> int:
-    shuffles = [schedule.program.window, *(source.program.window for source in schedule.sources)]
-    limits = [shuffle.max_bytes // 4 for shuffle in shuffles if shuffle and shuffle.max_bytes]
-    return min([*limits, MOST_BYTES_AHEAD])
 
 
 def _of_source(
@@ -68,16 +61,24 @@ def _of_source(
         schedule.sources[number],
         schedule.weights[number] / (sum(schedule.weights) or 1),
     )
-    recipe, head, ahead = source.recipe, source.program.head, int(_bytes_ahead(schedule) * share)
+    recipe, head, most_bytes = source.recipe, source.program.head, consumer.budget.fetched * share
+    shards = ShardReader(
+        recipe.catalog.uncounted() if head else recipe.catalog,  # its blocks say where to seek
+        verify=recipe.verify,
+        max_record_size=recipe.max_record_size,
+        first_shard=source.first_shard,
+        # Short epochs go on with a pass, which may not blend two versions of a shard.
+        versions=recipe.catalog.versions if schedule.program.continues else {},
+    )
     ordered = partial(OrderedStream, schedule=schedule, source=number, consumer=consumer)
     if head and source.items:
         seed_for = partial(schedule.seed_of_block, source)
-        reader = ItemReader(
-            recipe, head, source.items, consumer.names, seed_for, source.first_shard
+        reader = ItemReader(recipe, head, source.items, shards, consumer.names, seed_for)
+        rows = ordered(
+            ItemSupply(recipe, head, reader, consumer, most_bytes), label=f"{prefix}read"
         )
-        rows = ordered(ItemSupply(recipe, head, reader, consumer, ahead), label=f"{prefix}read")
         return _Unparsed(rows, head.gives_columns), rows
-    rows = ordered(RecordSupply(recipe, consumer, source.first_shard, ahead), label=f"{prefix}read")
+    rows = ordered(RecordSupply(recipe, shards, consumer, most_bytes), label=f"{prefix}read")
     parsing = Parsing(
         recipe,
         source.program.fast,
@@ -86,7 +87,6 @@ def _of_source(
         label=f"{prefix}parse",
         keeps_rows=schedule.keeps_rows(-1),
         share=share,
-        bytes_ahead=ahead,
     )
     return parsing, rows
 

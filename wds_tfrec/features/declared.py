@@ -16,6 +16,7 @@ from ..errors import ParseError
 from ..format import NATIVE, Records
 from ..format.core import loops
 from ..format.example import decode_example
+from ..format.recycling import empty
 from ..images import Image, as_packed_floats, seeds_drawn_by
 from .dtypes import as_tensors
 from .feature import Feature
@@ -23,7 +24,6 @@ from .field import Field, pads_natively
 from .padding import LENGTH_SUFFIX, Padding
 from .parsers import Parser
 from .ragged import RaggedParser
-from .recycling import empty
 
 
 class DeclaredParser(Parser):
@@ -103,7 +103,9 @@ class DeclaredParser(Parser):
 
     def sample(self, payload: bytes, seed: int) -> dict[str, Any]:
         seeds = np.array([seed], np.uint64) if self.random else None
-        return {key: column[0] for key, column in self.columns(Records([payload]), seeds).items()}
+        return {
+            key: column[0] for key, column in self.columns(Records.of([payload]), seeds).items()
+        }
 
     def columns(self, records: Records, seeds: np.ndarray | None) -> dict[str, Any]:
         columns = self._parse(records)

@@ -12,11 +12,11 @@ import numpy as np
 
 from ..format import NATIVE, Records, columns
 from ..format.core import loops
+from ..format.recycling import empty
 from . import dtypes
 from .feature import default_value
 from .field import Field, array_kind
 from .parsers import Parser
-from .recycling import empty
 
 
 @dataclass(frozen=True, eq=False)

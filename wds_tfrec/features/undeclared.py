@@ -15,8 +15,8 @@ from ..errors import ParseError
 from ..format import NATIVE, Records, parse_example
 from ..format.columns import FLOATS, INTS, Column
 from ..format.core import loops
+from ..format.recycling import empty
 from .parsers import WHOLE_SAMPLES, Parser
-from .recycling import empty
 
 _Layout = tuple[tuple[str, np.dtype | None, int], ...]  # name, dtype and length; None for bytes
 

@@ -1,33 +1,18 @@
-from collections.abc import Container, Iterator
-from typing import Any, overload
+from collections.abc import Container
+from typing import Any
 
 import numpy as np
 
 from .columns import Column
 
+# These are defined above this module, in records.py and extents.py.
+Records = Any
+Extents = np.ndarray
+Chunk = bytes | np.ndarray
+File = tuple[bytes, bytes]
+
 CRC_CODE: str
 VARINT_CODE: str
-
-class Records:
-    """An immutable sequence of payloads. Each is freed once no Records holds it."""
-
-    def __init__(
-        self, payloads: list[bytes], shard: int = 0, number: int = 0, offset: int = 0
-    ) -> None:
-        """Payloads that follow each other in a shard, from the given place on."""
-    def __len__(self) -> int: ...
-    def __iter__(self) -> Iterator[bytes]: ...
-    @overload
-    def __getitem__(self, index: int) -> bytes: ...
-    @overload
-    def __getitem__(self, index: slice) -> Records: ...
-    @property
-    def nbytes(self) -> int: ...
-    def take(self, indices: np.ndarray) -> Records: ...
-    @staticmethod
-    def concat(parts: list[Records]) -> Records: ...
-    def places(self) -> np.ndarray:
-        """One int64 row for each record: shard, number, offset of the frame, payload size."""
 
 class Schema:
     def __init__(self, columns: tuple[Column, ...], is_complete: bool = False, /) -> None:
@@ -42,20 +27,25 @@ class Schema:
         """
 
 def crc32c(data: bytes | memoryview, crc: int = 0, /) -> int: ...
-def split_frames(
-    data: memoryview, limit: int, max_size: int, verify: bool, shard: int, number: int, offset: int
-) -> Records:
-    """The whole, sound frames that `data` starts with."""
+def payloads(records: Records, /) -> list[bytes]:
+    """Copies, but for those that are a whole chunk."""
 
-def read_runs(
-    paths: tuple[bytes, ...], requests: np.ndarray, max_size: int, verify: bool, /
-) -> tuple[Records, np.ndarray]:
-    """The records of the first requests that go as expected, and the offset at which each ended.
+def join(pieces: list[bytes], target: np.ndarray, /) -> None:
+    """Copies them end to end, without the GIL."""
 
-    A request is a row of int64: the place of its path; the shard, number and offset of a record;
-    how many to skip from there, and then to read; a guess of the bytes of both; and the offset at
-    which they must end, or -1 for any, or -2 for the end of the file.
-    """
+def frame_extents(
+    extents: Extents,
+    chunk: Chunk,
+    rows: np.ndarray,
+    max_size: int,
+    verify: bool,
+    files: tuple[File, ...] = ...,
+    /,
+) -> int:
+    """Fills in what came of each extent, and a row for each record. Returns the number of rows."""
+
+def announce_extents(extents: Extents, files: tuple[File, ...], /) -> bool:
+    """Has the disk start on all of them, unless they seem to be in the page cache. Says if so."""
 
 def walk_frames(data: memoryview, limit: int, max_size: int) -> np.ndarray:
     """The starts of the whole frames with sound lengths that `data` starts with, and their end."""

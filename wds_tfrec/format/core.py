@@ -29,8 +29,6 @@ else:
                 stacklevel=2,
             )
 
-Records = loops.Records
-
 
 def active_paths() -> dict[str, str]:
     return {

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import os
 import re
 import struct
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -18,47 +20,14 @@ from .protos import message_classes
 CRC_CODE = "crc32c package"
 VARINT_CODE = "protobuf"
 
-_Item = tuple[bytes, int, int, int]
+
+def payloads(records: Any) -> list[bytes]:
+    chunks, spans = records.chunks, records.table[:, 3:].tolist()
+    return [bytes(chunks[chunk][start : start + size]) for size, chunk, start in spans]
 
 
-class Records:
-    def __init__(
-        self, payloads: list[bytes], shard: int = 0, number: int = 0, offset: int = 0
-    ) -> None:
-        self._items: list[_Item] = []
-        for i, payload in enumerate(payloads):
-            self._items.append((payload, shard, number + i, offset))
-            offset += len(payload) + 16
-        self.nbytes = sum(map(len, payloads))
-
-    @staticmethod
-    def _of(items: Iterable[_Item]) -> Records:
-        records = Records([])
-        records._items = list(items)
-        records.nbytes = sum(map(len, records))
-        return records
-
-    def __len__(self) -> int:
-        return len(self._items)
-
-    def __iter__(self) -> Iterator[bytes]:
-        return (item[0] for item in self._items)
-
-    def __getitem__(self, index: int | slice) -> bytes | Records:
-        return self._of(self._items[index]) if isinstance(index, slice) else self._items[index][0]
-
-    def take(self, indices: np.ndarray) -> Records:
-        if (indices < 0).any():
-            raise IndexError("record index out of range")
-        return self._of(self._items[i] for i in indices.tolist())
-
-    @staticmethod
-    def concat(parts: list[Records]) -> Records:
-        return Records._of(item for part in parts for item in part._items)
-
-    def places(self) -> np.ndarray:
-        rows = [(*place, len(payload)) for payload, *place in self._items]
-        return np.array(rows, np.int64).reshape(-1, 4)
+def join(pieces: list[bytes], target: np.ndarray) -> None:
+    target.data[:] = b"".join(pieces)
 
 
 def _checksum_follows(data: memoryview, start: int, end: int) -> bool:
@@ -75,23 +44,38 @@ def walk_frames(data: memoryview, limit: int, max_size: int) -> np.ndarray:
     return np.array(bounds, np.int64)
 
 
-def split_frames(
-    data: memoryview, limit: int, max_size: int, verify: bool, shard: int, number: int, offset: int
-) -> Records:
-    bounds = walk_frames(data, limit, max_size).tolist()
-    payloads = []
-    for start, end in itertools.pairwise(bounds):
-        if verify and not _checksum_follows(data, start + 12, end - 4):
-            break
-        payloads.append(bytes(data[start + 12 : end - 4]))
-    return Records(payloads, shard, number, offset)
+def frame_extents(
+    extents: np.ndarray, chunk: Any, rows: np.ndarray, max_size: int, verify: bool, files: Any = ()
+) -> int:
+    done = 0
+    for extent in extents:
+        file, tag, number, offset, skip, count, length, start, got, _, _ = extent.tolist()
+        if files:
+            got = _read(files[file], offset, memoryview(chunk)[start : start + length])
+        data = memoryview(chunk)[start : start + got]
+        bounds = walk_frames(data, skip + count, max_size).tolist()
+        found, end = 0, bounds[min(skip, len(bounds) - 1)]
+        for at, stop in itertools.pairwise(bounds[skip:]):
+            if done == len(rows) or (verify and not _checksum_follows(data, at + 12, stop - 4)):
+                break
+            rows[done] = tag, number + skip + found, offset + at, stop - at - 16, 0, start + at + 12
+            done, found, end = done + 1, found + 1, stop
+        extent[-3:] = got, found, offset + end
+    return done
 
 
-def read_runs(
-    paths: tuple[bytes, ...], requests: np.ndarray, max_size: int, verify: bool
-) -> tuple[Records, np.ndarray]:
-    """It may always leave a run to the reader, and without C nothing is gained by trying."""
-    return Records([]), np.empty(0, np.int64)
+def _read(source: tuple[bytes, bytes], offset: int, target: memoryview) -> int:
+    path, version = source
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        file.seek(offset)
+        got, found = file.readinto(target), os.fstat(file.fileno())
+        return got * (struct.pack("=qq", found.st_size, found.st_mtime_ns) == version)
+    return 0
+
+
+def announce_extents(extents: np.ndarray, files: Any) -> bool:
+    """It is only a hint, and without C the disk is not what is slow."""
+    return False
 
 
 def find_frame(data: memoryview) -> int:

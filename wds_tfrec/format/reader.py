@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import DataError, InflateError
-from . import frames
-from .core import Records, loops
+from ..errors import DataError, InflateError, StaleError
+from . import extents, frames
+from .core import loops
 from .frames import FOOTER_SIZE, HEADER_SIZE, OVERHEAD
+from .records import LEAD, Records, new_chunk
 from .sniff import SNIFF_SIZE, describe_other_file
 from .source import Source
 
@@ -55,8 +56,10 @@ class RecordReader:
         self._source = Source(stream, url, is_plain=offset > 0)
         self._url, self._shard, self._verify = url, shard, verify
         self._max_size = min(max_record_size, sys.maxsize)
-        self._buffer = memoryview(bytearray(buffer_size))
-        self._unread = self._buffer[:0]
+        self._buffer_size = buffer_size
+        self._chunk, self._filled = new_chunk(0), LEAD  # the unread bytes end where it is filled
+        self._is_lent = True  # to records, so that what it holds must stay
+        self._unread = self._chunk.data[:0]
         self._offset = offset  # of the first unread byte
         self._ended = False
         # Moving past damage can take long, so it waits until the caller chooses to carry on.
@@ -78,18 +81,15 @@ class RecordReader:
         limit = sys.maxsize if limit is None else limit
         while True:
             place = self._shard, self.number, self.offset
-            records = loops.split_frames(self._unread, limit, self._max_size, self._verify, *place)
-            if records:
-                self._consume(records.nbytes + OVERHEAD * len(records))
-                self.number += len(records)
+            if records := self._whole_frames(limit):
                 return records
             if len(self._unread) < HEADER_SIZE and self._gather(HEADER_SIZE):
                 continue
             size = self._next_size()
             if size is None:
-                return records
-            if not len(self._unread) < size + OVERHEAD <= len(self._buffer):
-                return Records([self._read_payload(size)], *place)
+                return Records.of([])
+            if not len(self._unread) < size + OVERHEAD <= self._buffer_size:
+                return Records.of([self._read_payload(size)], *place)
             if not self._gather(size + OVERHEAD):
                 raise self._cut_short(self._offset)
 
@@ -116,6 +116,19 @@ class RecordReader:
         while records := self.read():
             yield from records
 
+    def _whole_frames(self, limit: int) -> Records | None:
+        size = frames.payload_size(self._unread)
+        if size is None or size + OVERHEAD > (unread := len(self._unread)):
+            return None
+        place, count = (self._shard, self.number, self._offset), min(limit, extents.MOST_RECORDS)
+        extent = np.array([[0, *place, 0, count, unread, self._filled - unread, unread, 0, 0]])
+        records = extents.framed(extent, self._chunk, self._max_size, self._verify)
+        self._consume(int(extent[0, extents.END]) - self._offset)
+        self.number += len(records)
+        kept = records.compacted()
+        self._is_lent |= kept is records
+        return kept
+
     def _walk(self, count: int, report: Callable[[DataError], None]) -> Iterator[np.ndarray]:
         while count > 0:
             start = self.offset
@@ -132,6 +145,8 @@ class RecordReader:
                     if not self._discard(size + OVERHEAD):
                         raise self._cut_short(start)
                     self.number += 1
+                except StaleError:
+                    raise
                 except DataError as error:
                     report(error.with_traceback(None))
             count -= len(starts)
@@ -249,10 +264,13 @@ class RecordReader:
         size = len(self._unread)
         if size >= count:
             return True
-        self._buffer[:size] = self._unread
+        if self._is_lent:
+            self._chunk, self._is_lent = new_chunk(self._buffer_size), False
+        buffer = self._chunk.data[LEAD:]
+        buffer[:size] = self._unread
         while size < count and not self._ended:
-            size += self._receive(self._buffer[size:at_most])
-        self._unread = self._buffer[:size]
+            size += self._receive(buffer[size:at_most])
+        self._unread, self._filled = buffer[:size], LEAD + size
         return size >= count
 
     def _receive(self, target: memoryview) -> int:

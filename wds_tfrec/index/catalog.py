@@ -20,6 +20,7 @@ from ..plan.subsets import Narrowing, Subset
 from ..storage import Storage, local_path, redact
 from ..storage.mounts import warn_of_counting_a_mounted_bucket
 from ..storage.urls import identity
+from ..storage.versions import Versions
 from .counter import in_parallel
 from .files import Manifest, file_identity, file_name
 from .idx import read_idx
@@ -47,6 +48,7 @@ class Catalog:
         self._has_same_offsets = False  # as every other host has
         self.has_counts = self.is_given or scan
         self.cuts: dict[Any, Any] = {}  # kept, as every epoch and saved state needs them
+        self.versions: Versions = {}  # of the shards, for a pass that outlasts an epoch
         self.is_local = all(local_path(url) for url in urls)
 
     @classmethod

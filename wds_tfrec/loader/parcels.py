@@ -13,7 +13,7 @@ import cloudpickle
 import torch
 
 from ..backends.tensors import map_tensors
-from ..features import recycling
+from ..format import recycling
 from ..plan.steps import ceil_div
 
 _ALIGNMENT = 64

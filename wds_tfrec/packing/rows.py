@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ..features.ragged import Ragged
-from ..features.recycling import empty
 from ..format import NATIVE
+from ..format.recycling import empty
 from . import fallback
 from .dtypes import handed_out
 from .options import POSITIONS, SEGMENTS, Packing

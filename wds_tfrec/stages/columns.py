@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..engine.samples import key_of, names_of
 from ..features.parsers import WHOLE_SAMPLES
-from ..features.recycling import empty
-from ..reading.samples import key_of, names_of
+from ..format.recycling import empty
 from .collation import collate
 from .origins import ITEM, NO_ROWS, NUMBER, SHARD
 from .sizes import nbytes_of
@@ -55,7 +55,7 @@ class Columns:
         layout = parts[0]._layout()
         if any(part._layout() != layout for part in parts[1:]):
             parts = [Columns({WHOLE_SAMPLES: part.unstacked()}, part.origins) for part in parts]
-        values = {key: _join([part.values[key] for part in parts]) for key in parts[0].values}
+        values = {key: join_column([part.values[key] for part in parts]) for key in parts[0].values}
         return Columns(values, np.concatenate([part.origins for part in parts]))
 
     def take(self, places: np.ndarray) -> Columns:
@@ -121,7 +121,7 @@ def _collate(column: Any, key: str) -> Any:
     return collate(column, f"[{key!r}]") if isinstance(column, list) else column
 
 
-def _join(columns: list[Any]) -> Any:
+def join_column(columns: list[Any]) -> Any:
     if isinstance(columns[0], list):
         return [value for column in columns for value in column]
     return torch.cat(columns) if isinstance(columns[0], torch.Tensor) else np.concatenate(columns)
@@ -145,7 +145,7 @@ def _take(column: Any, places: np.ndarray) -> Any:
 
 def _spread(columns: list[Any], targets: list[np.ndarray], order: np.ndarray) -> Any:
     if type(first := columns[0]) is not np.ndarray or first[:1].nbytes < _WIDE_ROW_BYTES:
-        return _take(_join(columns), order)
+        return _take(join_column(columns), order)
     rows = empty((len(order), *first.shape[1:]), first.dtype)
     for column, places in zip(columns, targets, strict=True):
         rows[places] = column

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from typing import Any
 
 import numpy as np
+
+from ..format import Records
 
 Rows = Any  # `Records`, `Columns` or `ItemList`: each has `len`, `nbytes`, slices and `take`
 
@@ -76,12 +79,19 @@ class BlockFeed:
         parts = [part for part, _ in self.pieces(count)]
         return parts[0] if len(parts) == 1 else self._concat(parts)
 
-    def take_what_comes(self, count: int) -> Any:
-        """Like `take`, but the rows before an error are given first, and the next call raises."""
-        parts = []
+    def take_what_comes(self, count: int, most_bytes: float = math.inf) -> Any:
+        """Like `take`, but the rows before an error are given first, and the next call raises.
+
+        It also stops once it has `most_bytes`.
+        """
+        parts, nbytes = [], 0
         try:
-            for part, _ in self.pieces(count):
-                parts.append(part)
+            while count and nbytes < most_bytes and (rows := min(self.ready(), count)):
+                parts.append(self._cut_off(rows))
+                if count := count - rows:
+                    nbytes += parts[-1].nbytes
+                    if isinstance(parts[-1], Records) and parts[-1].held_bytes > most_bytes:
+                        parts[-1] = parts[-1].compacted()  # or two windows would be held
         except Exception as error:
             if not parts:
                 raise

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from ..engine.shards import PASS_SHIFT
 from ..plan.passes import STAND_IN, Pass
 from ..plan.seeds import derive, record_seeds
-from ..reading.shards import PASS_SHIFT
 
 # For a sample, a list with these columns. For a batch, an array with a row for each real sample.
 # PASS is the pass over the data, and a packed row's SIZE is its number of real tokens.

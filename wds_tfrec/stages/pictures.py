@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from ..backends.tensors import as_tensor
+from ..engine.executor import Executor
 from ..errors import ParseError
 from ..features.paths import own_holder, required, value_at
 from ..images import Image, check_series
-from .threads import Pool
+from .columns import join_column
 
-_PICTURES_A_TASK = 4  # a few milliseconds of work, whose pixels are still cached when copied
+_PICTURES_A_JOB = 4  # a few milliseconds of work, whose pixels are still cached when copied
 
 
 def has_many_keys(item: Mapping[str, Any]) -> bool:
@@ -60,19 +62,20 @@ def with_pictures(
 
 
 def decode_pictures(
-    image: Image, key: str, datas: np.ndarray, seeds: np.ndarray, pool: Pool | None
+    image: Image, key: str, datas: np.ndarray, seeds: np.ndarray, executor: Executor | None
 ) -> dict[str, Any]:
     """As `Image.columns`, with the shape of `datas` in place of the first axis.
 
     There is a seed for each sample, and each sample has an equal share of the pictures.
     """
-    flat, columns = datas.ravel().tolist(), None
+    flat = datas.ravel().tolist()
     each = len(flat) // max(len(seeds), 1)
     if image.size is None and each:
         _check_each_series(key, flat, each)
     seeds = seeds.repeat(each)
-    if pool and len(flat) > _PICTURES_A_TASK:
-        columns = _on_threads(image, key, flat, seeds, pool)
+    columns = in_parts(
+        lambda rows: image.columns(key, flat[rows], seeds[rows]), len(flat), executor
+    )
     columns = columns or image.columns(key, flat, seeds)
     arrays = {name: _stacked(name, column) for name, column in columns.items()}
     return {name: a.reshape((*datas.shape, *a.shape[1:]))[()] for name, a in arrays.items()}
@@ -86,38 +89,53 @@ def _check_each_series(key: str, datas: list[bytes], length: int) -> None:
             raise ParseError(f"feature {key!r}: {error}", start) from None
 
 
-def _on_threads(
-    image: Image, key: str, datas: list[bytes], seeds: np.ndarray, pool: Pool
+def in_parts(
+    columns_of: Callable[[slice], dict[str, Any]], count: int, executor: Executor | None
 ) -> dict[str, Any] | None:
-    """None if a picture is at fault. One call then words the error, the same for any threads."""
-    columns: dict[str, Any] = {}
+    """The columns of so many rows, of which each thread makes a few at a time.
 
-    def decode(rows: slice) -> bool:
+    None if there is nothing to share, or a row is at fault. One call then words the error, the same
+    for any threads.
+    """
+    if not executor or executor.threads == 1 or count <= _PICTURES_A_JOB:
+        return None
+    rooms: dict[str, Any] = {}
+
+    def make(rows: slice) -> dict[str, Any] | None:
+        """Arrays go straight to their place, and the other columns are returned."""
         try:
-            parts = image.columns(key, datas[rows], seeds[rows])
+            parts = columns_of(rows)
         except ParseError:
-            return False
+            return None
         for name, part in parts.items():
-            if name not in columns:
-                columns.setdefault(name, _room_like(part, len(datas)))  # another may be first
-            if _layout(columns[name]) != _layout(part):
-                return False
-            columns[name][rows] = part
-        return True
+            if isinstance(part, np.ndarray | torch.Tensor):
+                if name not in rooms:
+                    rooms.setdefault(name, _room_like(part, count))  # another may be first
+                if (rooms[name].shape[1:], rooms[name].dtype) != (part.shape[1:], part.dtype):
+                    return None
+                _as_array(rooms[name])[rows], parts[name] = _as_array(part), None
+        return parts
 
-    starts = range(0, len(datas), _PICTURES_A_TASK)
-    tasks = [partial(decode, slice(start, start + _PICTURES_A_TASK)) for start in starts]
-    return columns if all(pool.together(tasks)) else None
+    step = max(count // (executor.threads * 8), _PICTURES_A_JOB)
+    made = executor.together(partial(make, slice(at, at + step)) for at in range(0, count, step))
+    rests = [each for each in made if each is not None]
+    if len(rests) < len(made) or any(rest.keys() != rests[0].keys() for rest in rests):
+        return None
+    if any(rest[name] is not None for rest in rests for name in rooms):
+        return None
+    return {n: rooms[n] if n in rooms else join_column([r[n] for r in rests]) for n in rests[0]}
 
 
 def _room_like(part: Any, rows: int) -> Any:
-    return (
-        [None] * rows if isinstance(part, list) else np.empty((rows, *part.shape[1:]), part.dtype)
-    )
+    shape = rows, *part.shape[1:]
+    return np.empty(shape, part.dtype) if isinstance(part, np.ndarray) else part.new_empty(shape)
 
 
-def _layout(column: Any) -> Any:
-    return None if isinstance(column, list) else (column.shape[1:], column.dtype)
+def _as_array(column: Any) -> np.ndarray:
+    """To copy with NumPy, since torch would start threads of its own."""
+    if isinstance(column, np.ndarray):
+        return column
+    return (column.view(torch.int16) if column.dtype == torch.bfloat16 else column).numpy()
 
 
 def _stacked(key: str, column: Any) -> np.ndarray:

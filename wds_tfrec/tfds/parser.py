@@ -122,7 +122,7 @@ class TfdsParser(Parser):
         self.heavy = any(leaf.encoding == "image" for leaf in leaves(tree))
 
     def sample(self, payload: bytes, seed: int) -> dict[str, Any]:
-        return {key: column[0] for key, column in self.columns(Records([payload]), None).items()}
+        return {key: column[0] for key, column in self.columns(Records.of([payload]), None).items()}
 
     def columns(self, records: Records, seeds: np.ndarray | None) -> dict[str, Any]:
         stored = self._stored(records)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy as np
 from torch.utils.data import get_worker_info
 
+from ..engine.executor import Job
 from ..errors import DataError, ParseError
 from ..images import Image, seeds_drawn_by
 from ..plan.passes import Pass
@@ -28,17 +30,13 @@ from ..stages.origins import (
     seeds_of,
 )
 from ..stages.pictures import decode_pictures, encoded_pictures, has_many_keys, with_pictures
+from ..stages.sizes import nbytes_of
 from ..stages.tally import Handler, is_strict, may_stop
 from .base import Count, Draft, Node, Traits, Verb
 from .each_item import goes_on_after
 from .streams import Opened
 
-_BATCHES_AHEAD = 2
-
-
-class _Job(NamedTuple):
-    item: Item
-    nbytes: int = 1  # the pool's limit then counts batches
+_BATCHES_AHEAD = 3
 
 
 @dataclass(frozen=True)
@@ -103,8 +101,11 @@ class DecodeImages(Verb):
         return skipped, node.timed(self._outputs(node, pass_, items))
 
     def _outputs(self, node: Node, pass_: Pass, items: Iterator[Item]) -> Iterator[Item]:
-        def decode(job: _Job) -> tuple[Origin, Any]:
-            origin, value = job.item
+        consumer = node.consumer
+        decoded_bytes = consumer.budget.filled  # until that is known, one goes at a time
+
+        def decode(item: Item) -> tuple[Origin, Any]:
+            origin, value = item
             if not isinstance(value, Mapping):
                 raise ValueError(
                     "decode with a dict of Image takes dicts: put it before to_tuple and listed."
@@ -116,13 +117,14 @@ class DecodeImages(Verb):
                 return origin, error
             return origin, value
 
+        results: Iterator[Item] = map(decode, items)
         # A worker seeds the user's functions for each step, so there they can't be run early.
-        is_ahead = self.looks_ahead and not get_worker_info()
-        jobs = map(_Job, items)
-        results = (
-            node.consumer.pool.map(decode, jobs, _BATCHES_AHEAD) if is_ahead else map(decode, jobs)
-        )
+        if self.looks_ahead and consumer.executor.threads > 1 and not get_worker_info():
+            jobs = (Job(partial(decode, item), decoded_bytes) for item in items)
+            results = consumer.executor.ahead(jobs, consumer.budget.filled)
         for origin, value in results:
+            # All threads share each batch, so more than a few would gain nothing.
+            decoded_bytes = max(nbytes_of(value), consumer.budget.filled / _BATCHES_AHEAD)
             if not isinstance(value, Exception):
                 yield origin, value
             elif goes_on_after(value, origin, node, self.handler):
@@ -145,7 +147,7 @@ class DecodeImages(Verb):
             seeds, is_by_row = _seeds_by_row(seeds, datas.shape, MASK in value)
         each = datas.size // max(len(seeds), 1)
         try:
-            columns = decode_pictures(image, key, datas, seeds, node.consumer.pool)
+            columns = decode_pictures(image, key, datas, seeds, node.consumer.executor)
         except ParseError as error:
             row = min(error.row // max(each, 1), len(origins) - 1)
             raise _at(error, origins[row:] if is_by_row else origins[:0], node) from None

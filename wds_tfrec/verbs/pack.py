@@ -61,7 +61,7 @@ class Pack(MakesItems):
     def column_parser(self, parser: Parser) -> Parser | None:
         ragged = parser.ragged(list(self._packing.lengths))
         if ragged:  # it knows the dtypes, so a value that fits none fails where it is written
-            for key, column in ragged.columns(Records([]), None).items():
+            for key, column in ragged.columns(Records.of([]), None).items():
                 self._packing.padding(key, column.values)
         return ragged
 

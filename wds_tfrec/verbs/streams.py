@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any, Protocol
 
+from ..engine.budget import UNLIMITED, Budget
+from ..engine.executor import Executor
 from ..plan.passes import Pass
 from ..plan.steps import Layout
 from ..stages.columns import Columns
@@ -16,7 +18,6 @@ from ..stages.feeds import BlockFeed, Feed, ItemFeed
 from ..stages.mixed_batches import MixedBatches, Sources
 from ..stages.randomness import seeded_aside, snapshot
 from ..stages.tally import Tally
-from ..stages.threads import Pool
 
 Opened = tuple[int, Iterator[Any]]  # how many items were skipped, and the others
 
@@ -47,7 +48,9 @@ class Consumer:
     names: list[str]  # of the shards
     seed_for: Callable[..., int]  # from a pass and a purpose
     tally: Tally
-    pool: Pool
+    executor: Executor = field(default_factory=Executor)
+    budget: Budget = UNLIMITED
+    makes_tensors: bool = True  # or else a batch of columns stays NumPy
     inner_epoch: int = 0  # for a dataset that a stage of the user's iterates
     is_resume: bool = False
     is_masked: bool = False  # whether `pad=True` masks all repeats

@@ -280,13 +280,12 @@ static bool fill_row(const Schema *schema, Span payload, Output *outputs, size_t
     return true;
 }
 
-bool fill_columns(const Schema *schema, const Records *records, Output *outputs, Values *scratch) {
-    size_t rows = Py_SIZE(records);
+bool fill_columns(const Schema *schema, const Payloads *records, Output *outputs, Values *scratch) {
+    size_t rows = records->count;
     for (size_t row = 0; row < rows; row++) {
         /* Shuffled records lie far apart, where the processor can't foresee them. */
-        if (row + 4 < rows) __builtin_prefetch(records->items[row + 4]);
-        if (row + 2 < rows) prefetch(record_payload(records->items[row + 2]));
-        Span payload = record_payload(records->items[row]);
+        if (row + 2 < rows) prefetch(records->spans[row + 2]);
+        Span payload = records->spans[row];
         if (!fill_row(schema, payload, outputs, row, row + 8 <= rows, scratch)) return false;
     }
     return true;

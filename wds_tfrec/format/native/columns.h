@@ -53,7 +53,7 @@ typedef struct {
 
 /* Completes the columns and enters them in `slots`. */
 void prepare_schema(Schema *schema);
-bool fill_columns(const Schema *schema, const Records *records, Output *outputs, Values *scratch);
+bool fill_columns(const Schema *schema, const Payloads *records, Output *outputs, Values *scratch);
 /* From the entries that fill_columns found: their lengths, and then their values end to end. */
 bool measure_ragged(const Column *column, Output *output, size_t rows, Values *scratch);
 bool fill_ragged(const Column *column, Output *output, size_t rows, Values *scratch);

@@ -6,28 +6,22 @@
 
 #include "wire.h"
 
-/* Counted by the Records that hold it, under the GIL. */
-typedef struct Record {
-    size_t holders;
-    int64_t shard, number, offset, size;
-    PyObject *owner; /* the bytes object that has the payload, or NULL where it follows here */
-    uint8_t payload[];
-} Record;
-
-/* A slice shares the items of its base, since counting holders touches every record. */
+/* A row of the table of a Records, and the bytes that precede each payload: see records.py. */
 typedef struct {
-    PyObject_VAR_HEAD
-    Py_ssize_t nbytes; /* -1 in a slice, until it is asked for */
-    PyObject *base;
-    Record **items;
-    Record *own_items[];
-} Records;
+    int64_t shard, number, offset, size, chunk, start;
+} Row;
+enum { LEAD = 16 };
 
-/* Either way a header comes first, so loads may start up to 16 bytes before the payload. */
-static inline Span record_payload(const Record *record) {
-    const uint8_t *start =
-        record->owner ? (const uint8_t *)PyBytes_AS_STRING(record->owner) : record->payload;
-    return (Span){start, start + record->size};
+/* Where the payloads of a Records are, for code without the GIL. */
+typedef struct {
+    size_t count, nbytes;
+    Span *spans;
+    Py_buffer table;
+    PyObject *chunks;
+} Payloads;
+
+static inline Span buffer_span(const Py_buffer *buffer) {
+    return (Span){buffer->buf, (const uint8_t *)buffer->buf + buffer->len};
 }
 
 enum { CACHE_LINE = 64 };
@@ -46,23 +40,25 @@ static inline bool checksum_follows(const uint8_t *data, size_t size) {
     return (crc >> 15 | crc << 17) + 0xa282ead8u == load32(data + size);
 }
 
-/* records.c */
-extern PyTypeObject RecordsType;
-void lock_pool(void);
-void unlock_pool(void);
-Record *reuse_record(size_t size);
-Record *allocate_record(size_t size);
-Records *new_records(Py_ssize_t capacity);
-void append_record(Records *records, Record *record);
-void take_back_records(Records *records, Py_ssize_t kept);
+/* The payload size of the frame that `data` starts with, or -1 if it is partial or unsound. */
+static inline Py_ssize_t whole_frame(Span data, Py_ssize_t max_size) {
+    if (span_size(data) < OVERHEAD) return -1;
+    uint64_t size = load64(data.at);
+    bool fits = size <= span_size(data) - OVERHEAD && size <= (uint64_t)max_size;
+    return fits && checksum_follows(data.at, 8) ? (Py_ssize_t)size : -1;
+}
 
-/* runs.c */
-PyObject *read_runs(PyObject *module, PyObject *args);
+/* records.c */
+bool open_payloads(PyObject *records, Payloads *payloads);
+void close_payloads(Payloads *payloads);
+PyObject *copy_payloads(PyObject *module, PyObject *records);
+PyObject *join_pieces(PyObject *module, PyObject *args);
+
+/* extents.c */
+PyObject *frame_extents(PyObject *module, PyObject *args);
+PyObject *announce_extents(PyObject *module, PyObject *args);
 
 /* frames.c */
-Py_ssize_t count_frames(Span data, Py_ssize_t limit, Py_ssize_t max_size);
-bool copy_frames(const uint8_t *at, Py_ssize_t count, bool verify, Record *place, Records *records);
-PyObject *split_frames(PyObject *module, PyObject *args);
 PyObject *walk_frames(PyObject *module, PyObject *args);
 PyObject *find_frame(PyObject *module, PyObject *args);
 

@@ -1,7 +1,5 @@
 #include "core.h"
 
-#include <pthread.h>
-
 PyObject *int64_dtype, *float32_dtype;
 static PyObject *numpy_empty;
 
@@ -52,8 +50,10 @@ static bool import_numpy(void) {
 
 static PyMethodDef methods[] = {
     {"crc32c", crc32c, METH_VARARGS},
-    {"split_frames", split_frames, METH_VARARGS},
-    {"read_runs", read_runs, METH_VARARGS},
+    {"payloads", copy_payloads, METH_O},
+    {"join", join_pieces, METH_VARARGS},
+    {"frame_extents", frame_extents, METH_VARARGS},
+    {"announce_extents", announce_extents, METH_VARARGS},
     {"walk_frames", walk_frames, METH_VARARGS},
     {"find_frame", find_frame, METH_VARARGS},
     {"decode_example", decode_example, METH_VARARGS},
@@ -64,10 +64,8 @@ static PyMethodDef methods[] = {
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_core", NULL, -1, methods};
 
 PyMODINIT_FUNC PyInit__core(void) {
-    pthread_atfork(lock_pool, unlock_pool, unlock_pool);
     PyObject *module = import_numpy() ? PyModule_Create(&definition) : NULL;
-    if (module && (choose_code(module, false) < 0 || PyModule_AddType(module, &RecordsType) < 0 ||
-                   PyModule_AddType(module, &SchemaType) < 0))
+    if (module && (choose_code(module, false) < 0 || PyModule_AddType(module, &SchemaType) < 0))
         Py_CLEAR(module);
     return module;
 }

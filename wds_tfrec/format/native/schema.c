@@ -120,9 +120,9 @@ static bool finish_ragged(const Column *column, PyObject *make_array, size_t row
     return filled && *result;
 }
 
-static bool fill_results(Schema *self, Records *records, PyObject *arrays, Output *outputs,
+static bool fill_results(Schema *self, Payloads *records, PyObject *arrays, Output *outputs,
                          PyObject *results, Values *scratch) {
-    size_t rows = Py_SIZE(records);
+    size_t rows = records->count;
     for (size_t i = 0; i < self->count; i++) {
         PyObject *array = PyTuple_GET_ITEM(arrays, i);
         PyObject *result = open_output(&self->columns[i], array, rows, &outputs[i]);
@@ -130,7 +130,7 @@ static bool fill_results(Schema *self, Records *records, PyObject *arrays, Outpu
         PyList_SET_ITEM(results, i, result);
     }
     /* For one small record, getting the GIL back from a busy thread outlasts the work. */
-    bool is_long = rows > 1 || (rows && records->items[0]->size > 1 << 16);
+    bool is_long = rows > 1 || records->nbytes > 1 << 16;
     PyThreadState *thread = is_long ? PyEval_SaveThread() : NULL;
     bool filled = fill_columns(self, records, outputs, scratch);
     for (size_t i = 0; filled && i < self->count; i++)
@@ -147,18 +147,21 @@ static bool fill_results(Schema *self, Records *records, PyObject *arrays, Outpu
 }
 
 static PyObject *schema_fill(Schema *self, PyObject *args) {
-    Records *records;
-    PyObject *arrays;
-    if (!PyArg_ParseTuple(args, "O!O!", &RecordsType, &records, &PyTuple_Type, &arrays))
-        return NULL;
+    PyObject *records, *arrays;
+    if (!PyArg_ParseTuple(args, "OO!", &records, &PyTuple_Type, &arrays)) return NULL;
     if ((size_t)PyTuple_GET_SIZE(arrays) != self->count)
         return PyErr_Format(PyExc_ValueError, "each column needs an array, or None");
     Output *outputs = calloc(self->count + 1, sizeof(Output));
     if (!outputs) return PyErr_NoMemory();
-    PyObject *results = PyList_New(self->count);
+    PyObject *results = NULL;
     Values scratch = {0};
-    if (results && !fill_results(self, records, arrays, outputs, results, &scratch))
-        Py_CLEAR(results);
+    Payloads payloads;
+    if (open_payloads(records, &payloads)) {
+        results = PyList_New(self->count);
+        if (results && !fill_results(self, &payloads, arrays, outputs, results, &scratch))
+            Py_CLEAR(results);
+        close_payloads(&payloads);
+    }
     for (size_t i = 0; i < self->count; i++) free(outputs[i].entries);
     free(outputs);
     free(scratch.runs);

@@ -13,11 +13,11 @@ import numpy as np
 
 from ...compile.compiler import compile_recipe
 from ...dataset.counting import item_counts
+from ...engine.shards import ShardReader
 from ...format import Records
 from ...index.items import ItemCounts
 from ...plan.runs import COUNT, UNCOUNTED, Runs, Visit
 from ...plan.seeds import derive
-from ...reading.shards import ShardReader
 from ...stages.tally import is_strict
 from ...verbs.shuffle import Shuffle
 from ..refusing import refuse

@@ -1,9 +1,13 @@
-"""Reads the records of visits to shards. Trouble is yielded, since this may run on a thread."""
+"""The careful reader: it takes a shard as a stream, and words each fault.
+
+Trouble is yielded, since this may run on a thread.
+"""
 
 from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Generator, Iterator
+from concurrent.futures import Future
 from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
@@ -16,6 +20,7 @@ from ..format.reader import BUFFER_SIZE
 from ..index import Catalog, ShardIndex, scan_shard
 from ..plan.runs import UNCOUNTED, Visit
 from ..storage import local_path
+from ..storage.streams import AHEAD_BYTES, Stream
 
 
 class Lost(NamedTuple):
@@ -26,9 +31,10 @@ class Lost(NamedTuple):
 
 
 Piece = Records | Exception | Lost | str  # a str is a warning
-_Opened = tuple[Any, RecordReader]
+_Opened = tuple[Stream, RecordReader]
 
 _MANY_SHARERS = 4
+_BYTES_OF_ALL_LANES = 8 << 20
 PASS_SHIFT = 24  # a record's shard is tagged with its pass, from this bit on
 
 
@@ -50,13 +56,16 @@ class ShardReader:
         verify: bool = True,
         max_record_size: int = MAX_RECORD_SIZE,
         first_shard: int = 0,  # the number that its first shard has in a mix
+        versions: dict[str, Any] | None = None,  # of the shards, as far as they have been seen
     ) -> None:
+        self.storage = catalog.storage.held_to({} if versions is None else versions)
+        self._requests: set[Future[list[bytes]]] = set()
         self._first_shard = first_shard
         self._are_plain: dict[int, bool] = {}
-        self._catalog, self._verify, self._max_record_size = catalog, verify, max_record_size
+        self.catalog, self.verify, self.max_record_size = catalog, verify, max_record_size
         self._streams: set[Any] = set()
         self._not_stale: set[int] = set()
-        self._is_closed = False
+        self.is_closed = False
         self.lanes = 1  # how many are read side by side
         self.inflates = False  # whether a compressed shard has been met
 
@@ -65,40 +74,57 @@ class ShardReader:
         visit = Visit(shard, range(UNCOUNTED))
         return self._accounted(visit, self._visit(visit, self._open(visit), UNCOUNTED))
 
-    def lane(self, visits: list[Visit], share: int) -> Iterator[Piece]:
-        """`share` is the size of the consumer's whole share."""
-        started = (self.start(visit, share=share) for visit in self._narrowed(visits))
+    def start(self, visit: Visit, mark: Mark | None = None) -> Iterator[Piece]:
+        """A visit by record numbers."""
+        return self.begin(visit, mark)[1]
 
-        def pieces(upcoming: Iterator[Piece] | None) -> Iterator[Piece]:
-            while upcoming and not self._is_closed:
-                present, upcoming = upcoming, next(started, None)
-                yield from present
-
-        return pieces(next(started, None))
-
-    def start(
-        self, visit: Visit, mark: Mark | None = None, share: int = UNCOUNTED
-    ) -> Iterator[Piece]:
-        """A visit by record numbers. A remote one starts to fetch now, which hides the wait."""
-        url, opened = self._catalog.urls[visit.shard], None
+    def begin(
+        self,
+        visit: Visit,
+        mark: Mark | None = None,
+        share: int = UNCOUNTED,
+        ahead: int = AHEAD_BYTES,
+    ) -> tuple[Stream | None, Iterator[Piece]]:
+        """A remote visit starts to fetch now, which hides the wait. It also gives its stream."""
+        url, opened = self.catalog.urls[visit.shard], None
         if not (local_path(url) or url.startswith("pipe:")):
             with suppress(OSError, DataError):  # it fails again when its turn comes
-                opened = self._open(visit, mark)
-        return self._accounted(visit, self._visit(visit, opened, share, mark))
+                opened = self._open(visit, mark, ahead)
+        pieces = self._accounted(visit, self._visit(visit, opened, share, mark))
+        return opened[0] if opened else None, pieces
+
+    def count(self, shard: int) -> int:
+        return self._extent(shard).records
+
+    def fetch(self, shard: int, start: int, stop: int) -> Future[list[bytes]]:
+        """Closing the reader cancels it."""
+        request = self.storage.fetch(self.catalog.urls[shard], start, stop)
+        self._requests.add(request)
+        request.add_done_callback(self._requests.discard)
+        if self.is_closed:
+            request.cancel()
+        return request
+
+    def failed(self, visit: Visit, error: OSError) -> Iterator[Piece]:
+        """For a visit whose bytes could not be fetched."""
+        name_file(error, self.catalog.names[visit.shard])
+        return self._accounted(visit, (each for each in [error]))
 
     def tag(self, shard: Any, pass_number: Any) -> Any:
         return self._first_shard + shard + (pass_number << PASS_SHIFT)
 
     def close(self) -> None:
-        self._is_closed = True
+        self.is_closed = True
         for stream in list(self._streams):
             stream.close()
+        for request in list(self._requests):
+            request.cancel()
 
     def _accounted(self, visit: Visit, pieces: Generator[Piece, None, None]) -> Iterator[Piece]:
         """Adds which records were lost, and keeps a damaged shard out of the cache."""
-        storage, url = self._catalog.storage, self._catalog.urls[visit.shard]
+        storage, url = self.storage, self.catalog.urls[visit.shard]
         numbers, done, is_damaged = visit.numbers, 0, False
-        is_counted = self._catalog.extents and len(numbers) <= self._extent(visit.shard).records
+        is_counted = self.catalog.extents and len(numbers) <= self._extent(visit.shard).records
         with closing(pieces):
             for piece in pieces:
                 if isinstance(piece, DataError):
@@ -117,9 +143,9 @@ class ShardReader:
         if is_counted and len(lost := numbers[done:]):
             yield Lost(visit.shard, lost)
 
-    def _narrowed(self, visits: list[Visit]) -> Iterator[Visit]:
+    def narrowed(self, visits: list[Visit]) -> Iterator[Visit]:
         """From the numbers in a subset to those in the shard."""
-        subset = self._catalog.subset
+        subset = self.catalog.subset
         for visit in visits:
             shard, numbers, _ = visit
             if subset is None:
@@ -134,16 +160,16 @@ class ShardReader:
                 yield visit._replace(numbers=subset.record_numbers(shard, np.asarray(numbers, int)))
 
     def _extent(self, shard: int) -> ShardIndex:
-        return self._catalog.extents[shard] if self._catalog.extents else ShardIndex(UNCOUNTED)
+        return self.catalog.extents[shard] if self.catalog.extents else ShardIndex(UNCOUNTED)
 
-    def _open(self, visit: Visit, mark: Mark | None = None) -> _Opened:
+    def _open(self, visit: Visit, mark: Mark | None = None, ahead: int = AHEAD_BYTES) -> _Opened:
         if mark is None:
-            extent, (first, stop) = self._extent(visit.shard), _ends(visit)
+            extent, (first, stop) = self._extent(visit.shard), ends_of(visit)
             mark = Mark(*extent.mark_before(first), extent.offset_from(stop) or None)
             # An .idx file does not say whether its offsets are those of an inflated stream.
             if mark.offset and extent.compression is None and not self._is_plain(visit):
                 mark = Mark(0, 0, None)
-        return self._open_at(visit, mark)
+        return self._open_at(visit, mark, ahead)
 
     def _is_plain(self, visit: Visit) -> bool:
         if visit.shard not in self._are_plain:
@@ -153,22 +179,22 @@ class ShardReader:
             self._streams.discard(stream)
         return self._are_plain[visit.shard]
 
-    def _open_at(self, visit: Visit, mark: Mark) -> _Opened:
-        url = self._catalog.urls[visit.shard]
-        stream = self._catalog.storage.open(url, mark.offset, stop=mark.stop)
+    def _open_at(self, visit: Visit, mark: Mark, ahead: int = AHEAD_BYTES) -> _Opened:
+        url = self.catalog.urls[visit.shard]
+        stream = self.storage.open(url, mark.offset, stop=mark.stop, ahead=ahead)
         self._streams.add(stream)
-        if self._is_closed:
+        if self.is_closed:
             stream.close()
-        # Lanes refill together, and a long burst of reading leaves the pool with no work.
-        size = BUFFER_SIZE if self.lanes <= 16 else BUFFER_SIZE // 4
+        # Lanes refill together, and a long burst of reading leaves the threads with no work.
+        size = min(max(_BYTES_OF_ALL_LANES // self.lanes, BUFFER_SIZE // 4), 4 * BUFFER_SIZE)
         return stream, RecordReader(
             stream,
-            self._catalog.names[visit.shard],
+            self.catalog.names[visit.shard],
             shard=self.tag(visit.shard, visit.pass_number),
             number=mark.number,
             offset=mark.offset,
-            verify=self._verify,
-            max_record_size=self._max_record_size,
+            verify=self.verify,
+            max_record_size=self.max_record_size,
             buffer_size=min(size, max(mark.stop - mark.offset, 4096)) if mark.stop else size,
         )
 
@@ -188,9 +214,9 @@ class ShardReader:
                     self._streams.discard(stream)
                     reader.close()
         except OSError as error:
-            name_file(error, self._catalog.names[visit.shard])
+            name_file(error, self.catalog.names[visit.shard])
             failure = error
-        if failure and not self._is_closed:
+        if failure and not self.is_closed:
             yield failure
 
     def _notices(self, reader: RecordReader, visit: Visit, share: int) -> Iterator[str]:
@@ -208,7 +234,7 @@ class ShardReader:
 
     def _read(self, reader: RecordReader, visit: Visit) -> Generator[Piece, None, Visit | None]:
         """Returns what is left of the visit, if it must start again from a known offset."""
-        extent, (first, stop) = self._extent(visit.shard), _ends(visit)
+        extent, (first, stop) = self._extent(visit.shard), ends_of(visit)
         has_marks = len(extent.offsets) > 1 and reader.compression == "none"
         reader.skip(first - reader.number)
         last = None
@@ -216,6 +242,8 @@ class ShardReader:
             start, damage = reader.number, None
             try:
                 records = reader.read(stop - start)
+            except StaleError:
+                raise
             except DataError as error:
                 self._refuse_if_stale(visit.shard)
                 damage = error
@@ -257,7 +285,7 @@ class ShardReader:
                 yield CountError(
                     f"the shard has {reader.number} records, but its count is {count}. If it has "
                     "changed, the count or manifest is stale: count it again.",
-                    self._catalog.names[visit.shard],
+                    self.catalog.names[visit.shard],
                     reader.number,
                     reader.offset,
                 )
@@ -266,10 +294,10 @@ class ShardReader:
 
     def _refuse_if_stale(self, shard: int) -> None:
         """Tells damage from offsets that describe another file. No handler may skip the latter."""
-        extent, catalog = self._extent(shard), self._catalog
+        extent, catalog = self._extent(shard), self.catalog
         if len(extent.offsets) <= 1 or shard in self._not_stale:
             return
-        scan = scan_shard(catalog.storage, catalog.urls[shard], self._max_record_size)
+        scan = scan_shard(catalog.storage, catalog.urls[shard], self.max_record_size)
         sound = getattr(scan.damage[0], "record", 0) if scan.damage else len(scan.offsets)
         found = scan.offsets[: sound : extent.stride][: len(extent.offsets)]
         is_shorter = not scan.damage and scan.end <= extent.offsets[-1]
@@ -290,7 +318,7 @@ def _ends_at(records: Records, count: int, offset: int) -> bool:
     return end == offset if len(records) >= count else end < offset
 
 
-def _ends(visit: Visit) -> tuple[int, int]:
+def ends_of(visit: Visit) -> tuple[int, int]:
     """The first record number, and the one after the last."""
     numbers = visit.numbers
     if len(numbers):

@@ -1,0 +1,131 @@
+"""From runs of records to the extents that hold them, by the offsets of an index."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+
+from ..format import Records
+from ..format.extents import COUNT, END, FILE, FOUND, LENGTH, NUMBER, OFFSET, SKIP, TAG
+from ..plan import runs as run
+from ..plan.runs import Runs, Visit, one_by_one, places_within, visit_of
+from .executor import Job
+from .fetching import ANYWHERE, CHUNK_BYTES, END_OF_SHARD, LIMIT, STOP, Fetcher, Wanted
+from .shards import Piece
+
+# A gap between two runs is read through if that is cheaper than another call or request.
+_LOCAL_GAP, _REMOTE_GAP = 4 << 10, 64 << 10
+_FAR_FROM_A_MARK = 16 << 10
+_PAST_THE_END = 64 << 10  # where a shard's size is a guess
+
+
+class Locator:
+    def __init__(self, fetcher: Fetcher, job_bytes: float) -> None:
+        catalog = fetcher.shards.catalog
+        assert catalog.marks
+        self._fetcher, self._marks, self._subset = fetcher, catalog.marks, catalog.subset
+        self._job_bytes = max(int(min(job_bytes, CHUNK_BYTES)), 1)
+        self._reached: dict[tuple[int, int], int] = {}  # where earlier slices of blocks ended
+
+    def jobs(self, runs: Runs) -> Iterator[Job]:
+        """The runs must be in the stored order, and their records come in that order."""
+        runs, marks, fetcher = self._in_record_numbers(runs), self._marks, self._fetcher
+        shards, firsts = runs[:, run.SHARD], runs[:, run.FIRST]
+        stops = firsts + runs[:, run.COUNT]
+        starts, ends = marks.offsets_near(shards, firsts), marks.offsets_near(shards, stops)
+        sizes = np.maximum(ends - starts, 0)
+        job_of = (sizes.cumsum() - sizes) // self._job_bytes
+        joins = starts[1:] - ends[:-1] <= (_LOCAL_GAP if fetcher.is_local else _REMOTE_GAP)
+        joins |= firsts[1:] - firsts[1:] % marks.strides[shards[1:]] < stops[:-1]
+        for home in shards, runs[:, run.PASS], job_of:
+            joins &= home[1:] == home[:-1]
+        # An extent holds some runs. These are the places of their first ones.
+        bounds = np.flatnonzero(np.concatenate([[True], ~joins, [True]]))
+        extents = self._extents(runs[bounds[:-1]], stops[bounds[1:] - 1], ends[bounds[1:] - 1])
+        cuts = np.flatnonzero(np.diff(job_of[bounds[:-1]], prepend=-1, append=-1))
+        for start, stop in pairwise(cuts.tolist()):
+            own, part = bounds[start : stop + 1], extents[start:stop]
+            wanted = Wanted(part, partial(_visit, runs, own), partial(_among, part, runs, own))
+            if fetcher.is_local and (part[:, LENGTH] < part[:, LIMIT]).any():
+                yield Job(partial(self._sliced, wanted), int(sizes[own[0] : own[-1]].sum()))
+            else:
+                yield fetcher.job(wanted, int(part[:, LENGTH].sum()))
+
+    def _in_record_numbers(self, runs: Runs) -> Runs:
+        if self._subset is None:
+            return runs
+        runs = one_by_one(runs) if self._subset.has_gaps else runs.copy()
+        runs[:, run.FIRST] = self._subset.record_numbers(runs[:, run.SHARD], runs[:, run.FIRST])
+        return runs
+
+    def _extents(self, first_runs: Runs, stops: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        """`stops` are the records before which they end, at about the offsets `ends`."""
+        marks, shards, firsts = self._marks, first_runs[:, run.SHARD], first_runs[:, run.FIRST]
+        strides, counts = marks.strides[shards], marks.records[shards]
+        extents = np.zeros((len(shards), LIMIT + 1), np.int64)
+        extents[:, FILE] = shards
+        extents[:, TAG] = self._fetcher.shards.tag(shards, first_runs[:, run.PASS])
+        extents[:, NUMBER], extents[:, OFFSET] = numbers, offsets = marks.before(shards, firsts)
+        extents[:, SKIP], extents[:, COUNT] = firsts - numbers, stops - firsts
+        next_marks = np.minimum(stops + -stops % strides, counts)
+        limits = np.maximum(marks.offsets_near(shards, next_marks) - offsets, 0)
+        # Asking for more than there is shows where a shard ends.
+        limits += (next_marks == counts) * (1 if self._fetcher.is_local else limits + _PAST_THE_END)
+        expected = np.where(stops == next_marks, ends, ANYWHERE)
+        extents[:, STOP] = np.where(stops == counts, END_OF_SHARD, expected)
+        extents[:, LENGTH] = extents[:, LIMIT] = limits
+        if self._fetcher.is_local:  # where a short guess costs little
+            is_sliced = (limits > _FAR_FROM_A_MARK) & (ends - offsets < limits - 1)
+            is_sliced |= (limits > _FAR_FROM_A_MARK) & (firsts > numbers)
+            guesses = np.minimum(_with_room(np.maximum(ends - offsets, 0)), limits - 1)
+            extents[:, LENGTH] = np.where(is_sliced, guesses, limits)
+        return extents
+
+    def _sliced(self, wanted: Wanted) -> list[Piece]:
+        """Starts where the last slice of the same block ended, if that has been read by now."""
+        extents = wanted.extents
+        firsts = extents[:, NUMBER] + extents[:, SKIP]
+        keys = zip(extents[:, TAG].tolist(), firsts.tolist(), strict=True)
+        offsets = np.array([self._reached.pop(key, -1) for key in keys])
+        known = extents[offsets >= 0]
+        share = known[:, COUNT] / (known[:, SKIP] + known[:, COUNT])
+        known[:, LIMIT] -= offsets[offsets >= 0] - known[:, OFFSET]
+        known[:, LENGTH] = _with_room(known[:, LENGTH] * share)
+        known[:, NUMBER] += known[:, SKIP]
+        known[:, OFFSET], known[:, SKIP] = offsets[offsets >= 0], 0
+        extents[offsets >= 0] = known
+        is_guess = (extents[:, STOP] == ANYWHERE) & (extents[:, LENGTH] < extents[:, LIMIT])
+        extents[:, LENGTH] = np.where(is_guess, extents[:, LENGTH], extents[:, LIMIT].clip(0))
+        self._fetcher.announce(wanted)
+        pieces = self._fetcher.from_disk(wanted)
+        if len(self._reached) > 1 << 16:  # of slices that went to other consumers
+            self._reached.clear()
+        is_open = (extents[:, STOP] == ANYWHERE) & (extents[:, FOUND] == extents[:, COUNT])
+        stops = (firsts + extents[:, COUNT])[is_open]
+        keys = zip(extents[is_open, TAG].tolist(), stops.tolist(), strict=True)
+        self._reached.update(zip(keys, extents[is_open, END].tolist(), strict=True))
+        return pieces
+
+
+def _with_room(guesses: np.ndarray) -> np.ndarray:
+    return (guesses * 1.125).astype(np.int64) + 4096
+
+
+def _visit(runs: Runs, bounds: np.ndarray, extent: int) -> tuple[Visit, None]:
+    return visit_of(runs[bounds[extent] : bounds[extent + 1]]), None
+
+
+def _among(
+    extents: np.ndarray, runs: Runs, bounds: np.ndarray, records: Records, start: int, stop: int
+) -> Records:
+    """Without the records in the gaps between runs."""
+    extents, bounds = extents[start:stop], bounds[start : stop + 1]
+    firsts, counts = runs[bounds[0] : bounds[-1], [run.FIRST, run.COUNT]].T
+    if counts.sum() == len(records):
+        return records
+    shifts = extents[:, COUNT].cumsum() - extents[:, [COUNT, NUMBER, SKIP]].sum(axis=1)
+    starts = firsts + np.repeat(shifts, np.diff(bounds))
+    return records.take(np.repeat(starts, counts) + places_within(counts))

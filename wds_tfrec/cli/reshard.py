@@ -161,8 +161,7 @@ class _Output:
         index = ShardIndex.of(
             np.frombuffer(offsets, np.int64), shard.size, compression, len(self.paths)
         )
-        stored = os.path.getsize(shard.draft_path)
-        return index._replace(version=version_of(Storage(), shard.draft_path, stored))
+        return index._replace(version=version_of(Storage(), shard.draft_path))
 
 
 def _hidden_folder(parent: str) -> tempfile.TemporaryDirectory[str]:

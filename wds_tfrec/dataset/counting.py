@@ -24,7 +24,7 @@ from ..format.frames import OVERHEAD
 from ..index import Catalog
 from ..index.cache import Cache, name_for
 from ..index.counter import Job, Stop, Workers, run
-from ..index.counts_file import CountsFile, describe_shards
+from ..index.counts_file import CountsFile, describe_counts
 from ..index.items import ItemCounts, ShardItems
 from ..index.versions import stamps_of
 from ..plan.passes import Pass
@@ -109,7 +109,7 @@ def _fingerprint_of(recipe: Recipe, head: Head) -> str | None:
 
 def _kind_of_count(recipe: Recipe, functions: str | None) -> str:
     """A function may look at a sample's `__url__`, so the names matter too."""
-    return name_for(functions, describe_shards(recipe.catalog))
+    return name_for(functions, recipe.catalog.names, describe_counts(recipe.catalog))
 
 
 def _taken(

@@ -152,6 +152,7 @@ class Source:
 
     def _count(self, to_seek: bool) -> np.ndarray:
         strict, limit = is_strict(self.recipe.handler), self.recipe.max_record_size
+        self._catalog.check_empty_shards(self.recipe.handler)
         return self._catalog.count(strict=strict, max_record_size=limit, to_seek=to_seek)
 
     def _blocks(self, order: Order) -> tuple[Runs, str]:

@@ -8,7 +8,7 @@ import hashlib
 import operator
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -25,7 +25,7 @@ from .counter import in_parallel
 from .files import Manifest, file_identity, file_name
 from .idx import read_idx
 from .marks import Marks
-from .scanning import count_shards
+from .scanning import count_shards, wrongly_empty
 from .shard import ShardIndex
 
 CURES = 'Write a manifest with `wds-tfrec index`, or pass counts= (a list, a function or "scan")'
@@ -46,6 +46,7 @@ class Catalog:
         self.storage, self.urls, self.extents, self.subset = storage, urls, extents, subset
         self.is_given = extents is not None
         self._has_same_offsets = False  # as every other host has
+        self._has_checked_empty_shards = False
         self.has_counts = self.is_given or scan
         self.cuts: dict[Any, Any] = {}  # kept, as every epoch and saved state needs them
         self.versions: Versions = {}  # of the shards, for a pass that outlasts an epoch
@@ -139,6 +140,16 @@ class Catalog:
         if self.subset:
             return self.subset.counts
         return np.array([extent.records for extent in self.extents or ()], np.int64)
+
+    def check_empty_shards(self, handler: Callable[[Exception], object]) -> None:
+        """Takes each given count of 0 that is wrong to the handler, once."""
+        if self.is_given and not (self._has_checked_empty_shards or self.has_pipes):
+            pairs = zip(self.urls, self.extents or (), strict=True)
+            empty = [url for url, extent in pairs if not extent.records]
+            empty = [url for url in empty if not local_path(url) or _file_size(url)]
+            for error in wrongly_empty(self.storage, empty):
+                handler(error)
+        self._has_checked_empty_shards = True
 
     @cached_property
     def marks(self) -> Marks | None:

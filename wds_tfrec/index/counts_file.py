@@ -115,10 +115,10 @@ class CountsFile:
         raise ValueError(f"{shown(self._url)} {reason}. Delete it to count again, or name another.")
 
 
-def describe_shards(catalog: Catalog) -> list[Any]:
-    """All of a catalog that decides a count of items, but for the content of its shards."""
+def describe_counts(catalog: Catalog) -> list[Any]:
+    """Which records of its shards a catalog has, as far as the user has said."""
     given = [shard.records for shard in catalog.extents or ()] if catalog.is_given else None
-    return [catalog.names, given, _describe_subset(catalog)]
+    return [given, _describe_subset(catalog)]
 
 
 def _facts(catalog: Catalog) -> list[dict[str, Any]]:

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..errors import CountError
 from ..format import MAX_RECORD_SIZE, RecordReader
 from ..storage import Storage, local_path, redact
 from .cache import Cache, Entry, cache_folder
-from .counter import Job, Stop, Workers, run
+from .counter import Job, Stop, Workers, in_parallel, run
 from .shard import ShardIndex
 from .versions import Stamp, stamps_of, version_of
 
@@ -50,6 +51,23 @@ def scan_shard(
         # Counted as one lost record, so that just one consumer meets the error again. Any other
         # OSError may pass, and ranks that disagreed on a count would lose records.
         return ShardScan(np.zeros(1, np.int64), 0, None, [error])
+
+
+def wrongly_empty(storage: Storage, urls: Sequence[str]) -> list[CountError]:
+    """Of shards whose count is 0. No plan need lead to one, so no reader would see its records."""
+
+    def check(url: str) -> CountError | None:
+        with contextlib.suppress(OSError):  # it shows no record
+            scan = scan_shard(storage, url)
+            if len(scan.offsets) > len(scan.damage):
+                return CountError(
+                    f"the shard has {len(scan.offsets)} records, but its count is 0. If it has "
+                    "changed, the count or manifest is stale: count it again.",
+                    redact(url),
+                )
+        return None
+
+    return list(filter(None, in_parallel(check, urls))) if urls else []
 
 
 def count_shards(
@@ -107,7 +125,7 @@ class _Records(Job[_Counted]):
         url, stamp = self._urls[task], self._stamps[task]
         counted = self.from_json(task, stamp and self._released_entry(stamp))
         index, damage = counted or self._scanned(task, stop)
-        version = version_of(self._storage, url, stamp and stamp.size)
+        version = version_of(self._storage, url)
         return _Counted(index._replace(version=version), damage)
 
     def to_json(self, result: _Counted) -> Any:

@@ -8,14 +8,13 @@ serves manifests and states.
 from __future__ import annotations
 
 import hashlib
-import io
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..storage import Storage, local_path
 from .counter import in_parallel
 
-END_BYTES = 1 << 10  # the end holds a checksum of the last record, or of all that is compressed
+_END_BYTES = 1 << 10  # the end holds a checksum of the last record, or of all that is compressed
 
 
 class Stamp(NamedTuple):
@@ -40,22 +39,10 @@ def stamps_of(storage: Storage, urls: Sequence[str]) -> list[Stamp | None]:
     return list(map(stamp_of, urls) if is_local else in_parallel(stamp_of, urls, "Finding shards"))
 
 
-def version_from(size: int, head: bytes, tail: bytes) -> str:
-    return f"{size}:{hashlib.blake2b(head + tail, digest_size=8).hexdigest()}"
-
-
-def version_of(storage: Storage, url: str, size: int | None) -> str | None:
+def version_of(storage: Storage, url: str) -> str | None:
     """None where there is no telling."""
-
-    def read(start: int, stop: int) -> bytes:
-        with io.BufferedReader(storage.open(url, start, stop=stop), END_BYTES) as stream:
-            return stream.read(stop - start)
-
-    if size is None:
-        return None
     try:
-        return version_from(
-            size, read(0, min(END_BYTES, size)), read(max(size - END_BYTES, 0), size)
-        )
-    except OSError:
+        ends = storage.ends(url, _END_BYTES)
+    except OSError:  # reading will report it
         return None
+    return ends and f"{ends[0]}:{hashlib.blake2b(ends[1] + ends[2], digest_size=8).hexdigest()}"

@@ -14,6 +14,7 @@ from ..plan.epoch import ENDLESS, Epoch
 from ..plan.passes import STAND_IN
 from ..plan.state import Start, State
 from ..plan.steps import Layout, Partition, in_turn
+from .content import same_content
 from .form import Plan, plan_from_json
 from .refusing import MOST_CONSUMERS, are_counts, must_match, other_data_cure, refuse
 from .saving import VERSION, describe_data, describe_seed, describe_selection, obstacle_to_resuming
@@ -29,7 +30,10 @@ def load(recipe: Recipe | None, layout: Layout, saved: Mapping[str, Any]) -> Sta
         return _migration().load(recipe, layout, saved)
     _check_form(saved)
     epoch, restarts, received = saved["epoch"], saved["restarts"], tuple(saved["received"])
-    must_match("data", saved["data"], recipe and describe_data(recipe), other_data_cure(epoch))
+    has_position = saved["plan"] is not None or any(received)
+    same = recipe and same_content(recipe, saved.get("versions"), has_position=has_position)
+    if "" not in (same or ()):
+        must_match("data", saved["data"], recipe and describe_data(recipe), other_data_cure(epoch))
     must_match("seed", saved["seed"], recipe and describe_seed(recipe), other_data_cure(epoch))
     if obstacle := obstacle_to_resuming(recipe, State(received=received)):
         refuse(obstacle)
@@ -37,9 +41,11 @@ def load(recipe: Recipe | None, layout: Layout, saved: Mapping[str, Any]) -> Sta
     if planner and planner.stage == "replay":
         return _migration().load_replayed(recipe, layout, saved)
     fresh = State(epoch, restarts, ahead=epoch + restarts)
-    if recipe is None or (saved["plan"] is None and not any(received)):
+    if recipe is None or not has_position:
         return fresh
     plan = plan_from_json(saved["plan"])
+    to_compare = {key: data for key, data in plan.start.data.items() if key not in (same or ())}
+    plan = plan._replace(start=plan.start._replace(data=to_compare))
     state = State(epoch, restarts, plan.start, 0, received, planner=planner)
     if state.is_within_epoch:
         return _within_epoch(recipe, layout, saved, plan, state)

@@ -10,6 +10,7 @@ from ..dataset.schedule import Schedule, schedule_of
 from ..plan.seeds import derive
 from ..plan.state import State
 from ..plan.steps import Layout
+from .content import describe_content
 from .form import Plan, plan_to_json
 
 VERSION = 3
@@ -33,6 +34,7 @@ def save(recipe: Recipe | None, layout: Layout, state: State) -> dict[str, Any]:
     return {
         "version": VERSION,
         "data": recipe and describe_data(recipe),
+        "versions": recipe and describe_content(recipe),
         "seed": recipe and describe_seed(recipe),
         "chain": program and program.describe_order(),
         "selection": recipe and describe_selection(recipe),

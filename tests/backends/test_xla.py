@@ -197,6 +197,11 @@ def one_core(folder):
     return json.loads(job.stdout.splitlines()[-1])
 
 
+def test_the_queues_fit_the_budget_unless_their_lengths_are_given(one_core):
+    (fitted, is_whole), (given, is_whole_too) = one_core["made_ahead"]
+    assert fitted <= 8 and given > 20 and is_whole and is_whole_too
+
+
 @pytest.mark.parametrize("threads", ["2", "4"])
 def test_transfer_threads_keep_batches_whole_and_in_order(one_core, threads):
     assert one_core["transfer_threads"][threads] == [[f"n{n}", n] for n in range(1011)]

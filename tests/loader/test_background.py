@@ -15,7 +15,6 @@ from processes import eventually
 from shards import ID, flat, plain, steps, write_shards
 
 import wds_tfrec as wt
-from wds_tfrec.backends.cores import cores_of_a_rank
 from wds_tfrec.dataset.run import Run
 from wds_tfrec.loader.background import Background
 from wds_tfrec.stages.sizes import nbytes_of
@@ -163,7 +162,7 @@ def test_an_early_start_is_given_up_if_a_shard_is_rewritten(tmp_path):
     data = wt.TFRecordDataset(write_shards(tmp_path, [50]), features=ID)
     loader = wt.Loader(data.batched(10), num_threads=2)
     assert flat(steps(loader)) == list(range(50))
-    eventually(lambda: loader._in_process._early["background"].has_ended)
+    eventually(lambda: loader._in_process._early["background"]._ready)
     write_shards(tmp_path, [50], first=60)
     assert flat(steps(loader)) == list(range(60, 110))
 
@@ -195,34 +194,3 @@ def test_a_pass_that_is_left_on_a_stalled_source_ends_its_threads(tmp_path):
     del batches
     gc.collect()
     eventually(lambda: not our_threads())
-
-
-@pytest.mark.parametrize(
-    "files, variables, replicas, expected",
-    [
-        ({}, {}, 1, 96),
-        ({"cpu.max": "max 100000"}, {"LOCAL_WORLD_SIZE": "8"}, 1, 12),
-        ({"cpu.max": "1600000 100000"}, {"LOCAL_WORLD_SIZE": "8"}, 1, 2),
-        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, {}, 1, 1),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, {}, 1, 96),
-        ({}, {"PJRT_LOCAL_PROCESS_COUNT": "4"}, 2, 12),
-    ],
-)
-def test_a_rank_has_its_part_of_the_cores(
-    tmp_path, monkeypatch, files, variables, replicas, expected
-):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(96))
-    monkeypatch.setattr(os, "cpu_count", lambda: 96)
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text + "\n")
-    for name, value in variables.items():
-        monkeypatch.setenv(name, value)
-    assert cores_of_a_rank(replicas, tmp_path) == expected
-
-
-def test_a_rank_that_is_bound_to_its_cores_keeps_them_all(tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(12))
-    monkeypatch.setattr(os, "cpu_count", lambda: 96)
-    monkeypatch.setenv("OMPI_COMM_WORLD_LOCAL_SIZE", "8")
-    assert cores_of_a_rank(1, tmp_path) == 12

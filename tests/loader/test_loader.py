@@ -18,7 +18,6 @@ from shards import ID, flat, plain, steps, write_shards
 from torch.utils.data import DataLoader
 
 import wds_tfrec as wt
-from wds_tfrec.loader.parcels import Note, Packer, Unpacker
 
 Pair = namedtuple("Pair", "left right")
 any_workers = pytest.mark.parametrize("workers", [0, 2])
@@ -100,21 +99,6 @@ def test_batches_keep_their_structure(urls, workers, size):
     )
     assert (type(got), type(got[0])) == (tuple, Pair)
     assert plain(got) == plain(batch)
-
-
-def test_forty_columns_travel_on_one_tray_that_is_used_again():
-    packer, unpacker = Packer(), Unpacker()
-    batches = [{n: torch.full((8192 if n else 16,), step) for n in range(40)} for step in range(3)]
-    sent = [packer.pack((batch, Note(0))) for batch in batches[:2]]
-    arrived = [unpacker.unpack(sent[0])[0]]
-    sent.append(packer.pack((batches[2], Note(0))))
-    arrived += [unpacker.unpack(packed)[0] for packed in sent[1:]]
-    assert list(map(plain, arrived)) == list(map(plain, batches))
-    assert [(number, memory is None) for *_, (number, memory, _), _, _ in sent] == [
-        (0, False),
-        (1, False),
-        (0, True),
-    ]
 
 
 @pytest.mark.parametrize("width", [2000, 300_000])

@@ -54,36 +54,43 @@ def to_xla_device(*arguments: Any) -> Generator[tuple[Any, Any], None, None]:
     return xla_delivery.to_xla_device(*arguments)
 
 
-def pins(device: torch.device | None, is_asked: bool) -> bool:
-    if device is not None and device.type in _PINNING:
-        return True
-    return is_asked and any(getattr(torch, kind).is_available() for kind in _PINNING)
+def pinner(device: torch.device | None, is_asked: bool) -> Callable[[Any], Any] | None:
+    """A function with which any thread can pin a batch, if batches are to be pinned."""
+    can_pin = is_asked and any(getattr(torch, kind).is_available() for kind in _PINNING)
+    if not (can_pin or (device is not None and device.type in _PINNING)):
+        return None
+    number = -1
+    if torch.cuda.is_available():
+        is_named = device is not None and device.type == "cuda" and device.index is not None
+        number = device.index if device and is_named else torch.cuda.current_device()
+
+    def pinned(batch: Any) -> Any:
+        with torch.cuda.device(number):  # or a new thread would make a context on GPU 0
+            return map_tensors(batch, lambda each: each.pin_memory() if each.is_cpu else each)
+
+    return pinned
+
+
+def _moved_to(device: torch.device, batch: Any) -> Any:
+    overlaps = device.type in _PINNING
+
+    def moved(part: Any) -> Any:
+        if not isinstance(part, torch.Tensor):
+            return sent_to(part, device)
+        return part if part.device == device else part.to(device, non_blocking=overlaps)
+
+    return map_tensors(batch, moved, has_own_to)
 
 
 def to_torch_device(
     batches: Iterator[tuple[Any, Note]],
     device: torch.device | None,
-    pin: bool,
     waited: Callable[[float], None],
 ) -> Generator[tuple[Any, Note], None, None]:
-    overlaps = device is not None and device.type in _PINNING
-    pin = pins(device, pin)
-
-    def pinned(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.pin_memory() if tensor.is_cpu else tensor
-
-    def moved(part: Any) -> Any:
-        assert device is not None
-        if not isinstance(part, torch.Tensor):
-            return sent_to(part, device)
-        return part if part.device == device else part.to(device, non_blocking=overlaps)
-
     asked = perf_counter()
-    for batch, note in batches:
-        if pin:
-            batch = map_tensors(batch, pinned)
+    for parcel in batches:
         if device is not None:
-            batch = map_tensors(batch, moved, has_own_to)
+            parcel = _moved_to(device, parcel[0]), parcel[1]
         waited(perf_counter() - asked)
-        yield batch, note
+        yield parcel
         asked = perf_counter()

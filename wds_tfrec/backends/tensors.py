@@ -16,11 +16,34 @@ class _Slot(int):
 
 
 def as_tensor(array: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(_ordinary(array))
+
+
+def _ordinary(array: np.ndarray) -> np.ndarray:
     if not array.dtype.isnative:
-        array = array.astype(array.dtype.newbyteorder("="))
-    elif not array.flags.writeable or min(array.strides, default=0) < 0:
-        array = array.copy()
-    return torch.from_numpy(array)
+        return array.astype(array.dtype.newbyteorder("="))
+    if not array.flags.writeable or min(array.strides, default=0) < 0:
+        return array.copy()
+    return array
+
+
+def as_arrays(batch: Any, change: Callable[[np.ndarray], np.ndarray] = np.asarray) -> Any:
+    """Gives a NumPy array, after `change`, wherever `map_tensors` would give a tensor."""
+
+    def leaf(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            try:
+                value = value.numpy(force=True)
+            except (TypeError, RuntimeError) as error:
+                raise TypeError(
+                    f'Loader(arrays="numpy") met a tensor of {value.dtype} that NumPy can\'t hold: '
+                    f"{error}. Convert it in a map, as with .float(), or leave arrays= out."
+                ) from None
+        if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufc":
+            return change(_ordinary(np.asarray(value)))
+        return value
+
+    return _map_leaves(batch, leaf, lambda value: False)
 
 
 def with_class_of(original: torch.Tensor, result: Any) -> Any:

@@ -48,13 +48,14 @@ def to_xla_device(
     device: torch.device,
     options: dict[str, Any],
     ranks: int,
+    most_bytes: float,
     waited: Callable[[float], None],
 ) -> Generator[tuple[Any, Note], None, None]:
     if device.index is None:
         device = torch_xla.device()  # here, since each thread has its own meaning of "xla"
     options = dict(options)
     sharding = InputSharding(options.pop("input_sharding", None), ranks)
-    carrier = _Carrier(_shipments(batches, sharding), device, options, waited)
+    carrier = _Carrier(_shipments(batches, sharding), device, options, most_bytes, waited)
     atexit.register(carrier.stop_at_exit)
     try:
         for shipment in carrier.per_device_loader(device):
@@ -92,12 +93,34 @@ class _Carrier(ParallelLoader):
         shipments: Iterator[_Shipment],
         device: torch.device,
         options: dict[str, Any],
+        most_bytes: float,
         waited: Callable[[float], None],
     ) -> None:
         self._waited = waited
         self._arrived: dict[int, _Shipment] = {}
         self._due = 0
-        super().__init__(shipments, [device], **options)
+        super().__init__(self._fitted(shipments, options, most_bytes), [device], **options)
+
+    def _fitted(
+        self, shipments: Iterator[_Shipment], options: dict[str, Any], most_bytes: float
+    ) -> Iterator[_Shipment]:
+        """Shortens the queues whose lengths were not given, until what the host holds fits.
+
+        Each transfer thread gathers as many batches as the device's queue takes.
+        """
+        [queues], largest = self._queues.values(), 0
+        threads = options.get("host_to_device_transfer_threads", 1)
+        for shipment in shipments:
+            tensors = (part for part in shipment.parts if isinstance(part, torch.Tensor))
+            if (nbytes := sum(each.numel() * each.element_size() for each in tensors)) > largest:
+                largest, half = nbytes, most_bytes / nbytes / 2
+                for name, queue, fitting in (
+                    ("loader_prefetch_size", queues.cpu_loader_queue, half - 1),
+                    ("device_prefetch_size", queues.queue, half / threads),
+                ):
+                    if name not in options:
+                        queue._maxsize = max(int(min(queue._maxsize, fitting)), 1)
+            yield shipment
 
     def send_cpu_data_to_device(self, shipments: list[_Shipment], device: torch.device) -> Any:
         """Runs in the transfer threads. Tensors with the same spec go in one transfer."""

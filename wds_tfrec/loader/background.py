@@ -1,4 +1,7 @@
-"""Makes a rank's batches on a thread of their own, ahead of the training loop."""
+"""Finished batches ahead of the training loop, in a queue of so many bytes.
+
+The thread that fills it makes the batches, or fetches them from the workers, and pins them.
+"""
 
 from __future__ import annotations
 
@@ -7,32 +10,42 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, suppress
+from collections.abc import Callable, Generator
+from contextlib import closing
 from time import perf_counter
+from typing import Any
 
-from ..stages.sizes import nbytes_of
-from .parcels import Parcel
+from .parcels import Note, Parcel
 
-_MOST_BATCHES, _MOST_BYTES = 32, 32 << 20  # unless prefetch_factor asks for more
-_WEIGHED_EVERY = 8
-_PATIENCE_SECONDS = 0.1, 2.0  # before a thread's sources are closed under it, and after
+_BATCHES_A_WAKING = 16  # since waking the thread costs as much as taking many batches
+_EXIT_SECONDS = 2.0
 
 _running: weakref.WeakSet[Background] = weakref.WeakSet()
 
 
 class Background:
-    """Runs one pass. Its thread holds nothing of the loader, so that one can still be collected."""
+    """Runs one pass. Its thread holds nothing of the loader, so that one can still be collected.
+
+    It makes only the first batch until that is taken. After `close`, `hurry` is to end the thread.
+    """
 
     def __init__(
-        self, parcels: Generator[Parcel, None, None], interrupt: Callable[[], None], depth: int
+        self,
+        parcels: Generator[Parcel, None, None],
+        hurry: Callable[[Background], None],
+        most_bytes: float,
+        most_batches: int,
     ) -> None:
-        self._interrupt, self._depth, self._process = interrupt, depth, os.getpid()
-        self._ready: deque[Parcel | BaseException | None] = deque()  # None is the end
-        self._room, self._is_closed, self._is_full = depth, False, False
+        self._hurry, self._process = hurry, os.getpid()
+        self._most_bytes, self._most_batches, self._room = most_bytes, most_batches, 0.0
+        # Each side writes its own total, so the lock is needed only to sleep and to wake.
+        self._ready = deque[tuple[Parcel | BaseException | None, int]]()  # None is the end
+        self._bytes_made = self._bytes_taken = 0
+        self._wake_at: float | None = None  # the bytes taken, while the thread sleeps
+        self._is_awaited = self._is_closed = False
+        self.last_note: Note | None = None  # once the whole pass has been made
         self._changed = threading.Condition(threading.Lock())
         self._began, self._idle_seconds = perf_counter(), 0.0
-        self.has_ended = False
         # A daemon, since one that waits on a stalled source must not hold up the exit.
         self._thread = threading.Thread(
             target=self._fill, args=(parcels,), name="wds_tfrec_pipeline", daemon=True
@@ -45,69 +58,95 @@ class Background:
         """Whether it has mostly waited for the training loop."""
         return self._idle_seconds > (perf_counter() - self._began) / 2
 
-    def __iter__(self) -> Iterator[Parcel]:
+    def parcels(self) -> Generator[Parcel, None, None]:
+        """Closing them closes the pass, even before the first."""
+        self._room = self._most_bytes
+        next(parcels := self._taken())
+        return parcels
+
+    def _taken(self) -> Generator[Any, None, None]:
+        ready = self._ready
         with closing(self):
-            while (parcel := self._take()) is not None:
+            yield
+            while not self._is_closed:
+                if self._process != os.getpid():
+                    raise RuntimeError("This pass was begun in another process. Begin a new one.")
+                try:
+                    parcel, self._bytes_taken = ready.popleft()
+                except IndexError:
+                    self._wait_for_a_parcel()
+                    continue
+                if (wake_at := self._wake_at) is not None and self._bytes_taken >= wake_at:
+                    self._notify()
+                if parcel is None:
+                    return
                 if isinstance(parcel, BaseException):
                     raise parcel
                 yield parcel
 
     def close(self) -> None:
-        if self._process != os.getpid():
+        if self._process != os.getpid() or self._is_closed:
             return
         self._is_closed = True
-        if threading.current_thread() is self._thread:  # as the garbage collector may be
-            return
-        with self._changed:
+        if threading.current_thread() is not self._thread:  # as the garbage collector may be
             self._ready.clear()
-            self._changed.notify_all()
-        self._thread.join(_PATIENCE_SECONDS[0])
-        if self._thread.is_alive():
-            self._interrupt()
-            self._thread.join(_PATIENCE_SECONDS[1])
+            self._notify()
+            self._hurry(self)
 
-    def _take(self) -> Parcel | BaseException | None:
-        if self._process != os.getpid():
-            raise RuntimeError("This pass was begun in another process. Begin a new one here.")
-        if len(self._ready) > self._room // 2 + 1:  # no one waits, and no one is to be woken
-            with suppress(IndexError):  # unless another thread has just closed it
-                return self._ready.popleft()
+    def join(self, seconds: float | None = None) -> bool:
+        """Whether the thread has ended by then."""
+        self._thread.join(seconds)
+        return not self._thread.is_alive()
+
+    def _wait_for_a_parcel(self) -> None:
         with self._changed:
+            self._is_awaited = True
             self._changed.wait_for(lambda: self._ready or self._is_closed)
-            parcel = self._ready.popleft() if self._ready else None
-            # Waking the thread costs as much as taking many batches, so it makes several at a time.
-            if self._is_full and len(self._ready) <= self._room // 2:
-                self._is_full = False
-                self._changed.notify()
-        return parcel
+            self._is_awaited = False
+
+    def _notify(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
 
     def _fill(self, parcels: Generator[Parcel, None, None]) -> None:
         end: BaseException | None = None
         try:
             with closing(parcels):
-                for number, parcel in enumerate(parcels):
-                    if number % _WEIGHED_EVERY == 0:
-                        fitting = min(_MOST_BYTES // max(nbytes_of(parcel[0]), 1), _MOST_BATCHES)
-                        self._room = max(fitting, self._depth)
-                    self._put(parcel)
+                for parcel in parcels:
+                    nbytes = parcel[1].nbytes + 1  # so that the totals tell all parcels apart
+                    self._put(parcel, nbytes)
+                    note = parcel[1]
                     del parcel
+                    if note.is_last:
+                        self.last_note = note
+                    else:
+                        self._wait_for_room(nbytes)
                     if self._is_closed:
                         break
         except BaseException as error:
             end = error
-        self.has_ended = True
-        with self._changed:
-            self._ready.append(end)
-            self._changed.notify()
+        self._put(end, 0)
 
-    def _put(self, parcel: Parcel) -> None:
+    def _put(self, parcel: Parcel | BaseException | None, nbytes: int) -> None:
+        self._bytes_made += nbytes
+        if not self._is_closed:
+            self._ready.append((parcel, self._bytes_made))
+        if self._is_awaited:
+            self._notify()
+
+    def _wait_for_room(self, nbytes: int) -> None:
+        """For two more such batches: one is in hand, to see whether it is the last."""
+        held = self._bytes_made - self._bytes_taken
+        if held + 2 * nbytes <= self._room and len(self._ready) < self._most_batches:
+            return
+        excess = held + 2 * nbytes - self._room
+        wanted = min(max(excess, min(held / 2, _BATCHES_A_WAKING * nbytes)), held)
+        wake_at, start = self._bytes_made - held + wanted, perf_counter()
         with self._changed:
-            self._ready.append(parcel)
-            self._changed.notify()
-            if len(self._ready) >= self._room:
-                self._is_full, start = True, perf_counter()
-                self._changed.wait_for(lambda: not self._is_full or self._is_closed)
-                self._idle_seconds += perf_counter() - start
+            self._wake_at = wake_at
+            self._changed.wait_for(lambda: self._bytes_taken >= wake_at or self._is_closed)
+            self._wake_at = None
+        self._idle_seconds += perf_counter() - start
 
 
 @atexit.register
@@ -115,3 +154,4 @@ def _close_all() -> None:
     """A thread that is inside torch when the interpreter ends can abort the process."""
     for background in list(_running):
         background.close()
+        background.join(_EXIT_SECONDS)

@@ -5,63 +5,79 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..backends.ranks import Rank
-from ..backends.tensors import map_tensors
+from ..backends.tensors import as_arrays, map_tensors
 from ..compile.compiler import compile_recipe
 from ..compile.program import Program
 from ..compile.recipe import Recipe
+from ..engine.budget import Budget, growing
 from ..plan.state import State
+from ..stages.sizes import nbytes_of
 from ..storage import local_path
 from .background import Background
-from .parcels import Parcel
-from .workers import WorkerDataset
+from .making import Maker
+from .parcels import Note, Parcel, with_last_marked
+
+Pin = Callable[[Any], Any]
+
+_MOST_BATCHES = 32  # the engine looks ahead too, and more would only leave the processor's cache
+_PATIENCE_SECONDS = 0.1, 2.0  # before a thread's sources are closed under it, and after
+_MOST_FETCHED_EARLY = 0.1  # of the next epoch, from a store
 
 
 class InProcess:
     """A chain with no code of the user's runs on its own thread, and may start its next epoch."""
 
-    def __init__(self, threads: int, depth: int) -> None:
-        self._threads, self._depth = threads, depth
+    def __init__(self) -> None:
         self._early: dict[str, Any] = {}  # the pass that was started early, and what it is
         weakref.finalize(self, _give_up, self._early)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return InProcess, (self._threads, self._depth)  # a copy has no pass under way
+        return InProcess, ()  # a copy has no pass under way
 
     def parcels(
         self,
-        served: Callable[[], WorkerDataset],
+        new_maker: Callable[[], Maker],
         recipe: Recipe | None,
         rank: Rank,
         state: State,
-        pins: bool,
-    ) -> Iterator[Parcel]:
-        program = compile_recipe(recipe) if recipe else None
-        if recipe and program and self._threads > 1 and not program.calls_the_user:
-            return self._in_background(served, recipe, rank, state, pins)
-        (dataset := served()).prepare(rank, state)
-        return _with_tensors(dataset.parcels(), program)
+        budget: Budget,
+        pin: Pin | None,
+    ) -> Generator[Parcel, None, None]:
+        maker, program = new_maker(), compile_recipe(recipe) if recipe else None
+        wants_a_thread = maker.settings.threads > 1 or pin
+        if recipe and program and wants_a_thread and not program.calls_the_user:
+            return self._in_background(new_maker, recipe, rank, state, budget, pin)
+        parcels = _converted(maker.parcels(rank, state), program, maker.settings.arrays)
+        return _pinned_aside(parcels, pin) if pin else with_last_marked(parcels)
 
     def _in_background(
         self,
-        served: Callable[[], WorkerDataset],
+        new_maker: Callable[[], Maker],
         recipe: Recipe,
         rank: Rank,
         state: State,
-        pins: bool,
-    ) -> Iterator[Parcel]:
+        budget: Budget,
+        pin: Pin | None,
+    ) -> Generator[Parcel, None, None]:
         def start(state: State) -> Background:
-            (dataset := served()).prepare(rank, state)
-            parcels = _with_tensors(dataset.parcels(), compile_recipe(recipe))
-            if pins:
-                parcels = _pinned(parcels, _cuda_device())
-            return Background(parcels, dataset.interrupt, self._depth)
+            maker = new_maker()
+            settings = maker.settings
+            parcels = _converted(
+                maker.parcels(rank, state), compile_recipe(recipe), settings.arrays
+            )
+            marked = with_last_marked(_finished(parcels, pin))
+            most_batches = max(_MOST_BATCHES, settings.depth)
+            return Background(marked, partial(_hurry, maker), budget.batches, most_batches)
 
         def identity(state: State) -> tuple[Any, ...]:
             fresh = state if any(state.received) else replace(state, received=(), last=())
@@ -71,34 +87,74 @@ class InProcess:
             _give_up(self._early)
         background = self._early.pop("background", None) or start(state)
         self._early.clear()
-        may_start_next = _can_read_early(recipe)
-        has_failed = False
-        with closing(background):
-            for batch, note in background:
-                has_failed |= note.error is not None
-                if may_start_next and background.has_ended:
+        may_start_next, first = _can_read_early(recipe), None
+        with closing(background.parcels()) as parcels:
+            for parcel in parcels:
+                first = first or parcel[1]
+                if may_start_next and (last := background.last_note):
                     may_start_next = False
-                    if background.has_time_to_spare and not has_failed:
+                    is_cheap = recipe.catalog.is_local or _fetches_little(first, last, budget)
+                    if is_cheap and background.has_time_to_spare:
                         following = state.at_epoch(state.epoch + 1)
                         following = replace(following, keeps_len=state.keeps_len)
                         self._early.update(
                             identity=identity(following), background=start(following)
                         )
-                yield batch, note
+                yield parcel
 
 
-def _with_tensors(
-    parcels: Generator[Parcel, None, None], program: Program | None
+def _converted(
+    parcels: Generator[Parcel, None, None], program: Program | None, arrays: str
 ) -> Generator[Parcel, None, None]:
-    """NumPy numbers become tensors, as they do on their way from a worker."""
+    """All numbers become tensors, or all arrays, as they do on their way from a worker."""
+    # A user's code may fill the same memory again while the loader looks ahead.
+    copies = not program or program.runs_user_code
+    if arrays == "numpy":
+        return _changed(parcels, partial(as_arrays, change=np.copy if copies else np.asarray))
+    if program and program.collates_last:
+        return parcels
+    return _changed(parcels, partial(map_tensors, change=torch.clone if copies else lambda t: t))
+
+
+def _changed(
+    parcels: Generator[Parcel, None, None], change: Callable[[Any], Any]
+) -> Generator[Parcel, None, None]:
     with closing(parcels):
-        if program and program.collates_last:
-            yield from parcels
-            return
-        # A user's code may fill the same memory again while the loader looks ahead.
-        own = torch.clone if not program or program.runs_user_code else lambda tensor: tensor
         for batch, note in parcels:
-            yield map_tensors(batch, own), note
+            yield change(batch), note
+
+
+def _finished(parcels: Generator[Parcel, None, None], pin: Pin | None) -> Iterator[Parcel]:
+    with closing(parcels):
+        for batch, note in parcels:
+            note.nbytes = nbytes_of(batch)
+            yield pin(batch) if pin else batch, note
+
+
+def _pinned_aside(
+    parcels: Generator[Parcel, None, None], pin: Pin
+) -> Generator[Parcel, None, None]:
+    """For batches that the asking thread must make. Each is pinned during the step before it."""
+    thread = ThreadPoolExecutor(1, "wds_tfrec_pinning")
+    try:
+        futures = _changed(parcels, lambda batch: thread.submit(pin, batch))
+        with closing(with_last_marked(futures)) as marked:
+            for future, note in marked:
+                yield future and future.result(), note
+    finally:
+        thread.shutdown(wait=False, cancel_futures=True)
+
+
+def _hurry(maker: Maker, background: Background) -> None:
+    if not background.join(_PATIENCE_SECONDS[0]):
+        maker.interrupt()
+        background.join(_PATIENCE_SECONDS[1])
+
+
+def _fetches_little(first: Note, last: Note, budget: Budget) -> bool:
+    """Whether a first batch needs only a small part of an epoch's bytes, going by this epoch."""
+    used, total = first.counts.get("bytes", 0), last.counts.get("bytes", 0)
+    return used + growing(budget.fetched, used) <= _MOST_FETCHED_EARLY * total
 
 
 def _can_read_early(recipe: Recipe) -> bool:
@@ -120,14 +176,3 @@ def _versions(recipe: Recipe) -> list[Any]:
 def _give_up(early: dict[str, Any]) -> None:
     if background := early.pop("background", None):
         background.close()
-
-
-def _cuda_device() -> int:
-    return torch.cuda.current_device() if torch.cuda.is_available() else -1
-
-
-def _pinned(parcels: Iterator[Parcel], device: int) -> Generator[Parcel, None, None]:
-    """On another thread's own device, pinning would make a context on GPU 0."""
-    with torch.cuda.device(device):
-        for batch, note in parcels:
-            yield map_tensors(batch, torch.Tensor.pin_memory), note

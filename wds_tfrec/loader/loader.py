@@ -9,11 +9,11 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import webdataset as wds
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import IterableDataset
 
 from ..backends import delivery
 from ..backends.callers import Wrapping, wrapping
@@ -25,18 +25,21 @@ from ..dataset.chain import at_least
 from ..dataset.common_facts import common_facts
 from ..dataset.places import LOOK_BATCHES, places_of
 from ..dataset.promises import check_repeats, check_steps, length_of, why_no_batch
+from ..dataset.run import budget_of
 from ..dataset.schedule import Schedule, schedule_of
+from ..engine.budget import DEFAULT_BYTES, Budget
 from ..plan.state import State
 from ..plan.steps import Layout, ceil_div, in_turn
 from ..stages.collation import collate
 from ..state.loading import load
 from ..state.saving import obstacle_to_resuming, save
 from . import lightning
-from .arguments import check_arguments
+from .arguments import check_arguments, check_arrays, checked_bytes
 from .in_process import InProcess
-from .parcels import Note, Parcel, Unpacker
+from .making import Maker, Settings
+from .parcels import Note, Parcel
 from .progress import Progress
-from .workers import WorkerDataset, has_lost_a_worker, with_last_marked
+from .workers import Workers
 from .wrappers import Wrappers
 
 _NO_BATCH = "This epoch has no batch."
@@ -59,9 +62,12 @@ class Loader:
         drop_last: bool = False,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         prefetch_factor: int | None = None,
+        prefetch_bytes: float | None = None,
         pin_memory: bool = False,
+        arrays: Literal["torch", "numpy"] = "torch",
         **options: Any,
     ) -> None:
+        self._arrays, self._pin = arrays, pin_memory
         self._deliver_to(device, {k: options.pop(k) for k in delivery.XLA_OPTIONS if k in options})
         check_arguments(dataset, options, {} if self._is_xla else self._xla_options)
         if num_workers and not isinstance(dataset, IterableDataset):
@@ -82,21 +88,19 @@ class Loader:
 
         self.dataset, self.num_workers = dataset, at_least(0, num_workers, "num_workers")
         self._batched, self._batch_size, self._drop_last = batched, batch_size, drop_last
-        if num_threads is None:
-            num_threads = 1 if num_workers else cores_of_a_rank(xla_replicas_here())
-        self._threads = at_least(0, num_threads, "num_threads")
+        self._threads = None if num_threads is None else at_least(0, num_threads, "num_threads")
         self._depth = at_least(
             1, 2 if prefetch_factor is None else prefetch_factor, "prefetch_factor"
         )
-        self._pin, self._options = pin_memory, options
+        self._prefetch_bytes, self._options = checked_bytes(prefetch_bytes), options
         self._replica = xla_replica()  # only this thread can tell
         self._places, self._thread = places_of(dataset), replica_thread()
         place, self._told = self._places.get(self._thread)
         tell_chain = partial(self._places.put, self._thread)
         self._progress = Progress(place, max(num_workers, 1), tell_chain)
-        self._workers: tuple[WorkerDataset, DataLoader[Any]] | None = None
+        self._workers: Workers | None = None  # if they are persistent
         self._pass: Callable[[], Generator[Parcel, None, None] | None] = lambda: None
-        self._in_process = InProcess(self._threads, self._depth)
+        self._in_process = InProcess()
         self._passes = 0
         self._under_way: Schedule | None = None
         self._warned: set[str] = set()
@@ -106,6 +110,7 @@ class Loader:
         self.sampler = lightning.Sampler(self, self._progress)
 
     def _deliver_to(self, device: Any, xla_options: dict[str, Any]) -> None:
+        check_arrays(self._arrays, device, self._pin)
         self.device = None if device is None else delivery.own_device(device)
         self._is_xla = self.device is not None and self.device.type == "xla"
         self._xla_options = xla_options
@@ -237,17 +242,19 @@ class Loader:
     def _received(self, arriving: Generator[Parcel, None, None], number: int) -> Iterator[Parcel]:
         progress, is_finished = self._progress, False
         with closing(arriving):
-            for batch, note in arriving:
+            for parcel in arriving:
+                note = parcel[1]
                 start = progress.start if note.is_last else None
                 progress.receive(note)
                 is_finished = note.is_last
-                self._relay_warnings(note)
+                if note.warnings or note.following:
+                    self._relay_warnings(note)
                 if self._under_way and note.counts.get("repeats"):
                     self._warn(check_repeats(self._under_way, progress.total, progress.batches))
                 if start and not (progress.batches or start.is_within_epoch):
                     self._warn(why_no_batch(self._under_way) if self._under_way else _NO_BATCH)
                 if note.has_batch:
-                    yield batch, note
+                    yield parcel
                 for later in note.following:
                     if later.error:
                         self._workers = None  # persistent ones may have died
@@ -267,47 +274,44 @@ class Loader:
             _ = schedule.orders, schedule.is_counted and schedule.total  # not in every worker
             for source in schedule.sources:
                 source.recipe.catalog.storage.preload(source.recipe.catalog.urls[0])
-        with closing(with_last_marked(self._from_workers(layout))) as parcels:
+        budget = self._budget(recipe)
+        if self.device and self._is_xla:  # whose queues hold finished batches too
+            budget = budget._replace(batches=budget.batches / 2)
+        with closing(self._made(layout, budget)) as parcels:
+            waited = self._progress.add_wait
             if self.device and self._is_xla:
-                options = self._xla_options
                 yield from delivery.to_xla_device(
-                    parcels, self.device, options, layout.ranks, self._progress.add_wait
+                    parcels, self.device, self._xla_options, layout.ranks, budget.batches, waited
                 )
             else:
-                yield from delivery.to_torch_device(
-                    parcels, self.device, self._pin, self._progress.add_wait
-                )
+                yield from delivery.to_torch_device(parcels, self.device, waited)
 
-    def _from_workers(self, layout: Layout) -> Iterator[Parcel]:
+    def _budget(self, recipe: Recipe | None) -> Budget:
+        """Of the whole rank."""
+        if not (recipe and self._under_way):
+            return Budget.of(self._prefetch_bytes or DEFAULT_BYTES)
+        return budget_of(self._under_way, self._prefetch_bytes).part(max(self.num_workers, 1))
+
+    def _made(self, layout: Layout, budget: Budget) -> Generator[Parcel, None, None]:
+        rank, state = Rank(layout.rank, layout.ranks), self._progress.start
+        pin = None if self._is_xla else delivery.pinner(self.device, self._pin)
         if not self.num_workers:
-            pins = not self._is_xla and delivery.pins(self.device, self._pin)
-            position, rank = self._progress.start, Rank(layout.rank, layout.ranks)
-            return self._in_process.parcels(self._served, self._recipe(), rank, position, pins)
-        if self._workers and has_lost_a_worker(self._workers[1]):
-            self._workers = None
-        if self._workers:
-            served, workers = self._workers
-        else:
-            served = self._served()
-        served.prepare(Rank(layout.rank, layout.ranks), self._progress.start)
-        if not self._workers:
-            workers = DataLoader(
-                served,
-                batch_size=None,
-                num_workers=self.num_workers,
-                collate_fn=tuple,  # which leaves a packed parcel as it is
-                prefetch_factor=self._depth,
-                # A private one, so that starting a pass draws nothing from the training process's.
-                generator=torch.Generator().manual_seed(torch.initial_seed() // 2 + layout.rank),
-                **self._options,
-            )
-            if workers.persistent_workers:
-                self._workers = served, workers
-        return map(Unpacker().unpack, workers)
+            return self._in_process.parcels(self._maker, self._recipe(), rank, state, budget, pin)
+        workers = self._workers
+        if not (workers and workers.can_go_on):
+            workers = self._workers = None  # which ends those that are left
+            workers = Workers(self._maker(), self.num_workers, rank, self._options)
+        if workers.is_persistent:
+            self._workers = workers
+        return workers.parcels(rank, state, budget.batches, pin)
 
-    def _served(self) -> WorkerDataset:
+    def _maker(self) -> Maker:
+        threads = self._threads
+        if threads is None:  # only now, since Lightning starts its ranks after the Loader is built
+            threads = 1 if self.num_workers else cores_of_a_rank(xla_replicas_here())
+        settings = Settings(threads, self._depth, self._prefetch_bytes, self._arrays)
         dataset = self._batched(self.dataset) if self._recipe() else self.dataset
-        return WorkerDataset(dataset, self._batched, self._threads, self._depth)
+        return Maker(dataset, self._batched, settings)
 
     def _relay_warnings(self, note: Note) -> None:
         for each in (note, *note.following):

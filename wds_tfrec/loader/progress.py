@@ -97,7 +97,7 @@ class Progress:
             self._tell_chain = tell_chain
 
     def receive(self, note: Note) -> None:
-        for each in (note, *note.following):
+        for each in (note, *note.following) if note.following else (note,):
             if each.counts or each.seconds:
                 self._latest[each.worker] = each
         self.batches += note.has_batch
@@ -110,7 +110,8 @@ class Progress:
             if note.origin is not None:
                 self._last_origins[note.worker] = note.origin
             self._taken += 1
-            self._closed_up |= note.closed_up
+            if note.closed_up:
+                self._closed_up |= note.closed_up
             if self._taken in (1, LOOK_BATCHES + self._allowance + 1):
                 self._tell_chain(self._place.after(self._taken, self._allowance))
         if note.is_last:

@@ -55,6 +55,22 @@ def failed_transfer():
     return error_of(lambda: [arrived.append(batch.item()) for batch in loader]), arrived
 
 
+def made_ahead():
+    """Batches of 1 MB, while the loop holds the first."""
+
+    def ahead(**options):
+        made = []
+        batches = (
+            made.append(n) or torch.full((250_000,), n, dtype=torch.int32) for n in range(50)
+        )
+        arriving = iter(wt.Loader(batches, device="xla", **options))
+        first = next(arriving)
+        time.sleep(1)
+        return len(made), [batch[0].item() for batch in (first, *arriving)] == list(range(50))
+
+    return ahead(prefetch_bytes=32e6), ahead(prefetch_bytes=32e6, loader_prefetch_size=20)
+
+
 class Pairs:
     def __init__(self, loader):
         self.loader = loader
@@ -190,5 +206,5 @@ if __name__ == "__main__":
     # First, since it shows that no earlier use of a dataset is needed.
     jobs = [errors_of_a_stock_loader, backend_for_one_device, transfer_threads, failed_transfer]
     jobs += [wrapped_by_hand, passes_left_early, lightning, own_to, unsigned]
-    jobs.append(unsigned_from_a_stock_loader)
+    jobs += [unsigned_from_a_stock_loader, made_ahead]
     print(json.dumps({job.__name__: job() for job in jobs}))

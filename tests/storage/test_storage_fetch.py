@@ -164,10 +164,10 @@ def test_the_ends_of_a_shard(server, client, tmp_path):
         assert storage.ends(url, 9) == (SIZE, CONTENT[:9], CONTENT[-9:])
         assert storage.ends(url, SIZE + 1) == (SIZE, CONTENT, CONTENT)
     assert (len(server.log), (tmp_path / "cache").exists()) == (3, False)
-    server.script.extend([503] * 3)
+    server.script.extend([503] * 9)
     with pytest.raises(OSError, match="gave up"):
-        storage.ends(client[0], 9)
-    assert len(server.script) == 1
+        Storage(storage_options=client[1]).ends(client[0], 9)
+    assert len(server.script) == 7
 
 
 def test_what_serves_ranges_and_has_ends(server, tmp_path):

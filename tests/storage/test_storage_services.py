@@ -352,3 +352,49 @@ def test_hugging_face_is_asked_once_for_a_file(server, other):
     with pytest.raises(FileNotFoundError, match="hf://datasets/me/data/b: not found"):
         read(storage, "hf://datasets/me/data/b")
     assert storage.exists("hf://datasets/me/data")
+
+
+@pytest.mark.parametrize("path", ["/datasets/me/set/resolve/main/a", "/link"])
+def test_a_signature_that_is_bound_to_the_range_that_was_asked_for(server, other, path):
+    def sign(request):
+        span = request.headers.get("Range", "any")
+        return 302, {"Location": f"{other.url}/b/a?{key}{span}"}, b""
+
+    def check(request):
+        allowed = [f"/b/a?{key}{span}" for span in ("any", request.headers["Range"])]
+        return None if request.path in allowed else (403, {}, b"")
+
+    server.routes[path], other.routes["/b/a"], storage = sign, check, Storage()
+    for asked, key in enumerate(["first", "renewed"], 1):  # noqa: B007
+        futures = [storage.fetch(server.url + path, start, start + 9) for start in range(12)]
+        for start, future in enumerate(futures):
+            assert b"".join(future.result(60)) == CONTENT[start : start + 9]
+        assert path == "/link" or len(server.log) == asked
+
+
+def test_a_file_that_the_hub_serves_itself(server):
+    (server.folder / "resolve").symlink_to(server.folder / "b")
+    storage, url = Storage(), f"{server.url}/resolve/a"
+    futures = [storage.fetch(url, start, start + 9) for start in range(5)]
+    assert [b"".join(f.result(60)) for f in futures] == [CONTENT[n : n + 9] for n in range(5)]
+    assert len(server.log) == 6
+
+
+def test_requests_that_wait_for_a_silent_hub_fail_together(server):
+    server.fault_rate, server.faults = 1, ["stall"]
+    storage = Storage(timeout=0.3, retries=0)
+    futures = [storage.fetch(f"{server.url}/resolve/a", start, start + 9) for start in range(20)]
+    assert {type(future.exception(60)) for future in futures} == {TimeoutError}
+    assert len(server.log) < 5
+
+
+def test_s3_signs_once_for_many_ranges_and_again_after_a_refusal(server):
+    storage = Storage(storage_options=s3_options(server.url), retries=0)
+    server.script.extend([None, None, 403])
+    for start in range(4):
+        chunks = storage.fetch("s3://b/a", start, start + 9).result(60)
+        assert b"".join(chunks) == CONTENT[start : start + 9]
+    sent = [headers_of(request) for request in server.log]
+    calls = [headers["amz-sdk-invocation-id"] for headers in sent]
+    assert calls == [calls[0]] * 3 + [calls[3]] * 2 and calls[0] != calls[3]
+    assert not any("range" in headers["authorization"] for headers in sent)

@@ -21,7 +21,7 @@ from .cache import Cache, Entry
 from .globs import Child, Store
 from .pipes import PipeStream
 from .resumed_streams import ResumedStream
-from .streams import AHEAD_BYTES, Ends, FileStream, RangesUnsupportedError, Stream, open_copy
+from .streams import AHEAD_BYTES, Chunk, Ends, FileStream, RangesUnsupportedError, Stream, open_copy
 from .urls import is_http, local_path, origin, parent, redact, resolve, shown, split_query, unsigned
 from .versions import Versions, hold_file
 
@@ -130,7 +130,7 @@ class Storage:
         entry = self._command_entry(url)
         return (entry and open_copy(entry, url, offset, None)) or PipeStream(url, offset, entry)
 
-    def fetch(self, url: str, start: int, stop: int) -> Future[list[bytes]]:
+    def fetch(self, url: str, start: int, stop: int) -> Future[list[Chunk]]:
         """A range of a remote URL's content, in chunks. It is shorter only at the content's end.
 
         Errors are set on the future, and cancelling that abandons the request. After a

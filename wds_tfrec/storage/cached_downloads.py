@@ -6,6 +6,7 @@ from .cache import Entry
 from .downloads import UNKNOWN_SIZE, Download
 from .links import Link
 from .pieces import PAGE, Pieces, Stamp
+from .streams import Chunk
 from .versions import Versions
 
 
@@ -30,14 +31,14 @@ class CachedDownload(Download):
             return Stamp.of(self.size, self.version)
         return None
 
-    async def _fetch(self, start: int, stop: int) -> list[bytes]:
+    async def _fetch(self, start: int, stop: int) -> list[Chunk]:
         chunks = await self._fetch_pages(start - start % PAGE, stop + -stop % PAGE)
         return _cut(chunks, start % PAGE, stop - start)
 
-    async def _fetch_pages(self, start: int, stop: int) -> list[bytes]:
+    async def _fetch_pages(self, start: int, stop: int) -> list[Chunk]:
         held, spans = await self._traffic.on_disk(self._pieces.read, start, stop)
         if any(span.data for span in spans):
-            chunks: list[bytes] = []
+            chunks: list[Chunk] = []
             for span in spans:
                 chunks += [span.data] if span.data else await self._download(span.start, span.stop)
             if self.encoding is None:  # no gap, or only past the end: the version is still unheard
@@ -47,7 +48,7 @@ class CachedDownload(Download):
                 return chunks
         return await self._download(start, stop)
 
-    async def _download(self, start: int, stop: int) -> list[bytes]:
+    async def _download(self, start: int, stop: int) -> list[Chunk]:
         chunks = await super()._fetch(start, stop)
         stamp = self._stamp()
         if chunks and stamp and not self._has_failed and self._cache.admits(stamp.file_size):
@@ -65,7 +66,7 @@ class CachedDownload(Download):
         return chunks
 
 
-def _cut(chunks: list[bytes], skipped: int, count: int) -> list[bytes]:
+def _cut(chunks: list[Chunk], skipped: int, count: int) -> list[Chunk]:
     kept = []
     for chunk in chunks:
         if part := chunk[max(skipped, 0) : max(skipped + count, 0)]:

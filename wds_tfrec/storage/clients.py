@@ -9,23 +9,27 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
+import copy
+import dataclasses
 import html
 import io
 import os
 import re
 import threading
+import time
 import urllib.request
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote, urljoin
 
 import aiohttp
 import fsspec
 
 from .globs import Child
-from .traffic import traffic
+from .replies import Reply
 from .urls import scheme, split_query
-from .web import Reply, Request, StatusError, Targets, Web
+from .web import Request, Route, StatusError, Web
 
 T = TypeVar("T")
 
@@ -52,7 +56,7 @@ class Client:
         """What decides, besides the URL, which bytes it names."""
         return sorted(self.fs.storage_options.items())
 
-    async def get(self, url: str, start: int, stop: int, targets: Targets) -> Reply:
+    async def get(self, url: str, start: int, stop: int, route: Route) -> Reply:
         def fetch() -> tuple[bytes, dict[str, Any]]:
             self.fs.invalidate_cache()
             before = self.fs.info(path)
@@ -128,7 +132,6 @@ def _stamp(info: dict[str, Any]) -> str:
 class HttpClient(Client):
     def __init__(self, filesystem: Any, options: dict[str, Any], timeout: float) -> None:
         self.fs = filesystem(**{"timeout": _socket_timeout(timeout), **options})
-        self.fs.client_kwargs = {"connector": _pool(), **self.fs.client_kwargs}
         self._web = Web(self.fs.set_session, self.fs.client_kwargs)
 
     def endpoint(self) -> object:
@@ -136,14 +139,14 @@ class HttpClient(Client):
         kept = [item for item in headers.items() if item[0].lower() != "authorization"]
         return sorted(kept), self.fs.kwargs.get("params")
 
-    async def get(self, url: str, start: int, stop: int, targets: Targets) -> Reply:
-        return await self._get(url, _range(start, stop), targets)
+    async def get(self, url: str, start: int, stop: int, route: Route) -> Reply:
+        return await self._get(url, _range(start, stop), route)
 
     async def children(self, url: str, prefix: str) -> list[Child]:
         address, query = split_query(url)
         folder = address.rstrip("/") + "/"
         page = bytearray()
-        with contextlib.closing(await self._get(folder + query, {}, {})) as reply:
+        with contextlib.closing(await self._get(folder + query, {}, Route())) as reply:
             if not {"content-length", "transfer-encoding"} & set(map(str.lower, reply.headers)):
                 raise ValueError("the index page has no length, so names could be missing")
             while chunk := await reply.read(1 << 20):
@@ -157,14 +160,14 @@ class HttpClient(Client):
         # A page may link to a folder both with its slash and without.
         return [Child(name, name in folders) for name in {name.rstrip("/") for name in inside}]
 
-    async def _get(self, url: str, headers: dict[str, str], targets: Targets) -> Reply:
+    async def _get(self, url: str, headers: dict[str, str], route: Route) -> Reply:
         async def make_request() -> Request:
             options = dict(self.fs.kwargs)
             # Compression on the fly would make a server ignore Range.
             own_headers = {**options.pop("headers", {}), "Accept-Encoding": "identity"}
             return Request(url, own_headers, options)
 
-        return await self._web.get(url, make_request, headers, targets)
+        return await self._web.get(route, make_request, headers)
 
 
 class HubClient(Client):
@@ -172,10 +175,9 @@ class HubClient(Client):
 
     def __init__(self, filesystem: Any, options: dict[str, Any], timeout: float) -> None:
         super().__init__(filesystem, options, timeout)
-        web = fsspec.filesystem("http", client_kwargs={"connector": _pool()}, **_PRIVATE)
-        self._web = Web(web.set_session, {})
+        self._web = Web(fsspec.filesystem("http", **_PRIVATE).set_session, {})
 
-    async def get(self, url: str, start: int, stop: int, targets: Targets) -> Reply:
+    async def get(self, url: str, start: int, stop: int, route: Route) -> Reply:
         def make_request() -> Request:
             from huggingface_hub import hf_hub_url
             from huggingface_hub.utils import build_hf_headers
@@ -190,7 +192,7 @@ class HubClient(Client):
             return Request(address, headers, {"timeout": _socket_timeout(self._timeout)})
 
         return await self._web.get(
-            url, lambda: self._in_thread(make_request), _range(start, stop), targets
+            route, lambda: self._in_thread(make_request), _range(start, stop)
         )
 
     async def _entries(self, path: str) -> Any:
@@ -209,20 +211,19 @@ class GcsClient(Client):
         if urllib.request.getproxies_environment().keys() & {"http", "https"}:  # for listings
             options = {**options, "session_kwargs": {"trust_env": True, **settings}}
         self.fs = GCSFileSystem(**{"requests_timeout": _socket_timeout(timeout), **options})
-        self.fs.session_kwargs = {"connector": _pool(), **self.fs.session_kwargs}
         self._web = Web(self.fs._set_session, settings)
 
     def endpoint(self) -> object:
         return self.fs.base
 
-    async def get(self, url: str, start: int, stop: int, targets: Targets) -> Reply:
+    async def get(self, url: str, start: int, stop: int, route: Route) -> Reply:
         async def make_request() -> Request:
             # With this Accept-Encoding, GCS serves the stored bytes and does not transcode.
             headers = self.fs._get_headers({"Accept-Encoding": "gzip"})
             options = {"params": self.fs._get_params({}), "timeout": self.fs.requests_timeout}
             return Request(self.fs.url(url), headers, options)
 
-        return await self._web.get(url, make_request, _range(start, stop), targets)
+        return await self._web.get(route, make_request, _range(start, stop))
 
     async def children(self, url: str, prefix: str) -> list[Child]:
         bucket = self.fs.split_path(url)[0]
@@ -242,6 +243,27 @@ class GcsClient(Client):
             query["pageToken"] = page["nextPageToken"]
 
 
+class _Signed(NamedTuple):
+    """A request that botocore has made, and the session that has its proxy and certificates."""
+
+    session: Any
+    request: Any
+    until: float
+
+    async def send(self, span: dict[str, str]) -> Any:
+        request = copy.copy(self.request)
+        request.headers = {**request.headers, **span}
+        return await self.session.send(request)
+
+
+_SIGNED_SECONDS = 240  # S3 takes a signature for 5 minutes at least
+_send_signed: ContextVar[Callable[[Any], Any]] = ContextVar("send_signed")
+
+
+async def _before_send(request: Any, **event: Any) -> Any:
+    return await _send_signed.get()(request)
+
+
 class S3Client(Client):
     lists_by_prefix = True
 
@@ -252,7 +274,7 @@ class S3Client(Client):
             "connect_timeout": timeout,
             "read_timeout": timeout,
             "retries": {"total_max_attempts": 1},
-            "max_pool_connections": 0,
+            "max_pool_connections": 0,  # no limit but the queue of traffic.py
             **self.fs.config_kwargs,
         }
         self._endpoint = self.fs.connect().meta.endpoint_url
@@ -260,15 +282,36 @@ class S3Client(Client):
     def endpoint(self) -> object:
         return self._endpoint
 
-    async def get(self, url: str, start: int, stop: int, targets: Targets) -> Reply:
+    async def get(self, url: str, start: int, stop: int, route: Route) -> Reply:
+        """botocore takes a millisecond to make a request. So one is signed without its Range, and
+        sent again with other ranges while its signature is fresh.
+        """
+        span = _range(start, stop)
+        if route.target and time.monotonic() < route.target.until:
+            with contextlib.suppress(Exception):
+                response = (await route.target.send(span)).raw
+                if response.status in (200, 206):
+                    return Reply.of(response)
+                response.close()
+        route.target = None  # and botocore words the refusal, if it lasts
         bucket, key, _ = self.fs.split_path(url)
-        options = {**_range(start, stop), **self.fs.req_kw}  # which says who pays
+        options = dict(self.fs.req_kw)  # which says who pays
         # s3fs would drop it, unless it had been told of versions.
         if version := re.search(r"\?versionId=([^&]*)", url):
             options["VersionId"] = unquote(version[1])
+        await self.fs.set_session()
+        s3, sent = await self.fs.get_s3(bucket), []
+
+        async def send(request: Any) -> Any:
+            signed = _Signed(s3._endpoint.http_session, request, time.monotonic() + _SIGNED_SECONDS)
+            sent.append((signed, response := await signed.send(span)))
+            return response
+
+        _send_signed.set(send)
+        s3.meta.events.register("before-send.s3.GetObject", _before_send, unique_id=__name__)
         answer = await self.fs._call_s3("get_object", Bucket=bucket, Key=key, **options)
-        body = answer["Body"]
-        return Reply(answer["ResponseMetadata"]["HTTPHeaders"], body.read, body.close)
+        route.target, response = sent[-1]  # there are two where the bucket is in another region
+        return dataclasses.replace(Reply.of(response.raw), close=answer["Body"].close)
 
     async def children(self, url: str, prefix: str) -> list[Child]:
         bucket = self.fs.split_path(url)[0]  # that of an access point has a slash in it
@@ -286,15 +329,6 @@ class S3Client(Client):
             if not page.get("NextContinuationToken"):
                 raise ValueError("the store cut its listing short, and gives no way to go on")
             query["ContinuationToken"] = page["NextContinuationToken"]
-
-
-def _pool() -> aiohttp.TCPConnector:
-    """With no limit of its own: see traffic.py."""
-
-    async def make() -> aiohttp.TCPConnector:
-        return aiohttp.TCPConnector(limit=0)
-
-    return traffic().start(make()).result()
 
 
 def _socket_timeout(seconds: float) -> aiohttp.ClientTimeout:

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from ..errors import StaleError
 from .cache import version_digest
 from .links import Link
+from .replies import Reply
 from .retries import status_of
-from .streams import RangesUnsupportedError
+from .streams import Chunk, RangesUnsupportedError
 from .versions import Versions, hold, replaced
-from .web import Reply
 
 UNKNOWN_SIZE = sys.maxsize
 
@@ -49,7 +49,7 @@ class Download:
         """Whether the ranges go into a cache."""
         return False
 
-    async def fetch(self, start: int, stop: int) -> list[bytes]:
+    async def fetch(self, start: int, stop: int) -> list[Chunk]:
         """The bytes from `start` to `stop`; fewer only at the true end of the object."""
         # The first range takes a turn too, since it may find that the others must wait for it.
         if self.in_turns or self.encoding is None:
@@ -61,8 +61,8 @@ class Download:
         if reply := self._traffic.unpark(self):
             reply.close()
 
-    async def _fetch(self, start: int, stop: int) -> list[bytes]:
-        chunks: list[bytes] = []
+    async def _fetch(self, start: int, stop: int) -> list[Chunk]:
+        chunks: list[Chunk] = []
         retries = self._link.new_retries()
         # A pause keeps its place, so a server that is overloaded gets no new requests instead.
         async with self._traffic.place:
@@ -79,7 +79,7 @@ class Download:
                 start += sum(map(len, chunks[known:]))
         return chunks
 
-    async def _attempt(self, start: int, stop: int, chunks: list[bytes]) -> None:
+    async def _attempt(self, start: int, stop: int, chunks: list[Chunk]) -> None:
         reply = self._traffic.unpark(self)
         if reply and reply.position > start:
             reply.close()
@@ -99,8 +99,8 @@ class Download:
             end = self._check(reply, start, stop)
             while reply.position < min(stop, end, self.size):
                 unwanted = start - reply.position
-                wanted = unwanted if unwanted > 0 else stop - reply.position
-                chunk = await reply.read(min(wanted, 1 << 20))
+                wanted = min(unwanted, 1 << 20) if unwanted > 0 else stop - reply.position
+                chunk = await reply.read(wanted)
                 if not chunk and end == self.size == UNKNOWN_SIZE:
                     self._set_size(reply.position)  # a chunked body, which has an end marker
                 elif not chunk:

@@ -8,11 +8,12 @@ from typing import Any
 
 from .clients import Client, client_for
 from .globs import Child
+from .replies import Reply
 from .retries import Retries, as_os_error
 from .streams import RangesUnsupportedError
 from .traffic import traffic
-from .urls import shown
-from .web import Reply, Targets
+from .urls import origin, shown
+from .web import Route, is_hub_address
 
 
 class Link:
@@ -23,7 +24,8 @@ class Link:
         self.has_ranges = True  # until a reply shows otherwise
         self._options, self._timeout, self._retries = options, timeout, retries
         self._client: Client | None = None
-        self._targets: Targets = {}
+        self._route = Route(redirects=is_hub_address(url))
+        self._stragglers = self.traffic.stragglers[origin(url)]
 
     def client(self) -> Client:
         """Call it before anything goes to the I/O thread, since making one may block."""
@@ -49,7 +51,9 @@ class Link:
         return RangesUnsupportedError(f"{shown(self.url)} can only be read from front to back.")
 
     async def get(self, start: int, stop: int) -> Reply:
-        return await self.client().get(self.url, start, stop, self._targets)
+        return await self._stragglers.first_reply(
+            lambda: self.client().get(self.url, start, stop, self._route)
+        )
 
     async def children(self, prefix: str) -> list[Child]:
         client = self.client()

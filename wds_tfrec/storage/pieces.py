@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .cache import Entry, holding_lock, note_use, version_digest, write_all
+from .streams import Chunk
 
 PAGE = 4 << 10
 
@@ -63,7 +64,7 @@ class Pieces:
                 return stamp, list(_spans(file, stamp, start, min(stop, stamp.size)))
         return None, []
 
-    def write(self, stamp: Stamp, start: int, chunks: list[bytes], is_whole_read: bool) -> None:
+    def write(self, stamp: Stamp, start: int, chunks: list[Chunk], is_whole_read: bool) -> None:
         """Keeps the pages that the chunks fill, if there is room. Another version is dropped."""
         if not self._is_held(stamp) and not self._create(stamp, is_whole_read):
             return

@@ -14,10 +14,10 @@ from .globs import Child
 from .links import Link
 from .remote_streams import RemoteStream
 from .resumed_streams import ResumedStream
-from .streams import AHEAD_BYTES, Ends, FileStream, RangesUnsupportedError, Stream, open_copy
+from .streams import AHEAD_BYTES, Chunk, Ends, FileStream, RangesUnsupportedError, Stream, open_copy
 from .versions import Versions
 
-Chunks = list[bytes]
+Chunks = list[Chunk]
 
 
 class Remote:

@@ -18,7 +18,7 @@ from .cached_downloads import CachedDownload
 from .downloads import UNKNOWN_SIZE, Download
 from .links import Link
 from .pieces import PAGE
-from .streams import SourceStream
+from .streams import Chunk, SourceStream
 from .traffic import Traffic
 from .urls import shown
 from .versions import Versions
@@ -133,7 +133,7 @@ class _StoredBytes(io.RawIOBase):
         self.download, self._traffic = download, traffic
         self.position = self._requested = offset
         self._stop, self.ahead = UNKNOWN_SIZE if stop is None else stop, ahead
-        self._ranges: deque[Future[list[bytes]]] = deque()
+        self._ranges: deque[Future[list[Chunk]]] = deque()
         self._chunks: deque[memoryview] = deque()
         self._requesting = threading.Lock()  # the reader does, and at first the I/O thread too
         self._cancel = weakref.finalize(self, _cancel, self._ranges, download, traffic, os.getpid())
@@ -192,7 +192,7 @@ class _StoredBytes(io.RawIOBase):
 
 
 def _cancel(
-    ranges: deque[Future[list[bytes]]], download: Download, traffic: Traffic, owner: int
+    ranges: deque[Future[list[Chunk]]], download: Download, traffic: Traffic, owner: int
 ) -> None:
     if os.getpid() == owner:
         for asked in list(ranges):

@@ -15,6 +15,7 @@ from .urls import shown
 from .versions import Versions, hold, hold_file
 
 T = TypeVar("T")
+Chunk = bytes | memoryview
 Ends = tuple[int, bytes, bytes]  # a size, the first bytes and the last
 
 MAX_RUN_BYTES = 20 << 20
@@ -147,9 +148,9 @@ class FileStream(Stream):
         file = self._file.fileno()
         return size, os.pread(file, count, 0), os.pread(file, count, max(size - count, 0))
 
-    def read_chunks(self, count: int) -> list[bytes]:
+    def read_chunks(self, count: int) -> list[Chunk]:
         """Of a copy. Unlike `read`, it takes no second buffer."""
-        chunks, count = [], min(count, self._size or 0)
+        chunks, count = list[Chunk](), min(count, self._size or 0)
         while count > 0 and (chunk := self._guarded(self._file.read, count)):
             chunks.append(chunk)
             count -= len(chunk)

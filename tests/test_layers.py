@@ -12,7 +12,7 @@ from conftest import ROOT
 PACKAGE = "wds_tfrec"
 # From the bottom. A part may import from lower layers, and from its own if that makes no circle.
 LAYERS = [
-    {"errors"},
+    {"errors", "forking"},
     {"format"},
     {"storage"},
     {"images", "features"},

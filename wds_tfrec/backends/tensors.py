@@ -113,6 +113,8 @@ def _map_leaves(value: Any, change: Callable[[Any], Any], is_whole: Callable[[An
         return change(value)
     if kind is dict:
         return {key: _map_leaves(item, change, is_whole) for key, item in value.items()}
+    if kind is list and set(map(type, value)) <= {bytes, str}:
+        return value.copy()
     if is_whole(value):
         return change(value)
     if isinstance(value, (list, tuple)):

@@ -71,11 +71,12 @@ class Background:
             while not self._is_closed:
                 if self._process != os.getpid():
                     raise RuntimeError("This pass was begun in another process. Begin a new one.")
+                if not ready:
+                    self._wait_for_a_parcel()
                 try:
                     parcel, self._bytes_taken = ready.popleft()
-                except IndexError:
-                    self._wait_for_a_parcel()
-                    continue
+                except IndexError:  # another thread has closed it
+                    return
                 if (wake_at := self._wake_at) is not None and self._bytes_taken >= wake_at:
                     self._notify()
                 if parcel is None:

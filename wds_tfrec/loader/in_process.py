@@ -21,6 +21,7 @@ from ..compile.program import Program
 from ..compile.recipe import Recipe
 from ..engine.budget import Budget, growing
 from ..plan.state import State
+from ..stages.columns import Names
 from ..stages.sizes import nbytes_of
 from ..storage import local_path
 from .background import Background
@@ -109,11 +110,17 @@ def _converted(
     """All numbers become tensors, or all arrays, as they do on their way from a worker."""
     # A user's code may fill the same memory again while the loader looks ahead.
     copies = not program or program.runs_user_code
+    if program and program.collates_last:
+        return _changed(parcels, _without_tensors) if arrays == "numpy" else parcels
     if arrays == "numpy":
         return _changed(parcels, partial(as_arrays, change=np.copy if copies else np.asarray))
-    if program and program.collates_last:
-        return parcels
     return _changed(parcels, partial(map_tensors, change=torch.clone if copies else lambda t: t))
+
+
+def _without_tensors(batch: Any) -> Any:
+    """A batch of the fast path has none, and a look at its types is all that it should cost."""
+    is_done = type(batch) is dict and set(map(type, batch.values())) <= {np.ndarray, Names}
+    return batch if is_done else as_arrays(batch)
 
 
 def _changed(

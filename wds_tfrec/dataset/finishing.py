@@ -16,7 +16,7 @@ from ..stages.origins import SHARD, SOURCE
 from ..verbs.streams import Consumer, Opened, Stream
 from .schedule import Schedule
 
-_BLOCK_BYTES, _BLOCK_ROWS = 2 << 20, 4096
+_BLOCK_BYTES, _BLOCK_ROWS = 4 << 20, 4096
 
 
 def whole_batches(like: Rows, batch: int, most: int) -> int:

@@ -84,9 +84,12 @@ class MixedStream:
         lead = self._consumer.sources.lead if self._consumer.sources else 0
         are_encoded = self._program.shared_parser is not None
         batch = rows = min(self._program.batch, _CHUNK_ROWS)
+        due = np.empty(0, int)  # the sources of the next rows
         while start < stop:
             rows, parts, all_places = min(rows, stop - start), [], []
-            by_source = _places_by_source(turns.sources(start, start + rows))
+            if len(due) < rows:
+                due = turns.sources(start, min(start + 8 * rows, stop))
+            by_source, due = _places_by_source(due[:rows]), due[rows:]
             # Joined columns have the first part's order of keys.
             for source, places in sorted(by_source, key=lambda pair: pair[0] != lead):
                 if source not in feeds:
@@ -111,9 +114,11 @@ class MixedStream:
 
 
 def _places_by_source(sources: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    present, counts = np.unique(sources, return_counts=True)
-    places = np.split(np.argsort(sources, kind="stable"), np.cumsum(counts)[:-1])
-    return zip(present.tolist(), places, strict=True)
+    places, start = sources.argsort(kind="stable"), 0
+    for source, count in enumerate(np.bincount(sources).tolist()):
+        if count:
+            yield source, places[start : start + count]
+            start += count
 
 
 def sources_of_mix(schedule: Schedule) -> Sources | None:

@@ -204,7 +204,7 @@ class Run:
         """What a delivered item holds of each source, and of real tokens."""
         rows, counts = as_rows(origin), self.tally.counts
         if slots := self.schedule.program.row_tokens:
-            counts["tokens"] += int(rows[:, SIZE].sum())
+            counts["tokens"] += sum(rows[:, SIZE].tolist())
             counts["slots"] += slots * len(rows)
         if self.schedule.recipe.members:
             sources = self.schedule.sources_of(rows[:, SHARD])

@@ -78,8 +78,11 @@ class Schedule:
 
     def sources_of(self, shards: np.ndarray) -> np.ndarray:
         """In a mix. A shard that is unknown, or made up, has the place after the last source."""
-        ends = np.array([*self.first_shards[1:], len(self.recipe.catalog.urls)], np.uint64)
-        return np.searchsorted(ends, shards.astype(np.uint64), side="right")
+        return self._ends_of_sources.searchsorted(shards.view(np.uint64), "right")
+
+    @cached_property
+    def _ends_of_sources(self) -> np.ndarray:
+        return np.array([*self.first_shards[1:], len(self.recipe.catalog.urls)], np.uint64)
 
     @cached_property
     def total(self) -> int:

@@ -89,6 +89,11 @@ class _Task:
         return work
 
 
+def _do(job: Job) -> Any:
+    job.request()
+    return job.work()
+
+
 def _serve(queue: SimpleQueue[_Task | None]) -> None:
     while task := queue.get():
         task.run()
@@ -110,6 +115,11 @@ class Executor:
 
     def ahead(self, jobs: Iterator[Job], most_bytes: float, early: bool = False) -> Iterator[Any]:
         """The results. It takes jobs to keep the threads busy or, if `early`, as many as fit."""
+        if early or self._width:
+            return self._ahead(jobs, most_bytes, early)
+        return map(_do, jobs)
+
+    def _ahead(self, jobs: Iterator[Job], most_bytes: float, early: bool) -> Iterator[Any]:
         held, nbytes, given, given_bytes = deque[_Task](), 0.0, 0, 0.0
         upcoming: Job | None = None
         failure: Exception | None = None

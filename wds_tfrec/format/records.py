@@ -24,10 +24,10 @@ _BYTE = np.dtype(np.uint8)
 class Records:
     """An immutable sequence of payloads. A chunk is freed once no `Records` has a row in it."""
 
-    __slots__ = ("chunks", "table")
+    __slots__ = ("_nbytes", "chunks", "table")
 
     def __init__(self, table: np.ndarray, chunks: list[Chunk]) -> None:
-        self.table, self.chunks = table, chunks
+        self.table, self.chunks, self._nbytes = table, chunks, -1
 
     @classmethod
     def of(cls, payloads: list[bytes], shard: int = 0, number: int = 0, offset: int = 0) -> Records:
@@ -63,13 +63,17 @@ class Records:
     @overload
     def __getitem__(self, rows: slice) -> Records: ...
     def __getitem__(self, rows: int | slice) -> bytes | Records:
+        if rows == slice(0, len(self.table)):
+            return self
         if isinstance(rows, slice):
             return Records(np.ascontiguousarray(self.table[rows]), self.chunks)
         return loops.payloads(Records(self.table[rows][None], self.chunks))[0]
 
     @property
     def nbytes(self) -> int:
-        return int(self.table[:, SIZE].sum())
+        if self._nbytes < 0:
+            self._nbytes = int(np.add.reduce(self.table[:, SIZE]))
+        return self._nbytes
 
     @property
     def held_bytes(self) -> int:

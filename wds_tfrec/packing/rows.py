@@ -42,14 +42,13 @@ class Chunk:
         arrange = _end_to_end if packing.split else _best_fit
         pieces = arrange(lengths_of(documents), packing.capacities)
         self.first_documents = pieces.documents[pieces.bounds[:-1]]  # of each row
-        self.tokens = np.diff(np.cumsum(np.append(0, pieces.lengths.sum(axis=1)))[pieces.bounds])
+        self.tokens = np.add.reduceat(pieces.lengths.sum(axis=1), pieces.bounds[:-1])
         self.pieces = dict[str, tuple[np.ndarray, ...]]()  # as `fill_rows` takes them
         self.form = dict[str, tuple[tuple[int, ...], np.dtype]]()
         self.row_bytes = 0
         for place, (key, column) in enumerate(documents.items()):
             starts = column.starts[pieces.documents] + pieces.offsets
-            shape = (packing.lengths[key], *column.values.shape[1:])
-            padding = np.full(shape, packing.padding(key, column.values))
+            shape = (padding := packing.empty_row(key, column.values)).shape
             lengths = pieces.lengths[:, place].copy()
             self.pieces[key] = column.values, starts, lengths, pieces.bounds, padding
             self.form[key] = shape, padding.dtype
@@ -73,7 +72,7 @@ def written(chunks: list[Chunk], numbers: np.ndarray) -> dict[str, Any]:
 
 
 def lengths_of(documents: dict[str, Ragged]) -> np.ndarray:
-    return np.stack([column.lengths for column in documents.values()], axis=1)
+    return np.concatenate([column.lengths[:, None] for column in documents.values()], axis=1)
 
 
 def _end_to_end(lengths: np.ndarray, capacities: np.ndarray) -> Arrangement:
@@ -98,7 +97,8 @@ def _best_fit(lengths: np.ndarray, capacities: np.ndarray) -> Arrangement:
     loops.best_fit(lengths[by_size], capacities, rows)
     # Rows are opened from long documents to short ones, and a model should not see that. So they
     # come in the input's order of the documents that opened them.
-    openers = by_size[np.unique(rows, return_index=True)[1]]
+    opened = np.maximum.accumulate(rows)
+    openers = by_size[opened.searchsorted(np.arange(opened[-1] + 1))]
     opener_of = np.empty_like(rows)
     opener_of[by_size] = openers[rows]
     documents = np.argsort(opener_of, kind="stable")

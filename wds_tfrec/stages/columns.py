@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,11 @@ from ..engine.samples import key_of, names_of
 from ..features.parsers import WHOLE_SAMPLES
 from ..format.recycling import empty
 from .collation import collate
-from .origins import ITEM, NO_ROWS, NUMBER, SHARD
+from .origins import ITEM, NO_ROWS, NUMBER, SHARD, SOURCE
 from .sizes import nbytes_of
 
 _WIDE_ROW_BYTES = 256
+_SMALL_BYTES = 4 << 10  # of a batch's tensor, which may then share a storage with its neighbours
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
@@ -87,19 +89,28 @@ class Columns:
         """Whether the rows differ in their keys or shapes, so that `batch` does not apply."""
         return WHOLE_SAMPLES in self.values
 
+    @property
+    def is_of_one_form(self) -> bool:
+        """Whether any of its batches have the same dtypes, which those of a list may not."""
+        return not any(type(c) is list for key, c in self.values.items() if key != SOURCE)
+
     def samples(self, urls: Sequence[str]) -> Iterator[tuple[list[int], dict[str, Any]]]:
         for origin, row in zip(self.origins.tolist(), self.unstacked(), strict=True):
             yield origin, row | names_of(origin, urls, origin[ITEM])
 
-    def batch(self, urls: Sequence[str]) -> dict[str, Any]:
+    def batch(self, urls: Sequence[str], makes_tensors: bool = True) -> dict[str, Any]:
         """What `collate` makes of the same samples."""
-        batch = {
-            key: torch.from_numpy(column) if type(column) is np.ndarray else _collate(column, key)
-            for key, column in self.values.items()
-        }
-        batch["__url__"] = Names(self.origins, urls)
-        batch["__key__"] = Names(self.origins, None)
-        return batch
+        return next(self.batches(len(self), urls, makes_tensors))
+
+    def batches(
+        self, size: int, urls: Sequence[str], makes_tensors: bool = True
+    ) -> Iterator[dict[str, Any]]:
+        """`batch` for each `size` rows, which must come out even. It cuts a column at a time."""
+        count, keys = len(self) // size, (*self.values, "__url__", "__key__")
+        columns = [_cut(column, key, count, makes_tensors) for key, column in self.values.items()]
+        origins = [self.origins[start : start + size] for start in range(0, len(self), size)]
+        names = (map(Names, origins, repeat(each)) for each in (urls, None))
+        return map(dict, map(zip, repeat(keys), zip(*columns, *names, strict=True)))
 
     def unstacked(self) -> list[dict[str, Any]]:
         return self.values.get(WHOLE_SAMPLES) or [
@@ -117,8 +128,18 @@ class Columns:
         }
 
 
-def _collate(column: Any, key: str) -> Any:
-    return collate(column, f"[{key!r}]") if isinstance(column, list) else column
+def _cut(column: Any, key: str, count: int, makes_tensors: bool) -> Iterable[Any]:
+    """A column as so many batches."""
+    size = len(column) // count
+    if type(column) is not np.ndarray:
+        parts = (column[start : start + size] for start in range(0, len(column), size))
+        return (collate(part, f"[{key!r}]") if isinstance(part, list) else part for part in parts)
+    if makes_tensors and count > 2 and column.nbytes <= _SMALL_BYTES * count:
+        # Half the cost of a tensor, most of it without the GIL. Unlike those of `split`, these
+        # are independent for autograd.
+        return torch.from_numpy(column).unsafe_split_with_sizes([size] * count)
+    arrays = column.reshape(count, size, *column.shape[1:])
+    return map(torch.from_numpy, arrays) if makes_tensors else arrays
 
 
 def join_column(columns: list[Any]) -> Any:
@@ -157,12 +178,16 @@ class Names(Sequence[str]):
 
     __slots__ = ("_origins", "_urls")
 
-    def __new__(cls, origins: Any, *urls: Any) -> Any:
-        # Lightning, torch and others rebuild any sequence as `type(sequence)(items)`.
-        return super().__new__(cls) if urls else list(origins)
+    _origins: np.ndarray
+    _urls: Sequence[str] | dict[int, str] | None
 
-    def __init__(self, origins: np.ndarray, urls: Sequence[str] | dict[int, str] | None) -> None:
-        self._origins, self._urls = origins, urls
+    def __new__(cls, origins: Any, urls: Any = ...) -> Any:
+        # Lightning, torch and others rebuild any sequence as `type(sequence)(items)`.
+        if urls is ...:
+            return list(origins)
+        names = object.__new__(cls)
+        names._origins, names._urls = origins, urls
+        return names
 
     def __len__(self) -> int:
         return len(self._origins)

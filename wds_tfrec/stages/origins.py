@@ -40,7 +40,11 @@ def origins_of(places: np.ndarray, pass_: Pass, seed: int) -> np.ndarray:
 
 
 def as_rows(origin: Origin) -> np.ndarray:
-    return np.reshape(origin, (-1, WIDTH))
+    return (
+        origin
+        if type(origin) is np.ndarray and origin.ndim == 2
+        else np.reshape(origin, (-1, WIDTH))
+    )
 
 
 def rows_in(origin: Origin) -> int:

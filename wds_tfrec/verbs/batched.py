@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from itertools import count
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from ..plan.steps import ceil_div
 from ..stages.collation import CollationError, collate
 from ..stages.columns import Columns
 from ..stages.draws import EarlierDraws
+from ..stages.feeds import BlockFeed, Feed
 from ..stages.masks import with_mask
 from ..stages.mixed_batches import MixedBatches
 from ..stages.origins import IS_REPEAT, Item, joined, located, repeats_in, rows_in
@@ -105,15 +105,49 @@ class Batched(Verb):
 
     def _batches(self, node: Node, items: Iterator[Any], first: int) -> Iterator[Item]:
         feed, lacks = feed_of(node.inputs, items), dict(self.shortened)
-        for number in count(first):
+        number = first
+        while True:
+            if whole := self._whole_batches(node, feed, number):
+                yield from self._in_one_go(node, feed.take(whole * self.size))
+                number += whole
+                continue
             if not len(rows := feed.take(self.size - lacks.get(number, 0))):
                 return
+            number += 1
             if not self.partial and len(rows) < self.size:
                 node.consumer.tally.remove("dropped", _origins(rows))
             elif self.pad:
                 yield self._batch(node, *_due_first(rows))
             else:
                 yield self._batch(node, rows, len(rows))
+
+    def _whole_batches(self, node: Node, feed: Feed, number: int) -> int:
+        """How many of the next batches are plain slices of the columns at hand."""
+        if not isinstance(feed, BlockFeed) or not (whole := feed.ready() // self.size):
+            return 0
+        rows, mixed = feed.peek(whole * self.size), node.consumer.mixed_batches.get(node.label)
+        if rows.is_uneven or (node.consumer.sources and (not mixed or mixed.has_unseen_sources)):
+            return 0
+        if self.pad and rows.origins[:, IS_REPEAT].any():
+            return 0
+        return min([whole, *(n - number for n, _ in self.shortened if n >= number)])
+
+    def _in_one_go(self, node: Node, rows: Columns) -> Iterator[Item]:
+        consumer, size = node.consumer, self.size
+        mixed = consumer.mixed_batches.get(node.label)
+        batches = rows.batches(size, consumer.names, consumer.makes_tensors)
+        for start in range(0, len(rows), size):
+            origins = rows.origins[start : start + size]
+            try:
+                batch = next(batches)
+                batch = self._renamed(node, origins, batch) if self.renamings else batch
+                if mixed:
+                    given, batch = batch, mixed.conformed(batch)
+                    if rows.is_of_one_form and not self.renamings and [*given] == [*batch]:
+                        mixed = None  # the others are like it
+            except CollationError as error:
+                raise _uneven(node, rows[start : start + size], error) from None
+            yield origins, with_mask(batch, size, size, listed=False) if self.pad else batch
 
     def _masked(self, node: Node, pass_: Pass, batches: int) -> Iterator[Item]:
         """Batches that are all padding: copies of one row from anywhere in the data."""
@@ -136,9 +170,7 @@ class Batched(Verb):
             if not self.collates:
                 batch = (self.collation or list)(batch)
         except CollationError as error:
-            place = located(_origins(rows)[0].tolist(), node.consumer.names)
-            reason = f"the batch that starts here{_of_sources(node, rows)} is uneven. {error}"
-            raise DataError(reason, *place) from None
+            raise _uneven(node, rows, error) from None
         if not self.pad:
             return origins, batch
         node.consumer.tally.counts["padded"] += 0 if self.is_undone else self.size - real
@@ -174,17 +206,19 @@ class Batched(Verb):
         return batches.conformed(self._joined(node, rows))
 
     def _from_columns(self, node: Node, rows: Columns) -> Any:
-        def renamed(items: Iterator[Item]) -> list[Any]:
-            for verb in self.renamings:
-                step = Node(verb, verb.name, node.inputs, node.consumer)
-                items = verb.outputs(step, Pass(), items)
-            return [value for _, value in items]
-
+        names = node.consumer.names
         if rows.is_uneven:  # the renamings may yet leave out what differs
-            return collate(renamed(rows.samples(node.consumer.names)))
-        batch = rows.batch(node.consumer.names)
+            return collate([value for _, value in self._renaming(node, rows.samples(names))])
+        return self._renamed(node, rows.origins, rows.batch(names, node.consumer.makes_tensors))
+
+    def _renamed(self, node: Node, origins: np.ndarray, batch: Any) -> Any:
         # A key that the batch lacks is one that its first record lacks, so errors name that.
-        return renamed(iter([(rows.origins[0].tolist(), batch)]))[0] if self.renamings else batch
+        return next(self._renaming(node, iter([(origins[0].tolist(), batch)])))[1]
+
+    def _renaming(self, node: Node, items: Iterator[Item]) -> Iterator[Item]:
+        for verb in self.renamings:
+            items = verb.outputs(Node(verb, verb.name, node.inputs, node.consumer), Pass(), items)
+        return items
 
 
 def _with_true_mask(collation: Callable[[list[Any]], Any] | None, rows: list[Any]) -> Any:
@@ -193,6 +227,12 @@ def _with_true_mask(collation: Callable[[list[Any]], Any] | None, rows: list[Any
 
 def _origins(rows: Any) -> np.ndarray:
     return rows.origins if isinstance(rows, Columns) else joined([origin for origin, _ in rows])
+
+
+def _uneven(node: Node, rows: Any, error: CollationError) -> DataError:
+    place = located(_origins(rows)[0].tolist(), node.consumer.names)
+    reason = f"the batch that starts here{_of_sources(node, rows)} is uneven. {error}"
+    return DataError(reason, *place)
 
 
 def _of_sources(node: Node, rows: Any) -> str:

@@ -71,7 +71,8 @@ class Pack(MakesItems):
         for chunk in self._chunks(self._usable(node, blocks)):
             # Repeats that fill an epoch get rows of their own, so that a mask can tell them apart.
             are_due = _are_due(chunk)
-            for documents in filter(len, (_where(chunk, are_due), _where(chunk, ~are_due))):
+            parts = [chunk] if are_due.all() else [_where(chunk, are_due), _where(chunk, ~are_due)]
+            for documents in filter(len, parts):
                 rows = Chunk(self._packing, documents.values)
                 origins = documents.origins[rows.first_documents]
                 origins[:, ITEM] = np.arange(made, made + len(origins))
@@ -121,6 +122,10 @@ class Pack(MakesItems):
         for block in blocks:
             # In the order of the capacities.
             block = Columns({key: block.values[key] for key in packing.lengths}, block.origins)
+            lengths = lengths_of(block.values)
+            if lengths.all() and not packing.are_unfit(lengths).any():
+                yield block
+                continue
             if packing.overflow == "truncate":
                 block = self._truncated(block, counts)
             elif packing.overflow == "drop":
@@ -173,5 +178,7 @@ def _where(documents: Columns, mask: np.ndarray) -> Columns:
 
 
 def _concat(parts: list[Columns]) -> Columns:
+    if len(parts) == 1:
+        return parts[0]
     values = {key: Ragged.concat([part.values[key] for part in parts]) for key in parts[0].values}
     return Columns(values, np.concatenate([part.origins for part in parts]))

@@ -143,7 +143,8 @@ class Parsing:
             del records  # they may hold on to a whole window
             # Small batches are parsed several at once, and `batched` slices them apart.
             cost = batch * max(row_bytes, self._parsed_row_bytes / 2, 1)
-            batches = 1 if fast.parser.heavy else min(int(self._job_bytes / cost) or 1, most)
+            fitting = 1 if fast.parser.heavy else int(self._job_bytes / cost) or 1
+            batches = min(fitting, most, 2 * batches)  # a slow stream should not start late
             due = batch - given % batch
 
     def _cost(self, records: Records) -> float:

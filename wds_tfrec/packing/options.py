@@ -39,7 +39,6 @@ class Packing:
         self.split = bool(split)
         self.overflow = "error" if split else overflow  # a document that is split always fits
         self._values = _padding_values(value, list(lengths))
-        self._empty_rows: dict[tuple[Any, ...], np.ndarray] = {}
         rows = np.clip(_CHUNK_TOKENS // self.capacities.max(), LEAST_ROWS, _MOST_ROWS)
         self.chunk_tokens = rows * self.capacities  # a chunk ends once a key has so many
 
@@ -48,14 +47,6 @@ class Packing:
         mode = "" if self.overflow == "error" else f", overflow={self.overflow!r}"
         mode += ", split=True" if self.split else ""
         return f"pack({dict(sorted(self.lengths.items()))}{mode})"
-
-    def empty_row(self, key: str, values: np.ndarray) -> np.ndarray:
-        kind = key, values.dtype, values.shape[1:]
-        if values.dtype.hasobject or kind not in self._empty_rows:  # text may be bytes or str
-            shape = self.lengths[key], *values.shape[1:]
-            self._empty_rows[kind] = row = np.full(shape, self.padding(key, values))
-            return row
-        return self._empty_rows[kind]
 
     def padding(self, key: str, values: np.ndarray) -> np.ndarray:
         """The value that fills rows of these values. For text, 0 stands for the empty word."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -48,11 +49,20 @@ class Chunk:
         self.row_bytes = 0
         for place, (key, column) in enumerate(documents.items()):
             starts = column.starts[pieces.documents] + pieces.offsets
-            shape = (padding := packing.empty_row(key, column.values)).shape
+            shape, values = (packing.lengths[key], *column.values.shape[1:]), column.values
+            if values.dtype.hasobject:  # whether it is text or bytes shows only in the values
+                padding = np.full(shape, packing.padding(key, values))
+            else:
+                padding = _empty_row(packing, key, values.dtype, shape)
             lengths = pieces.lengths[:, place].copy()
             self.pieces[key] = column.values, starts, lengths, pieces.bounds, padding
             self.form[key] = shape, padding.dtype
             self.row_bytes += padding.nbytes + shape[0] * (_SEGMENT.itemsize + _POSITION.itemsize)
+
+
+@lru_cache(maxsize=64)
+def _empty_row(packing: Packing, key: str, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+    return np.full(shape, packing.padding(key, np.empty(0, dtype)))
 
 
 def written(chunks: list[Chunk], numbers: np.ndarray) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import fcntl
 import itertools
 import multiprocessing
 import os
+import pickle
 import random
 import shutil
 import signal
@@ -72,6 +73,11 @@ def files(cache):
     return list(cache.rglob("*.*"))  # not the notes
 
 
+def held_bytes(cache):
+    sizes = [path.stat() for path in files(cache)]
+    return sum(min(each.st_size, each.st_blocks * 512) for each in sizes)
+
+
 def test_32_processes_fill_it_in_one_epoch(server, cache):
     storage = Storage(cache_dir=cache)
     storage.preload(server.url)
@@ -91,7 +97,7 @@ def test_only_gaps_are_fetched(server, cache, scheme):
     storage = Storage(cache_dir=cache, storage_options=options)
     for start, stop, requests in [
         (5000, 9000, [(4096, 8192)]),
-        (6000, 12_000, [(0, 1)]),
+        (6000, 12_000, []),
         (100, 20_000, [(0, 4096), (12_288, 8192)]),
         (SIZE - 1, SIZE + 9, [(999_424, 579)]),
         (0, SIZE, [(20_480, 978_944)]),
@@ -124,6 +130,7 @@ def test_pieces_of_a_replaced_object_are_never_used(server, cache, size, span):
     new = (SHARDS["b"] * 2)[:size]
     (server.folder / "new").write_bytes(new)
     (server.folder / "new").replace(server.folder / "b" / "a")
+    storage = Storage(cache_dir=cache)
     assert read(storage, url, *span) == new[slice(*span)]
     assert read(storage, url, 0, 2 * SIZE) == new
     assert [path.read_bytes() for path in files(cache)] == [new]
@@ -152,8 +159,49 @@ def test_a_cache_of_half_the_size_keeps_its_half(server, cache):
     storage = Storage(cache_dir=cache, cache_size=4.1 * SIZE)
     for run in runs_of_epoch(0):
         check_runs(storage, server, [run])
-        assert sum(path.stat().st_size for path in files(cache)) <= 4.1 * SIZE
+        assert held_bytes(cache) <= 4.1 * SIZE
     assert 0.5 <= fetched_share(server, lambda: check_runs(storage, server, runs_of_epoch(1))) < 0.6
+
+
+def test_a_partial_copy_is_charged_with_the_bytes_that_it_holds(server, cache):
+    storage = Storage(cache_dir=cache, cache_size=0.99 * SIZE)
+    runs = [(name, 300_000, 400_000) for name in SHARDS]
+    check_runs(storage, server, runs)
+    assert fetched_share(server, lambda: check_runs(storage, server, runs)) == 0
+    check_runs(storage, server, [(name, 500_000, 600_000) for name in SHARDS])
+    assert 0.9 * SIZE < held_bytes(cache) <= 0.99 * SIZE
+
+
+@pytest.mark.parametrize("stop", [500_000, SIZE], ids=["pieces", "whole"])
+def test_a_dataset_asks_once_whether_what_is_held_is_current(server, cache, stop):
+    url = f"{server.url}/b/a"
+    Storage(cache_dir=cache).fetch(url, 0, stop).result()
+    server.log.clear()
+    storage = Storage(cache_dir=cache)
+    for worker in [pickle.loads(pickle.dumps(storage)).held_to({}) for _ in range(3)]:
+        futures = [worker.fetch(url, start, start + 9000) for start in range(20)]
+        assert read(worker, url, 7, 400_000) == SHARDS["a"][7:400_000]
+        for start, future in enumerate(futures):
+            assert b"".join(future.result()) == SHARDS["a"][start : start + 9000]
+    assert [request.sent for request in server.log] == [1]
+
+
+@pytest.mark.parametrize("stop", [10, 9000], ids=["pieces", "whole"])
+@pytest.mark.parametrize("room", [0.5, 9], ids=["full", "roomy"])
+def test_the_work_of_a_limit_is_linear_in_the_shards(server, cache, monkeypatch, stop, room):
+    def listed(folder):
+        names = list_folder(folder)
+        seen.extend(names)
+        return names
+
+    seen, list_folder, shards = [], os.listdir, 200
+    monkeypatch.setattr(os, "listdir", listed)
+    server.put({"a": bytes(9000)})
+    storage = Storage(cache_dir=cache, cache_size=room * shards * 9000)
+    for number in range(shards):
+        storage.fetch(f"{server.url}/b/a?shard={number}", 0, stop).result()
+    assert len(seen) < 40 * shards  # a listing for each shard would be twice that, or more
+    assert 0.2 * shards < len(files(cache)) and held_bytes(cache) <= room * shards * 9000
 
 
 def test_runs_displace_the_copies_of_an_earlier_job(server, cache):
@@ -173,7 +221,7 @@ def test_processes_that_evict_and_empty_the_folder_get_the_right_bytes(server, c
                 shutil.rmtree(cache, ignore_errors=True)
 
     assert in_processes(work, range(6)) == [0] * 6
-    assert sum(path.stat().st_size for path in files(cache)) <= 3.5 * SIZE
+    assert held_bytes(cache) <= 3.5 * SIZE
     check_runs(Storage(cache_dir=cache), server, runs_of_epoch(9))
 
 

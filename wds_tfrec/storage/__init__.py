@@ -130,8 +130,8 @@ class Storage:
         entry = self._command_entry(url)
         return (entry and open_copy(entry, url, offset, None)) or PipeStream(url, offset, entry)
 
-    def fetch(self, url: str, start: int, stop: int) -> Future[list[Chunk]]:
-        """A range of a remote URL's content, in chunks. It is shorter only at the content's end.
+    def fetch(self, url: str, start: int, stop: int) -> Future[list[Any]]:
+        """A range of a remote URL's content, as bytes and memoryviews. Only its end cuts it short.
 
         Errors are set on the future, and cancelling that abandons the request. After a
         RangesUnsupportedError, use `open`. Only a process's first call blocks, to make the client.

@@ -3,6 +3,8 @@
 HASH.shard            a whole copy, which never changes
 notes/HASH            which version that is, and when the source last confirmed it
 partial/HASH.pieces   what has been fetched so far of one object (see pieces.py)
+notes/HASH-partial    the same note for those
+partial/total         the bytes in the folder, if it has a limit (see room.py)
 partial/RANDOM.part   a file that one process is preparing, and holds a lock on
 """
 
@@ -23,21 +25,16 @@ import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from .room import Room
+
 _WHOLE = re.compile(r"[0-9a-f]{64}\.shard")
 _PIECES = re.compile(r"[0-9a-f]{64}\.pieces")
 _DRAFT = re.compile(r"[0-9a-f]{32}\.part")
-
-_IDLE_SECONDS = 3600  # after which a copy no longer counts as in use
-_FULL_SECONDS = 10  # for which a full folder is not listed again
 
 
 class Note(NamedTuple):
     version: str  # a digest, or empty if the source names none
     checked: float
-
-
-def version_digest(version: str | None) -> bytes:
-    return hashlib.sha256(ascii(version).encode()).digest() if version else b""
 
 
 class Entry(NamedTuple):
@@ -50,43 +47,22 @@ class Entry(NamedTuple):
     @property
     def is_settled(self) -> bool:
         """Whether a whole copy may be used without a look at its note or its source."""
-        return self.whole_path in self.cache.settled or self.cache.is_offline
+        cache, path = self.cache, self.whole_path
+        return path not in cache.stale and (path in cache.settled or cache.is_offline)
 
     def remove(self) -> None:
-        for path in (self.pieces_path, self.whole_path, _note_path(self.whole_path)):
+        for path in self.pieces_path, self.whole_path:
             with contextlib.suppress(OSError):
-                os.unlink(path)
-
-    def read_note(self) -> Note | None:
-        with contextlib.suppress(OSError, ValueError), open(_note_path(self.whole_path)) as file:
-            match json.load(file):
-                case [str(version), float(checked)]:
-                    return Note(version, checked)
-        return None
-
-    def write_note(self, version: bytes) -> None:
-        """Without a note, a copy is only compared by its size and its ends."""
-        with contextlib.suppress(OSError), self.cache.new_draft() as draft:
-            try:
-                write_all(draft, json.dumps(Note(version.hex(), time.time())).encode())
-                os.replace(draft.name, _note_path(self.whole_path))
-            except OSError:
-                os.unlink(draft.name)
+                self.cache.remove(path)
 
     def publish(self, draft: io.FileIO, draft_path: str, version: bytes) -> None:
         """Makes a draft the whole copy."""
         # After a power cut, a copy that is short could end exactly between two records.
         os.fsync(draft.fileno())
-        self.write_note(version)
+        self.cache.write_note(self.whole_path, version)
         with contextlib.suppress(FileNotFoundError):  # the folder was emptied meanwhile
             os.replace(draft_path, self.whole_path)
-            os.unlink(self.pieces_path)
-
-
-class _Copy(NamedTuple):
-    last_use: float
-    size: int
-    path: str
+        self.cache.remove(self.pieces_path)
 
 
 class Cache:
@@ -101,14 +77,41 @@ class Cache:
         self.size = math.inf if size is None else size
         self._partial = os.path.join(self.folder, "partial")
         self.created = time.time()
+        # What this process has found out about the copies, for this dataset.
         self.settled: set[str] = set()
+        self.stale: set[str] = set()  # and they can't be removed
         self.is_offline = False
-        self._full_until = 0.0
+        self._room = Room(self.size, self.created)
+        self._drafts_until_sweep = 0
 
     def entry(self, location: str) -> Entry:
         name = hashlib.sha256(location.encode(errors="surrogatepass")).hexdigest()
         whole_path = os.path.join(self.folder, f"{name}.shard")
         return Entry(self, whole_path, os.path.join(self._partial, f"{name}.pieces"))
+
+    def read_note(self, copy_path: str) -> Note | None:
+        with (
+            contextlib.suppress(OSError, ValueError),
+            io.FileIO(self._note_path(copy_path)) as file,
+        ):
+            match json.loads(file.read(1 << 10)):
+                case [str(version), float(checked)]:
+                    return Note(version, checked)
+        return None
+
+    def write_note(self, copy_path: str, version: bytes) -> None:
+        """Without a note, a whole copy is only compared by its size and its ends."""
+        with contextlib.suppress(OSError), self.new_draft() as draft:
+            try:
+                write_all(draft, json.dumps(Note(version.hex(), time.time())).encode())
+                os.replace(draft.name, self._note_path(copy_path))
+            except OSError:
+                os.unlink(draft.name)
+
+    def remove(self, copy_path: str) -> None:
+        for path in copy_path, self._note_path(copy_path):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(path)
 
     def warn(self, cause: str, cure: str) -> None:
         warnings.warn(
@@ -142,6 +145,10 @@ class Cache:
     def start_draft(self) -> io.FileIO:
         """Sweeps up what killed processes have left, and makes a new draft."""
         self._make_folders()
+        self._drafts_until_sweep -= 1
+        if self._drafts_until_sweep >= 0:
+            return self.new_draft()
+        self._drafts_until_sweep = len(os.listdir(self._partial)) // 16  # so the cost is linear
         for path in _paths(self._partial, _DRAFT):
             with contextlib.suppress(OSError), io.FileIO(path, "r+") as other:
                 fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -159,33 +166,21 @@ class Cache:
         return draft
 
     def make_room(self, size: int, *, for_whole_shard: bool) -> bool:
-        """Removes the least recently used copies until `size` more bytes fit, if that is worth it.
+        """Charges the folder with `size` more bytes, if they can be made to fit. Hold its lock."""
 
-        Runs come from all shards in turn. If each displaced a copy that is in use, a dataset that
-        is larger than the cache would never get to fill one.
-        """
+        def copies() -> list[str]:
+            return _paths(self.folder, _WHOLE) + _paths(self._partial, _PIECES)
+
         if self.size == math.inf:
             return True
-        now = time.time()
-        if now < self._full_until and not for_whole_shard:
-            return False
-        in_use_since = max(self.created, now - _IDLE_SECONDS)
-        copies = sorted(self._copies())
-        excess = sum(copy.size for copy in copies) + size - self.size
-        doomed = []
-        for copy in copies:
-            is_whole = copy.path.endswith(".shard")
-            if excess > 0 and (copy.last_use < in_use_since or (for_whole_shard and is_whole)):
-                doomed.append(copy.path)
-                excess -= copy.size
-        if excess > 0:
-            self._full_until = now + _FULL_SECONDS
-            return False
-        for path in doomed:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(path)
-                os.unlink(_note_path(path))
-        return True
+        path = os.path.join(self._partial, "total")
+        if not os.path.exists(path):
+            with self.new_draft() as draft:  # which has the mode that lets the others write
+                os.replace(draft.name, path)
+        with io.FileIO(os.open(path, os.O_RDWR | os.O_NOFOLLOW), "r+") as total:
+            return self._room.take(
+                size, total, copies, self.remove, for_whole_shard=for_whole_shard
+            )
 
     def _make_folders(self) -> int:
         """Returns the mode for what goes in. Only those who may write to the folder share it."""
@@ -201,11 +196,9 @@ class Cache:
                     os.chmod(inner, mode | outer & stat.S_ISGID)
         return mode
 
-    def _copies(self) -> Iterator[_Copy]:
-        for path in (*_paths(self.folder, _WHOLE), *_paths(self._partial, _PIECES)):
-            with contextlib.suppress(FileNotFoundError):
-                status = os.stat(path)
-                yield _Copy(status.st_mtime, status.st_size, path)
+    def _note_path(self, copy_path: str) -> str:
+        name = os.path.basename(copy_path).removesuffix(".shard").replace(".pieces", "-partial")
+        return f"{self.folder}/notes/{name}"
 
 
 class WholeCopy:
@@ -216,7 +209,7 @@ class WholeCopy:
         self._draft: io.FileIO | None = None
         self._is_over = False
 
-    def add(self, data: bytes | memoryview, *, is_last: bool, version: str | None = None) -> None:
+    def add(self, data: bytes | memoryview, *, is_last: bool, version: bytes = b"") -> None:
         if self._is_over:
             return
         try:
@@ -230,7 +223,7 @@ class WholeCopy:
                 with self._cache.locked():
                     self._entry.remove()
                     if self._cache.make_room(size, for_whole_shard=True):
-                        self._entry.publish(draft, str(draft.name), version_digest(version))
+                        self._entry.publish(draft, str(draft.name), version)
                 self.end()
         except OSError as error:
             self.end()
@@ -264,11 +257,6 @@ def note_use(path: str) -> None:
     """A file's time is that of its last use, which decides what is evicted."""
     with contextlib.suppress(OSError):
         os.utime(path)
-
-
-def _note_path(whole_path: str) -> str:
-    folder, name = os.path.split(whole_path)
-    return os.path.join(folder, "notes", name.removesuffix(".shard"))
 
 
 def _paths(folder: str, pattern: re.Pattern[str]) -> list[str]:

@@ -8,12 +8,11 @@ import sys
 from collections.abc import Callable
 
 from ..errors import StaleError
-from .cache import version_digest
 from .links import Link
 from .replies import Reply
 from .retries import status_of
 from .streams import Chunk, RangesUnsupportedError
-from .versions import Versions, hold, replaced
+from .versions import Versions, hold, replaced, version_digest
 
 UNKNOWN_SIZE = sys.maxsize
 
@@ -21,15 +20,17 @@ _CONTENT_RANGE = re.compile(r"bytes[ =](\d+)-(-?\d+)/(\d+|\*)")
 
 
 class Download:
-    """Ranges of one version of an object. Ask for several at once only after `on_reply`."""
+    """Ranges of one version of an object. Ask for several at once only after `on_known`."""
 
     def __init__(self, link: Link, versions: Versions | None = None) -> None:
         self._link, self._versions, self._traffic = link, versions, link.traffic
         self.needs_ranges = False  # whether to refuse what is not the content, served in ranges
-        self.on_reply: Callable[[], object] = lambda: None  # called when the first has come
+        self.on_known: Callable[[], object] = lambda: None  # called once `encoding` is
         self.size = UNKNOWN_SIZE
-        self.encoding: str | None = None  # None until a reply has come
-        self.version: str | None = None
+        self.encoding: str | None = None  # None until it is known, and empty for none
+        self.version: str | None = None  # None until a reply has named one
+        self.tag = b""  # its digest
+        self._has_reply = False
         self._furthest = 0
         # Where Range is ignored or the size is unknown, ranges take turns on one response.
         self.in_turns = False
@@ -42,7 +43,7 @@ class Download:
     @property
     def is_plain(self) -> bool:
         """Whether the stored bytes are known to be the content."""
-        return self.encoding in ("", "identity")
+        return self.encoding == ""
 
     @property
     def keeps_pieces(self) -> bool:
@@ -52,9 +53,10 @@ class Download:
     async def fetch(self, start: int, stop: int) -> list[Chunk]:
         """The bytes from `start` to `stop`; fewer only at the true end of the object."""
         # The first range takes a turn too, since it may find that the others must wait for it.
-        if self.in_turns or self.encoding is None:
+        if self.in_turns or not self._has_reply:
             async with self._turn:
-                return await self._fetch(start, stop)
+                if self.in_turns or not self._has_reply:
+                    return await self._fetch(start, stop)
         return await self._fetch(start, stop)
 
     def close(self) -> None:
@@ -120,7 +122,7 @@ class Download:
         """Holds a reply against the earlier ones, and returns the byte at which its body ends."""
         header = reply.headers.get
         version = header("x-goog-generation") or header("etag") or header("last-modified")
-        encoding = header("content-encoding", "").lower()
+        encoding = header("content-encoding", "").lower().removeprefix("identity")
         span = _CONTENT_RANGE.fullmatch(header("content-range", ""))
         is_chunked = "chunked" in header("transfer-encoding", "").lower()
         size = span[3] if span else "*" if is_chunked else header("content-length")
@@ -129,18 +131,15 @@ class Download:
                 "the server gives no length, so a download that broke off would look complete. "
                 "Use a server that sends Content-Length, or copy the file."
             )
-        if is_first := self.encoding is None:
-            self.version, self.encoding = version, encoding
-        elif (version, encoding) != (self.version, self.encoding):
-            raise self._changed()
+        self.version, self._has_reply = version, True
         self.in_turns = self.in_turns or not span or size == "*"
-        self._set_size(int(size) if size and size != "*" else self.size)
+        self._learn(
+            int(size) if size and size != "*" else self.size, version_digest(version), encoding
+        )
         # Some servers answer a range that covers all with a plain 200.
         is_all = not start and stop >= self.size
         if self.needs_ranges and (not self.is_plain or (self.in_turns and not is_all)):
             raise self._link.lacks_ranges()
-        if is_first:
-            self.on_reply()
         if not span:
             return self.size
         if start < self.size and not int(span[1]) <= start <= int(span[2]):
@@ -148,13 +147,21 @@ class Download:
         reply.position = reply.position or int(span[1])
         return int(span[2]) + 1
 
+    def _learn(self, size: int, tag: bytes, encoding: str) -> None:
+        is_first = self.encoding is None
+        if not is_first and (tag, encoding) != (self.tag, self.encoding):
+            raise self._changed()
+        self.tag, self.encoding = tag, encoding
+        self._set_size(size)
+        if is_first:
+            self.on_known()
+
     def _set_size(self, size: int) -> None:
         if self.size not in (UNKNOWN_SIZE, size) or size < self._furthest:
             raise self._changed()
         self.size = size
         content_size = size if not size or (self.has_size and self.is_plain) else None
-        tag = version_digest(self.version).hex() or None
-        hold(self._versions, self._link.url, content_size, tag)
+        hold(self._versions, self._link.url, content_size, self.tag.hex() or None)
 
     def _changed(self) -> Exception:
         if self._versions is not None:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
 import warnings
 
-from .cache import Entry, Note, version_digest
+from .cache import Entry, Note
 from .downloads import Download, first_byte
 from .links import Link
 from .remote_streams import RemoteStream
@@ -16,17 +17,19 @@ _COMPARED_BYTES = 4 << 10
 
 async def may_serve(entry: Entry, link: Link) -> bool:
     """A stale copy is removed, where the folder allows that."""
-    cache = entry.cache
-    if not os.access(entry.whole_path, os.R_OK):
+    cache, path = entry.cache, entry.whole_path
+    if path in cache.stale or not os.access(path, os.R_OK):
         return False
     if entry.is_settled:
         return True
-    note = entry.read_note()  # it tells what the dataset's other processes have found out
+    note = cache.read_note(path)  # it tells what the dataset's other processes have found out
     if not note or note.checked < cache.created:
         try:
             source = await first_byte(link)
             if not await link.traffic.on_disk(_is_current, entry, note, link, source):
                 entry.remove()
+                if not os.access(cache.folder, os.W_OK):
+                    cache.stale.add(path)
                 return False
         except OSError as error:
             # As on a node without a network, whose cache was filled from elsewhere. Waiting
@@ -37,13 +40,13 @@ async def may_serve(entry: Entry, link: Link) -> bool:
                 f"be asked ({type(error).__name__}). If it has changed, empty that folder.",
                 stacklevel=1,
             )
-    cache.settled.add(entry.whole_path)
+    cache.settled.add(path)
     return True
 
 
 def _is_current(entry: Entry, note: Note | None, link: Link, source: Download) -> bool:
-    version = version_digest(source.version)
-    with io.FileIO(entry.whole_path) as copy:
+    version = source.tag
+    with contextlib.suppress(FileNotFoundError), io.FileIO(entry.whole_path) as copy:
         size = os.fstat(copy.fileno()).st_size
         if source.is_plain and source.has_size and source.size != size:
             return False
@@ -51,9 +54,10 @@ def _is_current(entry: Entry, note: Note | None, link: Link, source: Download) -
             is_current = note.version == version.hex()
         else:
             is_current = _has_the_same_ends(copy, size, link)
-    if is_current:
-        entry.write_note(version)
-    return is_current
+        if is_current:
+            entry.cache.write_note(entry.whole_path, version)
+        return is_current
+    return False  # another process has removed it
 
 
 def _has_the_same_ends(copy: io.FileIO, size: int, link: Link) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import copy
 from collections.abc import Mapping
 from typing import Any
@@ -22,6 +23,7 @@ class Link:
     def __init__(self, url: str, options: Mapping[str, Any], timeout: float, retries: int) -> None:
         self.url, self.traffic = url, traffic()
         self.has_ranges = True  # until a reply shows otherwise
+        self.checking = asyncio.Lock()  # held to ask whether what the cache has is current
         self._options, self._timeout, self._retries = options, timeout, retries
         self._client: Client | None = None
         self._route = Route(redirects=is_hub_address(url))

@@ -10,13 +10,14 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import io
+import math
 import os
 import re
 import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .cache import Entry, holding_lock, note_use, version_digest, write_all
+from .cache import Entry, holding_lock, note_use, write_all
 from .streams import Chunk
 
 PAGE = 4 << 10
@@ -30,10 +31,6 @@ class Stamp(NamedTuple):
 
     size: int
     digest: bytes
-
-    @classmethod
-    def of(cls, size: int, version: str) -> Stamp:
-        return cls(size, version_digest(version))
 
     @property
     def pages(self) -> int:
@@ -64,17 +61,36 @@ class Pieces:
                 return stamp, list(_spans(file, stamp, start, min(stop, stamp.size)))
         return None, []
 
+    def is_confirmed(self, stamp: Stamp) -> bool:
+        """Whether the source has named this version, to any process of this dataset."""
+        cache, key = self._entry.cache, f"{self._path} {stamp}"
+        note = key not in cache.settled and cache.read_note(self._path)
+        if note and note.checked >= cache.created and note.version == _STAMP.pack(*stamp).hex():
+            cache.settled.add(key)
+        return key in cache.settled
+
+    def confirm(self, stamp: Stamp) -> None:
+        if not self.is_confirmed(stamp):
+            self._entry.cache.write_note(self._path, _STAMP.pack(*stamp))
+            self._entry.cache.settled.add(f"{self._path} {stamp}")
+
     def write(self, stamp: Stamp, start: int, chunks: list[Chunk], is_whole_read: bool) -> None:
         """Keeps the pages that the chunks fill, if there is room. Another version is dropped."""
+        cache = self._entry.cache
         if not self._is_held(stamp) and not self._create(stamp, is_whole_read):
             return
         # At any time the file may be evicted, completed, or replaced by that of another version.
         with contextlib.suppress(FileNotFoundError), self._opened("r+", fcntl.LOCK_SH) as file:
             if _stamp_of(file) != stamp:
                 return
-            file.seek(start)
-            for chunk in chunks:
-                write_all(file, chunk)
+            self.confirm(stamp)
+            # Where the bytes are counted, no listing may come between the charge and the write.
+            with cache.locked() if cache.size < math.inf else contextlib.nullcontext():
+                if not cache.make_room(sum(map(len, chunks)), for_whole_shard=is_whole_read):
+                    return
+                file.seek(start)
+                for chunk in chunks:
+                    write_all(file, chunk)
             stop = file.tell()
             os.fsync(file.fileno())
             file.seek(stamp.size + start // PAGE)
@@ -102,9 +118,8 @@ class Pieces:
                 return True
             if os.path.exists(self._entry.whole_path):
                 return False
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(self._path)
-            if not cache.make_room(stamp.file_size, for_whole_shard=is_whole_read):
+            cache.remove(self._path)
+            if not cache.make_room(stamp.pages + 2 * PAGE, for_whole_shard=is_whole_read):
                 return False
             with cache.start_draft() as draft:
                 try:

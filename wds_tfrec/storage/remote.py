@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 from concurrent.futures import Future
 
@@ -25,7 +24,6 @@ class Remote:
 
     def __init__(self, link: Link, entries: list[Entry]) -> None:
         self.link, self.entries = link, entries
-        self._checking = asyncio.Lock()
 
     def open(self, offset: int, stop: int | None, ahead: int, versions: Versions | None) -> Stream:
         def open_at(position: int, ahead: int) -> Stream:
@@ -101,7 +99,7 @@ class Remote:
         return None
 
     async def _has_copy(self) -> bool:
-        async with self._checking:
+        async with self.link.checking:
             for entry in self.entries:
                 if await may_serve(entry, self.link):
                     return True

@@ -101,8 +101,8 @@ class RemoteStream(SourceStream):
                 is_last = self._stored.position >= self._stored.download.size
             else:
                 is_last = not self._content.peek(1)
-            data, version = memoryview(buffer).cast("B")[:count], self._stored.download.version
-            self._copy.add(data, is_last=is_last, version=version)
+            data = memoryview(buffer).cast("B")[:count]
+            self._copy.add(data, is_last=is_last, version=self._stored.download.tag)
         return count
 
     def _find_content(self) -> None:
@@ -138,7 +138,7 @@ class _StoredBytes(io.RawIOBase):
         self._requesting = threading.Lock()  # the reader does, and at first the I/O thread too
         self._cancel = weakref.finalize(self, _cancel, self._ranges, download, traffic, os.getpid())
         top_up = weakref.WeakMethod(self.top_up)  # a stream that is dropped must end
-        download.on_reply = lambda: (method := top_up()) and method()
+        download.on_known = lambda: (method := top_up()) and method()
         self.top_up()
 
     def readinto(self, buffer: Any) -> int:

@@ -177,7 +177,7 @@ def open_copy(entry: Entry, url: str, offset: int, versions: Versions | None) ->
         file = io.FileIO(entry.whole_path)
     except OSError:
         return None
-    copy, note = FileStream(file, offset), entry.read_note()
+    copy, note = FileStream(file, offset), entry.cache.read_note(entry.whole_path)
     # Another process may have put a newer version there. Its note is not about this file.
     if not os.fstat(file.fileno()).st_nlink:
         copy.close()

@@ -62,6 +62,8 @@ class Traffic:
         return await self.loop.run_in_executor(self._disk, call, *arguments)
 
     def park(self, owner: object, reply: Reply) -> None:
+        if earlier := self.unpark(owner):
+            earlier.close()
         self._parked[owner] = reply
         if len(self._parked) > MAX_PARKED:
             self._parked.pop(next(iter(self._parked))).close()

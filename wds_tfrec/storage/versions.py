@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 from typing import Any
 
@@ -10,6 +11,10 @@ from .urls import redact
 
 # For each URL, its size and its tag: a file's time, or a digest of what a store calls the version.
 Versions = dict[str, tuple[Any, Any]]
+
+
+def version_digest(version: str | None) -> bytes:
+    return hashlib.sha256(ascii(version).encode()).digest() if version else b""
 
 
 def hold(versions: Versions | None, url: str, size: int | None, tag: int | str | None) -> None:

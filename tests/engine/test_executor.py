@@ -27,8 +27,8 @@ def test_a_stream_that_is_left_early_keeps_nothing(way):
             stream = executor.ahead((Job(noted, 1) for _ in range(100)), 100)
         else:
             stream = executor.one_ahead((noted() for _ in range(100)), lambda: True)
-        next(stream)
-        eventually(lambda: len(made) > 1)
+        next(stream), next(stream)
+        eventually(lambda: len(made) > 2)
         stream.close()
         eventually(lambda: not any(each() is not None for each in made))
 

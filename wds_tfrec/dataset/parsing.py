@@ -101,9 +101,10 @@ class Parsing:
             def part(rows: slice) -> dict[str, Any]:
                 return parser.columns(records[rows], None if seeds is None else seeds[rows])
 
-            # If the budget has no room for a job on each thread, all threads share one.
-            is_shared = parser.heavy and self._cost(records) * executor.threads > self._most_bytes
-            together = is_shared and in_parts(part, len(records), executor)
+            # All threads share a job at the start, and if there is no room for one on each.
+            are_few = self._rows < len(records) * executor.threads
+            are_few |= self._cost(records) * executor.threads > self._most_bytes
+            together = parser.heavy and are_few and in_parts(part, len(records), executor)
             return together or parser.columns(records, seeds)
 
         def parse(records: Records) -> list[Columns | Item]:

@@ -126,7 +126,8 @@ class Executor:
         try:
             while True:
                 room = growing(most_bytes, given_bytes) if early else most_bytes
-                most = growing(_MOST_REQUESTING_JOBS, given) if early else self._width
+                # Making a job may wait for a slow stream, and must not hold up the first results.
+                most = growing(_MOST_REQUESTING_JOBS, given) if early else min(given, self._width)
                 while not held or (len(held) <= most and nbytes < room):
                     try:
                         upcoming = upcoming or (None if failure else next(jobs, None))

@@ -21,7 +21,7 @@ from .cache import Cache, Entry
 from .globs import Child, Store
 from .pipes import PipeStream
 from .resumed_streams import ResumedStream
-from .streams import AHEAD_BYTES, Chunk, Ends, FileStream, RangesUnsupportedError, Stream, open_copy
+from .streams import AHEAD_BYTES, Ends, FileStream, RangesUnsupportedError, Stream, open_copy
 from .urls import is_http, local_path, origin, parent, redact, resolve, shown, split_query, unsigned
 from .versions import Versions, hold_file
 

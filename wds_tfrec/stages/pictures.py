@@ -109,15 +109,18 @@ def in_parts(
             return None
         for name, part in parts.items():
             if isinstance(part, np.ndarray | torch.Tensor):
-                if name not in rooms:
-                    rooms.setdefault(name, _room_like(part, count))  # another may be first
-                if (rooms[name].shape[1:], rooms[name].dtype) != (part.shape[1:], part.dtype):
+                if not rows.start:
+                    rooms[name] = _room_like(part, count)
+                room = rooms.get(name)
+                if room is None or (room.shape[1:], room.dtype) != (part.shape[1:], part.dtype):
                     return None
-                _as_array(rooms[name])[rows], parts[name] = _as_array(part), None
+                _as_array(room)[rows], parts[name] = _as_array(part), None
         return parts
 
     step = max(count // (executor.threads * 8), _PICTURES_A_JOB)
-    made = executor.together(partial(make, slice(at, at + step)) for at in range(0, count, step))
+    # This thread makes the room. Otherwise malloc would come to keep a batch for each thread.
+    made = [make(slice(0, 1))]
+    made += executor.together(partial(make, slice(at, at + step)) for at in range(1, count, step))
     rests = [each for each in made if each is not None]
     if len(rests) < len(made) or any(rest.keys() != rests[0].keys() for rest in rests):
         return None

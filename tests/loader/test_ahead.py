@@ -128,6 +128,16 @@ def test_persistent_workers_start_anew_wherever_a_pass_was_left(urls):
         assert [int(batch[-1]) for batch in islice(loader, taken)] == expected[:taken]
 
 
+def test_a_pass_that_is_left_ends_a_worker_that_has_stalled(urls, monkeypatch):
+    monkeypatch.setattr("wds_tfrec.loader.workers._PATIENCE_SECONDS", 0.1)
+    dataset = wt.TFRecordDataset(urls, features=ID).map(
+        lambda s: time.sleep(999 * (s["id"] == 9)) or s
+    )
+    others = set(multiprocessing.active_children())
+    assert len(list(islice(wt.Loader(dataset, num_workers=2), 3))) == 3
+    eventually(lambda: set(multiprocessing.active_children()) <= others)
+
+
 def test_workers_that_wait_for_room_end_when_the_training_process_is_killed(urls):
     program = """
 import multiprocessing, os, sys, time, wds_tfrec as wt

@@ -8,10 +8,12 @@ import threading
 import time
 from itertools import islice
 
+import PIL.Image
 import pytest
 import torch
 import webdataset as wds
 from processes import eventually
+from servers import HttpServer
 from shards import ID, flat, plain, steps, write_shards
 
 import wds_tfrec as wt
@@ -151,6 +153,23 @@ def test_the_next_epoch_starts_early_and_is_given_up_if_another_is_wanted(tmp_pa
 
 
 @pytest.mark.usefixtures("time_to_spare")
+@pytest.mark.parametrize("budget, epochs", [(None, [0]), (2e6, [0, 1])])
+def test_at_most_a_tenth_of_an_epoch_is_fetched_early(tmp_path, passes, budget, epochs):
+    for shard in range(16):
+        with wt.TFRecordWriter(tmp_path / f"{shard:02}") as writer:
+            for number in range(250):
+                writer.write({"id": number, "filling": bytes(10_000)})
+    size = sum(path.stat().st_size for path in tmp_path.iterdir())
+    with HttpServer(tmp_path) as server:
+        data = wt.TFRecordDataset(server.url + "/{00..15}", features=ID, counts=[250] * 16)
+        loader = wt.Loader(data.batched(20), num_threads=2, prefetch_bytes=budget)
+        assert len(list(loader)) == 200
+        time.sleep(0.5)
+        assert [epoch for epoch, _ in passes] == epochs
+        assert size <= server.bytes_served <= 1.1 * size
+
+
+@pytest.mark.usefixtures("time_to_spare")
 def test_a_command_is_not_run_early(tmp_path, passes):
     [path] = write_shards(tmp_path, [10])
     assert len(list(wt.Loader(wt.TFRecordDataset(f"pipe:cat {path}"), num_threads=2))) == 10
@@ -181,7 +200,8 @@ def test_a_copy_and_a_forked_child_begin_their_own_pass_after_an_early_start(tmp
 
 @pytest.mark.parametrize("form", [dict, lambda **row: tuple(row.values()), lambda **row: [row]])
 def test_bytes_are_weighed_wherever_they_stand(form):
-    assert nbytes_of(form(blobs=[bytes(1000)] * 64, ids=torch.zeros(64))) == 64 * 1004
+    blobs, picture = [bytes(n) for n in range(64)], PIL.Image.new("RGB", (10, 10))
+    assert nbytes_of(form(blobs=blobs, ids=torch.zeros(64), picture=picture)) == 2016 + 256 + 400
 
 
 def test_a_pass_that_is_left_on_a_stalled_source_ends_its_threads(tmp_path):

@@ -67,6 +67,19 @@ def test_every_chain_gives_the_same_batches_as_arrays(path, chain):
         assert loaded(np.ndarray, arrays="numpy", **way) == expected, way
 
 
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("chain", ["batches", "padded", "packed", "mixed"])
+def test_the_fast_path_makes_no_tensor(path, monkeypatch, chain, way):
+    features = {
+        **FEATURES,
+        "tokens": wt.Feature("int64", (3 if chain in ("batches", "mixed") else -1,)),
+    }
+    dataset = CHAINS[chain](wt.TFRecordDataset(path, features=features))
+    for name in "from_numpy", "frombuffer":
+        monkeypatch.setattr(torch, name, None)
+    assert all(len(batch["tokens"]) for batch in wt.Loader(dataset, arrays="numpy", **way))
+
+
 class Refilling(torch.utils.data.IterableDataset):
     def __iter__(self):
         array, tensor = np.zeros(9000), torch.zeros(2)

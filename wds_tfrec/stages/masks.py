@@ -11,12 +11,13 @@ import torch
 MASK = "__mask__"
 
 
-def with_mask(batch: Any, real: int, size: int, *, listed: bool) -> Any:
-    mask = torch.from_numpy(np.arange(size) < real)
+def with_mask(batch: Any, real: int, size: int, *, listed: bool, as_tensor: bool = True) -> Any:
+    flags = np.arange(size) < real
+    mask: Any = torch.from_numpy(flags) if as_tensor else flags
     if isinstance(batch, dict):
         earlier: Any = batch.get(MASK)  # of rows that were padding in an earlier batch
         is_by_row = getattr(earlier, "shape", None) == mask.shape
-        return {**batch, MASK: mask & earlier if is_by_row else mask}
+        return {**batch, MASK: torch.from_numpy(flags) & earlier if is_by_row else mask}
     if isinstance(batch, (tuple, list)) and not listed:
         return (*batch, mask)
     return batch, mask

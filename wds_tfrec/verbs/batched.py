@@ -147,7 +147,7 @@ class Batched(Verb):
                         mixed = None  # the others are like it
             except CollationError as error:
                 raise _uneven(node, rows[start : start + size], error) from None
-            yield origins, with_mask(batch, size, size, listed=False) if self.pad else batch
+            yield origins, self._with_mask(node, batch, size) if self.pad else batch
 
     def _masked(self, node: Node, pass_: Pass, batches: int) -> Iterator[Item]:
         """Batches that are all padding: copies of one row from anywhere in the data."""
@@ -174,7 +174,11 @@ class Batched(Verb):
         if not self.pad:
             return origins, batch
         node.consumer.tally.counts["padded"] += 0 if self.is_undone else self.size - real
-        return origins, with_mask(batch, real, self.size, listed=self.collation is None)
+        return origins, self._with_mask(node, batch, real)
+
+    def _with_mask(self, node: Node, batch: Any, real: int) -> Any:
+        is_listed, as_tensor = self.collation is None, node.consumer.makes_tensors
+        return with_mask(batch, real, self.size, listed=is_listed, as_tensor=as_tensor)
 
     def _joined(self, node: Node, rows: Any) -> Any:
         """Our own batch, or else the list that the user's collator gets."""

@@ -19,10 +19,9 @@ def private_count_cache(tmp_path_factory, monkeypatch):
 
 @pytest.fixture
 def no_other_warnings():
-    """Makes each an error, but for one that small compressed shards always bring."""
+    """Makes each an error."""
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
-        warnings.filterwarnings("ignore", "Several consumers share")
         yield
 
 

@@ -1,9 +1,13 @@
+import pickle
 import random
 from functools import partial
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
 import torch
+import wire
+from compressing import COMPRESSORS, payloads
 from pictures import encode
 from servers import HttpServer
 from shards import ID, UNEVEN, flat, plain, steps, write_shards
@@ -83,9 +87,39 @@ def test_the_seed_and_the_epoch_fix_the_crops(cropped):
     assert first == again != other
 
 
-def test_compressed_and_damaged_shards_are_loud(data):
-    with pytest.raises(wt.DataError, match="gzip-plain-name.*Decompress"):
-        wt.IndexedDataset(data / "gzip-plain-name.tfrecord")
+@pytest.mark.parametrize("manifest", [None, [], ["--every-record"]])
+@pytest.mark.parametrize("writer", ["gzip", "zlib", "members"])
+def test_a_compressed_record_is_read_from_the_point_before_it(tmp_path, writer, manifest):
+    records = payloads(0, 1_500_000)
+    (tmp_path / "s").write_bytes(stored := COMPRESSORS[writer](wire.shard(records)))
+    if manifest is not None:
+        assert main(["index", f"{tmp_path}/s", "-o", f"{tmp_path}/m.json", *manifest]) == 0
+    with HttpServer(tmp_path) as server:
+        name = "s" if manifest is None else "m.json"
+        dataset = wt.IndexedDataset(f"{server.url}/{name}", parse="raw")
+        assert (server.bytes_served < len(stored)) == bool(manifest)
+        dataset = pickle.loads(ForkingPickler.dumps(dataset))
+        numbers = [0, *random.Random(0).sample(range(len(records)), 30), len(records) - 1]
+        server.log.clear()
+        assert [dataset[n]["record"] for n in numbers] == [records[n] for n in numbers]
+        assert server.bytes_served < len(numbers) * len(stored) / 4
+
+
+def test_damage_to_a_compressed_shard_costs_only_the_records_near_it(tmp_path):
+    records = payloads(0, 1_500_000)
+    (tmp_path / "s").write_bytes(stored := COMPRESSORS["gzip"](wire.shard(records)))
+    dataset, lost = wt.IndexedDataset(tmp_path / "s", parse="raw"), 0
+    (tmp_path / "s").write_bytes(stored[:100_000] + bytes(100) + stored[100_100:])
+    for number, record in enumerate(records):
+        try:
+            assert dataset[number]["record"] == record
+        except wt.DataError as error:
+            assert error.record == number
+            lost += 1
+    assert 0 < lost < len(records) / 5
+
+
+def test_damaged_shards_are_loud(data):
     with pytest.raises(wt.DataError, match="record 1"):
         wt.IndexedDataset(data / "bad" / "cut-in-payload.tfrecord")
     with pytest.raises(wt.DataError, match="record 1, byte offset 77"):
@@ -129,5 +163,5 @@ def test_every_record_with_empty_compressed_and_damaged_shards(urls, data, tmp_p
     assert flat(steps(wt.TFRecordDataset(f"{tmp_path}/m.json"))) == list(range(1011))
     assert main(["index", f"{data}/bad/flipped-length.tfrecord", *options]) == 2
     assert main(["index", f"{data}/gzip-plain-name.tfrecord", *options]) == 0
-    with pytest.raises(wt.DataError, match="Decompress"):
-        wt.IndexedDataset(f"{tmp_path}/m.json")
+    streamed = wt.TFRecordDataset(f"{tmp_path}/m.json")
+    assert list(map(plain, wt.IndexedDataset(f"{tmp_path}/m.json"))) == list(map(plain, streamed))

@@ -1,4 +1,4 @@
-"""Random access to the records of uncompressed shards, in place."""
+"""Random access to the records of shards, in place."""
 
 from __future__ import annotations
 
@@ -10,14 +10,17 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
-import torch
 from torch.utils.data import Dataset
 
+from .backends.shared_memory import SharedNumbers
 from .engine.samples import sample_of
-from .errors import DataError
+from .errors import DataError, InflateError
 from .features import make_parser
 from .format import MAX_RECORD_SIZE, read_frame
 from .index import Catalog, ShardIndex, in_parallel, scan_shard
+from .index.cache import Cache
+from .index.compressed import CompressedShard
+from .index.points import CLOSEST
 from .plan.seeds import derive
 from .storage import Storage, redact
 from .storage.streams import MAX_RUN_BYTES
@@ -29,8 +32,8 @@ class IndexedDataset(Dataset[Any]):
     """`len` and `[i]`, for `DistributedSampler` and any other sampler.
 
     It walks each shard once, unless a manifest has the offsets of all its records, and keeps
-    8 bytes a record. It holds no open file. Each read draws new random crops, until `set_epoch`
-    is called.
+    8 bytes a record. A gzip or zlib record is inflated from the restart point before it.
+    It holds no open file. Each read draws new random crops, until `set_epoch` is called.
     """
 
     def __init__(
@@ -48,12 +51,14 @@ class IndexedDataset(Dataset[Any]):
         self._parser, self._transform = make_parser(features, parse), transform
         self._seed, self._verify = operator.index(seed), verify
         # Whether one was set, and which.
-        self._epoch = torch.zeros(2, dtype=torch.int64, device="cpu").share_memory_()
+        self._epoch = SharedNumbers(False, 0)
         shards = self._catalog.urls
         extents = dict(zip(shards, self._catalog.extents or (), strict=False))
-        self._catalog.extents = None  # or their offsets would be held twice
-        self._bounds = list(
-            in_parallel(lambda url: self._frame_bounds(url, extents.get(url)), shards)
+        self._catalog.extents, self._catalog.given = None, ()  # or offsets would be held twice
+        found = list(in_parallel(lambda url: self._located(url, extents.get(url)), shards))
+        self._bounds, self._compressed = (
+            [bounds for bounds, _ in found],
+            [each for _, each in found],
         )
         self._firsts = np.cumsum([0, *(len(bounds) - 1 for bounds in self._bounds)])
         if not len(self):
@@ -61,8 +66,7 @@ class IndexedDataset(Dataset[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """From now on, `seed` and the epoch fix each record's crops, in persistent workers too."""
-        self._epoch[1] = epoch
-        self._epoch[0] = True
+        self._epoch.set(True, epoch)
 
     def __len__(self) -> int:
         return int(self._firsts[-1])
@@ -74,7 +78,10 @@ class IndexedDataset(Dataset[Any]):
         shard = int(np.searchsorted(self._firsts, index, side="right")) - 1
         number, name = index - int(self._firsts[shard]), self._catalog.names[shard]
         start, stop = self._bounds[shard][number : number + 2].tolist()
-        frame = self._read(self._catalog.urls[shard], start, stop)
+        try:
+            frame = self._read(shard, start, stop)
+        except InflateError as error:
+            raise DataError(str(error), name, number, start) from None
         payload = read_frame(frame, name, number, start, verify=self._verify)
         seed, place = self._seed_for(index), (shard, number, start)
         sample = sample_of(self._parser, payload, seed, place, self._catalog.names)
@@ -83,11 +90,14 @@ class IndexedDataset(Dataset[Any]):
         return self._transform(sample) if self._transform else sample
 
     def _seed_for(self, index: int) -> int:
-        is_set, epoch = self._epoch.tolist()
+        is_set, epoch = self._epoch.get()
         # A generator would not do: each fork copies it, and ranks and epochs often seed it alike.
         return derive(self._seed, epoch, index) if is_set else secrets.randbits(64)
 
-    def _read(self, url: str, start: int, stop: int) -> bytes:
+    def _read(self, shard: int, start: int, stop: int) -> bytes:
+        if compressed := self._compressed[shard]:
+            return compressed.read(start, None if stop == _TO_THE_END else stop)
+        url = self._catalog.urls[shard]
         # A range that passes the end of an object is answered with what is there.
         size = MAX_RUN_BYTES if stop == _TO_THE_END else stop - start
         limit = MAX_RECORD_SIZE if stop == _TO_THE_END else size
@@ -97,19 +107,31 @@ class IndexedDataset(Dataset[Any]):
                 frame += more
         return bytes(frame)
 
-    def _frame_bounds(self, url: str, extent: ShardIndex | None) -> np.ndarray:
-        if extent and extent.compression == "none" and len(extent.offsets) == extent.records > 0:
-            return np.append(extent.offsets, _TO_THE_END)
-        scan = scan_shard(self._catalog.storage, url)
+    def _located(
+        self, url: str, index: ShardIndex | None
+    ) -> tuple[np.ndarray, CompressedShard | None]:
+        """The bounds of a shard's frames, and the way into it if it is compressed."""
+        can_seek = index and (index.compression == "none" or index.points)
+        if index and can_seek and len(index.offsets) == index.records > 0:
+            return np.append(index.offsets, _TO_THE_END), self._entered(url, index)
+        scan = scan_shard(self._catalog.storage, url, spacing=CLOSEST)
         if scan.damage:
             raise scan.damage[0]
-        if scan.compression != "none" and len(scan.offsets):
+        if points := scan.points:
+            entry = Cache.of_host("points").entry(points.to_json())
+            points = points.moved_to(entry.side_file(".points"), url)
+        elif scan.compression != "none" and len(scan.offsets):
             raise DataError(
                 f"a {scan.compression} shard can't be read at random. Decompress it, or stream it "
                 "with TFRecordDataset.",
                 redact(url),
             )
-        return np.append(scan.offsets, scan.end)
+        index = ShardIndex(len(scan.offsets), scan.compression, end=scan.end, points=points)
+        return np.append(scan.offsets, scan.end), self._entered(url, index)
+
+    def _entered(self, url: str, index: ShardIndex) -> CompressedShard | None:
+        has_points = index.points and index.records
+        return CompressedShard(self._catalog.storage, url, index) if has_points else None
 
     def __getstate__(self) -> dict[str, Any]:
         functions = cloudpickle.dumps((self._parser, self._transform))

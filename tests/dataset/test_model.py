@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from itertools import islice
 
 import pytest
-from model_jobs import Job, rows, shorten_reading
+from model_jobs import Job, enter_small_shards, rows, shorten_reading
 from shards import through_json
 
 SEEDS = range(int(os.environ.get("WDS_TFREC_MODEL_SEEDS", "60")))
@@ -24,6 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.fixture(autouse=True)
 def short_reading(monkeypatch):
     shorten_reading(monkeypatch)
+    enter_small_shards(monkeypatch)
 
 
 class RefusedError(Exception):

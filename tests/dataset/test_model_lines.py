@@ -12,7 +12,7 @@ from contextlib import suppress
 from itertools import islice
 
 import pytest
-from model_jobs import shorten_reading
+from model_jobs import enter_small_shards, shorten_reading
 from model_lines import LineJob, Source, items_of
 from shards import through_json
 
@@ -30,6 +30,7 @@ class JobEndedError(Exception):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_no_item_is_lost_or_repeated_whatever_happens_to_the_job(seed, tmp_path, monkeypatch):
     shorten_reading(monkeypatch)
+    enter_small_shards(monkeypatch)
     history_of(LineJob(seed, tmp_path))
 
 

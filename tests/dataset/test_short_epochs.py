@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 from legs import run_leg, run_legs
+from servers import HttpServer
 from shards import ID, flat, steps, write_shards
 from torch.utils.data import DataLoader
 
@@ -124,9 +125,8 @@ def test_an_unshuffled_epoch_takes_its_remaining_steps_with_no_repeat(tmp_path):
     assert len(seen) == len(set(seen)) == (2 * 5 + 3 * 7) * 5
 
 
-@pytest.mark.parametrize("options", [{"split_by": "shards"}, {}])
-def test_lanes_get_through_their_shards_where_an_epoch_can_not_continue(tmp_path, options):
-    data = wt.TFRecordDataset(write_shards(tmp_path, [50] * 32, "gzip"), features=ID, **options)
+def test_lanes_get_through_their_shards_where_an_epoch_can_not_continue(tmp_path):
+    data = wt.TFRecordDataset(write_shards(tmp_path, [50] * 32), features=ID, split_by="shards")
     loader = wt.Loader(data.shuffle(40).select(bool).batched(50).with_epoch(8))
     assert len({n for _ in range(30) for n in flat(steps(loader))}) == 1600
 
@@ -146,10 +146,29 @@ def test_shards_without_counts_start_elsewhere_or_are_refused(tmp_path, shuffle)
     data = wt.TFRecordDataset(urls, features=ID).shuffle(shuffle)
     longer, shorter = (wt.Loader(data.batched(5).with_epoch(count)) for count in (6, 2))
     assert {n for _ in range(15) for n in flat(steps(longer))} == set(range(80))
-    with pytest.warns(UserWarning, match="second such epoch is refused"):
-        assert len(set(flat(steps(shorter)))) == 10
+    assert len(set(flat(steps(shorter)))) == 10
     with pytest.raises(ValueError, match="never be seen.*wds-tfrec index"):
         steps(shorter)
+
+
+def test_short_epochs_on_a_few_remote_shards_without_counts_starve_nothing(tmp_path):
+    write_shards(tmp_path, [1000] * 4)
+    with HttpServer(tmp_path) as server:
+        data = wt.TFRecordDataset(server.url + "/part-{000..003}.tfrecord", features=ID)
+        loader = wt.Loader(data.shuffle(50).batched(50).with_epoch(10))
+        assert sorted(flat([steps(loader) for _ in range(8)])) == list(range(4000))
+
+
+@pytest.mark.parametrize("shards", [40, 130])
+def test_a_short_epoch_on_remote_counts_draws_from_many_shards(tmp_path, shards):
+    [path] = write_shards(tmp_path, [2000])
+    for number in range(shards):
+        (tmp_path / str(number)).symlink_to(path)
+    with HttpServer(tmp_path) as server:
+        urls = [f"{server.url}/{number}" for number in range(shards)]
+        data = wt.TFRecordDataset(urls, features=ID, counts=[2000] * shards)
+        loader = wt.Loader(data.shuffle(1000).batched(100).with_epoch(15))
+        assert min(len({url for b in loader for url in b["__url__"]}) for _ in range(3)) >= 8
 
 
 @pytest.mark.parametrize("is_mix", [False, True])

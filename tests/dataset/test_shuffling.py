@@ -1,9 +1,9 @@
-"""How well a shuffle mixes, what it reads for that, and what it says when it can't."""
+"""How well a shuffle mixes, what it reads for that."""
 
+import gzip
 import json
 import os
 import re
-import warnings
 from itertools import islice
 from pathlib import Path
 
@@ -16,6 +16,9 @@ from shards import ID, assert_resumes_everywhere, flat, steps, write_shards
 
 import wds_tfrec as wt
 from wds_tfrec.cli import main
+from wds_tfrec.dataset.schedule import Schedule
+from wds_tfrec.plan.state import State
+from wds_tfrec.plan.steps import Layout
 
 pytestmark = pytest.mark.usefixtures("no_other_warnings")
 
@@ -50,11 +53,12 @@ def test_sorted_classes_are_mixed_however_they_were_sharded(tmp_path, arrangemen
         assert np.mean([len({n // 400 for n in batch}) for batch in batches]) >= 75
 
 
-def test_gzip_lanes_do_not_move_in_step(tmp_path):
+def test_lanes_do_not_move_in_step(tmp_path):
     urls = write(tmp_path, lambda number: number % 40, 40_000, compression="gzip")
 
     def classes(**options):
-        data = wt.TFRecordDataset(urls, features=ID, **options).shuffle(500).batched(256)
+        data = wt.TFRecordDataset(urls, features=ID, split_by="shards", **options)
+        data = data.shuffle(500).batched(256)
         return np.mean([len({n // 400 for n in batch}) for batch in steps(wt.Loader(data))])
 
     assert classes() > 2 * classes(interleave=31, shardshuffle=False)
@@ -108,7 +112,8 @@ def test_the_order_is_the_same_from_a_cache_with_other_offsets(tmp_path, monkeyp
 
 
 @pytest.mark.parametrize("limits", [{}, {"max_bytes": 30_000}])
-def test_a_resume_fetches_about_one_buffer(tmp_path, limits):
+def test_a_resume_fetches_about_one_buffer(tmp_path, limits, monkeypatch):
+    monkeypatch.setattr("wds_tfrec.plan.cutting._BUFFERS_OF_A_RANK", 2 << 20)
     urls = write(tmp_path, lambda number: number // 5000, 20_000, padding=1000)
     main(["index", urls, "-o", str(tmp_path / "m.json")])
     with HttpServer(tmp_path) as server:
@@ -177,8 +182,8 @@ def test_an_epoch_over_http_fetches_the_data_about_once_in_few_requests(tmp_path
             assert sorted(flat(steps(run_legs(make, [(ranks, None)])[0]))) == list(range(32_000))
             return server.bytes_served - before[0], len(server.log) - before[1]
 
-        nbytes, requests = fetched(32)
-        assert nbytes < 1.1 * total and nbytes / requests > 100_000
+        nbytes, requests = fetched(4)
+        assert nbytes < 1.1 * total and requests < 4 * 300
         assert fetched(1, block_bytes=2 << 20)[1] < 70 < 300 < fetched(1, block_bytes=50_000)[1]
 
 
@@ -196,7 +201,7 @@ def test_a_lone_consumer_counts_only_in_order_to_shuffle(tmp_path):
     [
         (None, {}, lambda d: d.shuffle(9), "indexed, since it shuffles.*one pass.*seekable"),
         (None, {}, lambda d: d.repeat(2), "sequential, since there is no shuffle.*2 passes"),
-        ("gzip", {}, lambda d: d.shuffle(9).with_epoch(3), "since the shards are compressed.*next"),
+        ("gzip", {}, lambda d: d.shuffle(9).with_epoch(3), "indexed, since.*next stretch"),
         (None, {"split_by": "shards"}, lambda d: d.repeat(), "sharded, since split_by.*endless"),
         (None, {}, lambda d: d.select(bool).with_epoch(3), "fresh sample.*replayed, since select"),
     ],
@@ -207,11 +212,84 @@ def test_repr_names_the_strategy_and_counts_nothing(tmp_path, compression, optio
     assert not list(Path(os.environ["WDS_TFREC_CACHE"]).iterdir())
 
 
-def test_a_long_stream_that_can_not_be_mixed_warns_once(tmp_path):
-    data = wt.TFRecordDataset(write_shards(tmp_path, [6000], "gzip"), features=ID)
-    loader = wt.Loader(data.shuffle(100).batched(100))
-    with warnings.catch_warnings(record=True) as warned:
-        warnings.simplefilter("always")
-        steps(loader), steps(loader)
-    assert ["reshard" in str(warning.message) for warning in warned] == [True]
-    assert len(steps(data.shuffle(1000).batched(100))) == 60
+@pytest.mark.parametrize("kind", ["gzip", "gzip in a store", "manifest", "no counts", "counts"])
+def test_sorted_classes_are_mixed_from_gzip_and_from_a_store(tmp_path, kind):
+    shards, compression = (1, "gzip") if "gzip" in kind else (8, None)
+    with wt.ShardWriter(tmp_path / "s-%d", maxcount=40_000 // shards, compression=compression) as w:
+        for number in range(40_000):
+            w.write({"id": number, "padding": os.urandom(200)})
+    main(["index", f"{tmp_path}/s-*", "-o", f"{tmp_path}/m.json"])
+    with HttpServer(tmp_path) as server:
+        urls = {"gzip": f"{tmp_path}/s-0", "counts": server.url + "/s-{0..7}"}
+        urls = urls.get(kind.removeprefix("no "), f"{server.url}/m.json")
+        options = {"features": ID, "counts": [5000] * 8 if kind == "counts" else None}
+        for ranks in (1,) if kind == "gzip in a store" else (1, 8):
+            data = wt.TFRecordDataset(urls, rank=ranks - 1, world_size=ranks, **options)
+            batches = steps(wt.Loader(data.shuffle(2000).batched(256, partial=False)))
+            assert np.mean([len({n // 400 for n in batch}) for batch in batches]) >= 68
+
+
+def test_many_remote_shards_are_not_indexed_and_are_read_in_many_lanes(tmp_path):
+    write(tmp_path, lambda number: number // 100, 20_000)
+    with HttpServer(tmp_path) as server:
+        data = wt.TFRecordDataset(server.url + "/s-{000..199}", features=ID).shuffle(500)
+        batches = steps(wt.Loader(data.batched(256), num_threads=1))
+        assert np.mean([len({n // 100 for n in batch}) for batch in batches]) >= 35
+        assert server.bytes_served == sum(path.stat().st_size for path in tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("is_encoded", [False, True])
+def test_objects_that_are_served_only_whole_are_read_once(tmp_path, is_encoded):
+    urls = write(tmp_path, lambda number: number // 1000, 2000, padding=1000)
+    main(["index", urls, "-o", str(tmp_path / "m.json")])
+    with HttpServer(tmp_path, ranges=is_encoded) as server:
+        data = wt.TFRecordDataset(
+            server.url + "/s-{000,001}", index=tmp_path / "m.json", features=ID
+        ).shuffle(100)
+        for path in tmp_path.glob("s-*") if is_encoded else ():
+            path.write_bytes(gzip.compress(path.read_bytes()))
+            server.headers = {"Content-Encoding": "gzip"}
+        assert "sequential, since the store serves these shards only whole" in repr(data)
+        assert sorted(flat(steps(wt.Loader(data, num_threads=1)))) == list(range(2000))
+        assert len(server.log) < 8
+
+
+def huge_manifest(folder, shards, records, stride):
+    """All its names are for one file."""
+    write(folder, lambda number: 0, 1, padding=1000)
+    frame = (folder / "s-000").read_bytes()
+    (folder / "s-000").write_bytes(frame * records)
+    offsets = list(range(0, records * len(frame), stride * len(frame)))
+    entry = {"records": records, "compression": "none", "stride": stride, "offsets": offsets}
+    for number in range(shards):
+        (folder / str(number)).symlink_to(folder / "s-000")
+    head = {"format": "wds_tfrec manifest", "version": 1}
+    entries = [{"name": str(number), **entry} for number in range(shards)]
+    (folder / "m.json").write_text(json.dumps({**head, "shards": entries}))
+
+
+@pytest.mark.parametrize("block_bytes", [None, 70_000])
+def test_data_of_very_many_blocks_keeps_its_blocks_small(tmp_path, monkeypatch, block_bytes):
+    monkeypatch.setattr("wds_tfrec.plan.bundles.MOST_BUNDLES", 64)
+    monkeypatch.setattr("wds_tfrec.plan.cutting._BUFFERS_OF_A_RANK", 40 << 20)
+    huge_manifest(tmp_path, shards=300, records=4096, stride=64)
+    with HttpServer(tmp_path) as server:
+        data = wt.TFRecordDataset(f"{server.url}/m.json", features=ID)
+        batch = next(iter(data.shuffle(1000, block_bytes=block_bytes).batched(128)))
+    assert len(set(batch["__url__"])) >= (60 if block_bytes else 15)
+
+
+def test_a_resume_far_from_any_offset_reads_a_few_buffers(tmp_path):
+    huge_manifest(tmp_path, shards=300, records=8192, stride=4096)
+    data = wt.TFRecordDataset(tmp_path / "m.json", features=ID).shuffle(10_000)
+    [order] = Schedule(data._recipe, Layout(), State()).orders
+    assert 10 * 4096 < order.window <= 6 * order.buffer == 60_000
+
+
+def test_a_mix_has_a_bounded_number_of_lanes(tmp_path):
+    write(tmp_path, lambda number: number, 20)
+    with HttpServer(tmp_path) as server:
+        urls = server.url + "/s-{000..019}"
+        sources = [wt.TFRecordDataset(urls, counts=[1] * 20).shuffle(9999) for _ in range(30)]
+        orders = Schedule(wt.mix(sources)._recipe, Layout(), State()).orders
+    assert 30 <= sum(order.lanes for order in orders) <= 64 and not server.log

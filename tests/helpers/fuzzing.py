@@ -3,6 +3,7 @@
 Each target holds for any input, so a failure names the seed that repeats it.
 """
 
+import functools
 import gzip
 import io
 import itertools
@@ -12,14 +13,18 @@ import time
 import zlib
 from pathlib import Path
 
+import compressing
 import wire
 from code_paths import PATHS, records_of, running_on
 
-from wds_tfrec.errors import DataError, ParseError
+from wds_tfrec.errors import DataError, InflateError, ParseError
 from wds_tfrec.features import Feature, Padding, make_parser
 from wds_tfrec.features.dtypes import NAMES
 from wds_tfrec.features.parsers import WHOLE_SAMPLES
-from wds_tfrec.format import NATIVE, parse_example
+from wds_tfrec.format import NATIVE, RecordReader, parse_example
+from wds_tfrec.format.point_finder import PointFinder
+from wds_tfrec.format.restart_points import BEGINNING, inflate_range
+from wds_tfrec.index.points import Points, PointTable
 
 TENSORS = (Path(__file__).parents[1] / "data" / "tensors.tfrecord").read_bytes()
 
@@ -147,7 +152,55 @@ def tensors(rng):
         outcome(lambda: make_parser({"t": feature}).sample(payload, 0))
 
 
-TARGETS = [framing, examples, columns, tensors]
+@functools.cache
+def _with_points():
+    plain = wire.shard(compressing.payloads(0, 400_000))
+    finder, stored = PointFinder(20_000), gzip.compress(plain)
+    scan = RecordReader(io.BytesIO(stored), "s", finder=finder).scan()
+    return plain, stored, scan.offsets.tolist(), Points.of(finder.finish())
+
+
+def restart_points(rng):
+    """The checksums are made to fit, so that what lies behind them is reached."""
+    plain, stored, offsets, points = _with_points()
+    table = points.file[: points.table_size]
+    if is_harmed := rng.random() < 0.5:
+        table = mutate(rng, table)[: len(table)].ljust(len(table), b"\0")
+    try:
+        known = PointTable(points._replace(check=zlib.crc32(table)), len(plain), table)
+    except ValueError:
+        return
+    start, stop = sorted(rng.sample(offsets, 2))
+    stretch = known.stretch(start, stop)
+    assert stretch.point.offset <= start and 0 <= stretch.point.start <= len(stored)
+    assert 0 <= stretch.primer[0] <= stretch.primer[1] <= len(points.file)
+    primer = points.file[slice(*stretch.primer)]
+    if not is_harmed and (is_harmed := rng.random() < 0.7):
+        primer = mutate(rng, primer)
+    point = stretch.point._replace(primer=primer).moved_to(start)
+    try:
+        pieces = inflate_range(stored[point.start : stretch.stop], "gzip", point, stop - start)
+    except InflateError:
+        assert is_harmed
+    else:
+        found = b"".join(pieces)
+        assert found == plain[start:stop] or (is_harmed and len(found) <= stop - start)
+
+
+def finding_points(rng):
+    """Whatever a reader gets of a harmed shard, each point gives the same."""
+    plain = wire.shard(compressing.payloads(rng.randrange(9), 100_000))
+    compress = rng.choice(list(compressing.COMPRESSORS.values()))
+    stored = mutate(rng, compress(plain)) if rng.random() < 0.5 else compress(mutate(rng, plain))
+    reader = RecordReader(io.BytesIO(stored), "s", finder=(finder := PointFinder(100)))
+    end = reader.scan().end
+    for point in (found := finder.finish()).points:
+        due = b"".join(inflate_range(stored, reader.compression, BEGINNING, end))[point.offset :]
+        rest = inflate_range(stored[point.start :], reader.compression, point, len(due) or 1)
+        assert b"".join(rest).startswith(due) and found.stored <= len(stored)
+
+
+TARGETS = [framing, examples, columns, tensors, restart_points, finding_points]
 
 
 def run(target, seed):

@@ -24,10 +24,20 @@ FEATURES = {
 def shorten_reading(monkeypatch):
     """Tiny shards would go round thousands of times, to read ahead or to be found empty."""
     monkeypatch.setattr("wds_tfrec.compile.program._PATIENCE", 500)
-    monkeypatch.setattr("wds_tfrec.dataset.parsing._MAX_TASK_RECORDS", 16)
-    monkeypatch.setattr("wds_tfrec.dataset.parsing._MAX_TASK_BATCHES", 3)
+    monkeypatch.setattr("wds_tfrec.dataset.parsing._MOST_JOB_RECORDS", 16)
+    monkeypatch.setattr("wds_tfrec.dataset.parsing._MOST_JOB_BATCHES", 3)
     monkeypatch.setattr("wds_tfrec.dataset.mixing._CHUNK_ROWS", 32)
     monkeypatch.setattr("wds_tfrec.dataset.finishing._BLOCK_ROWS", 32)
+
+
+def enter_small_shards(monkeypatch):
+    """Gives tiny gzip shards many restart points, and their shuffles many blocks and windows."""
+    monkeypatch.setattr("wds_tfrec.index.scanning.spacing_for", lambda *sizes: 200)
+    monkeypatch.setattr("wds_tfrec.format.point_finder._USUAL_COST", 100)
+    monkeypatch.setattr("wds_tfrec.format.point_finder._MOST_COST", 100)
+    monkeypatch.setattr("wds_tfrec.index.shard._CLOSEST_MARKS", 256)
+    monkeypatch.setattr("wds_tfrec.plan.cutting._LEAST_BYTES", 100)
+    monkeypatch.setattr("wds_tfrec.plan.cutting._BUFFERS_OF_A_RANK", 2000)
 
 
 class Layout(NamedTuple):

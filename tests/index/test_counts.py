@@ -146,7 +146,7 @@ def test_a_manifest_never_runs_a_command(tmp_path, field, prefix):
 @pytest.mark.parametrize(
     "change, message",
     [
-        ({"version": 2}, "version 2.*Upgrade"),
+        ({"version": 3}, "version 3.*Upgrade"),
         ({"format": "other"}, "not a manifest"),
         ({"shards": []}, "no shards"),
         ({"shards": [{"name": "a", "records": -1}]}, "shard 0"),
@@ -230,9 +230,8 @@ def test_counts_that_make_no_sense(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, {"split_by": "shards", "equal_steps": False}])
-def test_many_consumers_on_one_gzip_shard_warn(tmp_path, options):
-    with pytest.warns(UserWarning, match="inflate it from the start"):
-        assert everything(write_shards(tmp_path, [50], "gzip"), 8, **options) == list(range(50))
+def test_many_consumers_share_one_gzip_shard(tmp_path, options):
+    assert everything(write_shards(tmp_path, [50], "gzip"), 8, **options) == list(range(50))
 
 
 @pytest.mark.filterwarnings("ignore:Over 1%")

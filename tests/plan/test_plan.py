@@ -7,9 +7,10 @@ from itertools import islice, pairwise, zip_longest
 import numpy as np
 import pytest
 
-from wds_tfrec.plan import cutting
+from wds_tfrec.plan import bundles, cutting
 from wds_tfrec.plan.blend import Blend, shares_of, whole_weights
 from wds_tfrec.plan.blocks import loads
+from wds_tfrec.plan.bundles import Bundles
 from wds_tfrec.plan.cursor import Cursor, Slice, split
 from wds_tfrec.plan.dealing import Deal
 from wds_tfrec.plan.epoch import ENDLESS, Epoch
@@ -310,7 +311,7 @@ def test_the_loads_of_a_window_hold_each_item_once_and_any_slice_of_it(seed):
 
 
 def test_a_load_reaches_many_places_though_the_blocks_are_large():
-    size = cutting.spread_window(10_000, 5000)
+    size = cutting.spread_window(cutting.Data(10**9, 50, is_local=True), 10_000, 5000)
     runs = RunLine(table(np.arange(1000), 0, 5000))(0, size)
     load = next(loads(Slice(0, size, 0, size, INDEXED._replace(buffer=10_000)), runs, len))
     assert len(set(load.runs[:, SHARD])) == 256 and load.runs[:, COUNT].sum() == 10_000
@@ -357,10 +358,14 @@ def test_blocks_cover_the_records_and_start_where_it_is_cheap_to_seek(seed):
     subset = rng.choice([None, Subset(parts).narrowed(Fold(1, 3, seed, rng.random() < 0.5))])
     order = INDEXED._replace(block=rng.choice([1, 5, 40]), block_bytes=rng.choice([0, 20_000]))
     is_local = rng.random() < 0.5
-    blocks = cutting.blocks_of_records(order, records, strides, sizes, subset, is_local)
+    points = np.array(rng.choices([0, 0, 8, 64], k=4))
+    data = cutting.Data(10**9, 100, is_local, point_bytes=points.mean())
+    shards = cutting.Shards(records, sizes, strides, points)
+    blocks = Bundles(cutting.RecordBlocks(order, data, shards, subset)).runs
     counts = subset.counts if subset else records
     assert records_of(blocks) == [(s, n) for s in range(4) for n in range(counts[s])]
-    assert blocks[:, COUNT].all()
+    assert subset or blocks[:, COUNT].all()
+    assert subset or not (blocks[:, FIRST] % points[blocks[:, SHARD]].clip(1)).any()
     is_dear = (not is_local) | (sizes[blocks[:, SHARD]] == 9000)
     assert subset or not (blocks[:, FIRST] % strides[blocks[:, SHARD]] * is_dear).any()
 
@@ -373,9 +378,39 @@ def test_counted_blocks_are_joined_and_never_cut():
     assert by_bytes[:, :3].tolist() == [[0, 0, 3], [0, 3, 6], [0, 9, 6], [2, 0, 2]]
 
 
-def test_a_pass_over_ten_billion_records_permutes_few_blocks():
-    block, _ = cutting.block_size(10**10, 1e12, 1000, None, is_local=True)
-    assert 100_000 < 10**10 / block < 300_000
+@pytest.mark.parametrize("seed", range(20))
+def test_bundles_hold_each_item_once_and_any_stretch_of_their_line(seed, monkeypatch):
+    rng = random.Random(seed)
+    monkeypatch.setattr(bundles, "MOST_BUNDLES", rng.choice([1, 3, 7]))
+    runs, everything = random_runs(rng)
+    bundled = Bundles(runs)
+    line = RunLine(bundled.runs[::-1], seed)
+    whole = records_of(bundled.in_shards(line(0, line.size)))
+    assert len(bundled.runs) <= 7 and sorted(whole) == everything
+    start, stop = sorted(rng.sample(range(len(whole) + 1), 2))
+    assert records_of(bundled.in_shards(line(start, stop))) == whole[start:stop]
+
+
+@pytest.mark.parametrize("is_local", [False, True])
+def test_ten_billion_records_have_blocks_as_small_as_their_offsets_allow(is_local):
+    shards = cutting.Shards(*(np.full(100_000, n) for n in (100_000, 1000, 4096, 0)))
+    data = cutting.Data(10**10, 1000, is_local)
+    block, block_bytes = cutting.block_size(data, 10_000, ranks=8, quota=0, max_bytes=0)
+    order = INDEXED._replace(block=block, block_bytes=block_bytes)
+    bundled = Bundles(cutting.RecordBlocks(order, data, shards, None))
+    assert len(bundled.runs) < 300_000 and bundled.runs[:, COUNT].sum() == 10**10
+    window = cutting.least_buffer(data, 4096, workers=1, max_bytes=0)
+    window = cutting.spread_window(data, 10_000, 4096) if is_local else window
+    runs = bundled.in_shards(RunLine(bundled.runs)(0, window))
+    assert runs[:, COUNT].max() == 4096 and len(set(runs[:, SHARD])) >= 10
+
+
+@pytest.mark.parametrize("workers", [1, 2, 8])
+def test_large_data_in_a_store_gets_large_blocks_and_bounded_buffers(workers):
+    data = cutting.Data(10**8, 1000, is_local=False)
+    assert cutting.block_size(data, 10_000, ranks=8, quota=0, max_bytes=0)[1] == 1 << 20
+    assert 125e6 < cutting.least_buffer(data, 1000, workers, 0) * 1000 * workers < 270e6
+    assert cutting.least_buffer(data, 1000, workers, max_bytes=20_000_000) == 20_000
 
 
 # Whole shards, subsets and seeds.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import warnings
 
@@ -76,6 +77,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _check_files(output: str, urls: list[str]) -> None:
     from ..index.files import FORMAT
+    from ..index.points import MAGIC, side_file_name
 
     if os.path.exists(output):
         with open(output, "rb") as file:
@@ -83,6 +85,9 @@ def _check_files(output: str, urls: list[str]) -> None:
         # Such as the dataset_info.json beside the shards, which completion offers.
         if head and not (f'"{FORMAT}"'.encode() in head and b"\0" not in head):
             raise ValueError(f"-o {output} exists and is not a manifest. Choose another name.")
+    with contextlib.suppress(FileNotFoundError), open(side_file_name(output), "rb") as file:
+        if file.read(len(MAGIC)) != MAGIC:
+            raise ValueError(f"{file.name} exists and holds no restart points. Choose another -o.")
     for path in filter(None, map(local_path, urls)):
         if os.path.exists(path) and not os.path.isfile(path):
             raise ValueError(f"{path} is not a regular file, so a manifest can't refer to it.")

@@ -20,6 +20,7 @@ from .interrupts import stoppable_storage
 
 if TYPE_CHECKING:
     from ..index import Catalog, ShardIndex
+    from ..index.points import SideFile
 
 _MEGABYTE = 10**6
 _LEAST_MEMORY = 256
@@ -104,6 +105,7 @@ class _Output:
     """The files to write. None may exist, so no input is overwritten, whatever its URL."""
 
     def __init__(self, arguments: argparse.Namespace) -> None:
+        from ..index.points import side_file_name
         from ..writers.names import ShardNames
         from ..writers.shard_file import choose_compression
 
@@ -120,6 +122,7 @@ class _Output:
         stem = start.rstrip("-_. ") or "manifest"
         manifest = arguments.manifest or os.path.join(folder, f"{stem}.json")
         wanted_free = [*self.paths, *names.existing(), local_path(manifest) or ""]
+        wanted_free += [side_file_name(wanted_free[-1])] if self._compression else []
         if taken := next(filter(os.path.lexists, wanted_free), None):
             raise FileExistsError(
                 f"{taken} exists, and reshard replaces nothing and writes beside no older shards. "
@@ -131,23 +134,29 @@ class _Output:
     def stage(self, payloads: Iterator[bytes], total: int, staging: Staging) -> None:
         """Writes all shards, with counts that differ by at most one, and then their manifest."""
         from ..index.files import manifest_text
+        from ..index.points import SideFile
 
         each, larger = divmod(total, len(self.paths))
+        side_file = SideFile(staging, self.manifest)
         with _progress("Writing", total) as bar:
             extents = [
-                self._write(staging, path, itertools.islice(payloads, each + (n < larger)), bar)
+                self._write(
+                    staging, side_file, path, itertools.islice(payloads, each + (n < larger)), bar
+                )
                 for n, path in enumerate(self.paths)
             ]
         for _ in payloads:  # there are none, unless reading to the end shows a count to be wrong
             pass
+        side_file.finish()
         staging.add(self.manifest, manifest_text(self.manifest, self.paths, extents).encode())
 
     def _write(
-        self, staging: Staging, path: str, payloads: Iterable[bytes], bar: Any
+        self, staging: Staging, side_file: SideFile, path: str, payloads: Iterable[bytes], bar: Any
     ) -> ShardIndex:
         import numpy as np
 
-        from ..index import ShardIndex
+        from ..index import ShardIndex, scan_shard
+        from ..index.points import spacing_for
         from ..index.versions import version_of
         from ..writers.shard_file import ShardFile
 
@@ -157,9 +166,14 @@ class _Output:
             shard.write(payload)
             bar.update()
         shard.finish()
-        compression = self._compression or "none"
+        compression, points = self._compression or "none", None
+        if self._compression:
+            spacing = spacing_for(os.path.getsize(shard.draft_path), len(self.paths))
+            points = scan_shard(Storage(), shard.draft_path, spacing=spacing).points
+            assert points and isinstance(points.file, bytes)
+            points = side_file.add(points, points.file)
         index = ShardIndex.of(
-            np.frombuffer(offsets, np.int64), shard.size, compression, len(self.paths)
+            np.frombuffer(offsets, np.int64), shard.size, compression, len(self.paths), points
         )
         return index._replace(version=version_of(Storage(), shard.draft_path))
 

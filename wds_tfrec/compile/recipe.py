@@ -7,6 +7,7 @@ from typing import Any
 
 from ..features import Parser
 from ..index import Catalog
+from ..plan.lanes import FEW_SHARDS
 from ..stages.tally import Handler
 from ..verbs.base import Verb
 from .hooks import Hook
@@ -44,7 +45,15 @@ class Recipe:
     @property
     def can_count(self) -> bool:
         is_counted = any(verb.count_file for verb in self.verbs)
-        return is_counted or self.catalog.has_counts or self.catalog.is_on_disk
+        catalog = self.catalog
+        return is_counted or catalog.has_counts or catalog.is_on_disk or self._is_worth_an_index
+
+    @property
+    def _is_worth_an_index(self) -> bool:
+        """Remote shards are read once more for it, if they are too few for lanes to mix them."""
+        shuffles = self.shardshuffle is not False and any(verb.shuffles for verb in self.verbs)
+        is_free = self.split_by != "shards" and not (self.has_hook or self.catalog.has_pipes)
+        return shuffles and is_free and len(self.catalog.urls) <= FEW_SHARDS
 
     @property
     def by_records(self) -> bool:

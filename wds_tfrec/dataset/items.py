@@ -154,7 +154,7 @@ class ItemReader:
                     yield block
                     block = []
                 block.append(piece)
-            elif not isinstance(piece, (str, Lost)):
+            elif not isinstance(piece, Lost):
                 numbers = piece.places()[:, 1]
                 if self._subset and self._subset.has_gaps:
                     kept = np.flatnonzero(self._subset.holds(shard, numbers))
@@ -243,7 +243,7 @@ class ItemSupply:
         self._reader.shards.close()
 
     def lanes(
-        self, lanes: list[list[Visit]], share: int, pass_: Pass, stop: Callable[[int], None]
+        self, lanes: list[list[Visit]], pass_: Pass, stop: Callable[[int], None]
     ) -> list[Iterator[Rows | Lost]]:
         def made(visits: list[Visit]) -> Iterator[Made | Lost]:
             for visit in visits:

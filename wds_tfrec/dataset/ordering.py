@@ -25,15 +25,9 @@ from .shares import Share
 Shuffler = Callable[[int], np.ndarray]  # from the number of rows in a window to their order
 
 _PIECE_BYTES = 1 << 20
-_ENOUGH_LANES, _DEEP_IN_BUFFERS, _DEEP_IN_ITEMS = 8, 10, 2000
 _STAND_INS = 32  # are read at a time, for a stretch of lost items
 _IDLE_PASSES = 3
 
-_POOR_MIXING = (
-    "These shards are read from front to back, few at a time, and each is much longer than the "
-    "shuffle buffer, so sorted data stays sorted. Rewrite the data with `wds-tfrec reshard "
-    "--shuffle`, or give plain shards a manifest with `wds-tfrec index` and split them by records."
-)
 _HEADS_ONLY = (
     "with_epoch ends before any shard does, and without counts each epoch must start at the head "
     f"of one, so the rest would never be seen. {CURES}."
@@ -51,7 +45,7 @@ class Supply(Protocol):
     def passes_of(self, rows: Rows) -> np.ndarray: ...
 
     def lanes(
-        self, lanes: list[list[Visit]], share: int, pass_: Pass, stop: Callable[[int], None]
+        self, lanes: list[list[Visit]], pass_: Pass, stop: Callable[[int], None]
     ) -> list[Iterator[Rows | Lost]]: ...
 
     def loads(
@@ -98,7 +92,6 @@ class OrderedStream:
         # Without counts each epoch starts at the heads of shards, and this one has finished none.
         if schedule.state.epoch or schedule.state.restarts:
             raise ValueError(_HEADS_ONLY)
-        self._tally.warn(f"{_HEADS_ONLY} A second such epoch is refused.")
 
     def _blocks(self, share: Share, pass_: Pass, skip: int) -> Iterator[Rows]:
         stops, kept = self.supply.stops, partial(self._in_their_places, share)
@@ -201,21 +194,15 @@ class OrderedStream:
         stopped: set[int] = set()  # lanes in which the handler asked to end the stream
         if pass_.stand_in is None:
             self.supply.begun.clear()
-        streams = self.supply.lanes(
-            [lane.visits for lane in planned], part.size, pass_, stopped.add
-        )
+        streams = self.supply.lanes([lane.visits for lane in planned], pass_, stopped.add)
         lanes = {n: BlockFeed(kept(stream), self.supply.concat) for n, stream in enumerate(streams)}
-        is_watched = part.buffer > 1 and len(lanes) < _ENOUGH_LANES
-        is_watched &= self._schedule.sources[self._source].shuffles
-        deep, read = max(_DEEP_IN_BUFFERS * part.buffer, _DEEP_IN_ITEMS), 0
+        read = 0
         while lanes := {n: lane for n, lane in lanes.items() if lane.ready() or n in stopped}:
             speeds = {n: planned[n].speed for n in lanes}
             # As many rounds as the shortest block lasts, so that each lane reads at most once.
             rounds = min(lane.block_size // speeds[n] for n, lane in lanes.items()) or 1
             parts = {n: lane.take(rounds * speeds[n]) for n, lane in lanes.items()}
             read += sum(map(len, parts.values()))
-            if is_watched and read > deep * len(self.supply.begun):
-                self._tally.warn(_POOR_MIXING)
             if pass_ == Pass():
                 self._note_stage((start + read) // part.buffer * part.buffer, len(lanes))
             yield self._in_turn(parts, speeds, rounds, stopped)

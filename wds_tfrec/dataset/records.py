@@ -49,7 +49,7 @@ class RecordSupply:
         self._reader.close()
 
     def lanes(
-        self, lanes: list[list[Visit]], share: int, pass_: Pass, stop: Callable[[int], None]
+        self, lanes: list[list[Visit]], pass_: Pass, stop: Callable[[int], None]
     ) -> list[Iterator[Records | Lost]]:
         def noted(blocks: Iterator[Records | Lost]) -> Iterator[Records | Lost]:
             for records in blocks:
@@ -59,7 +59,7 @@ class RecordSupply:
 
         self._reader.lanes, streams = len(lanes), []
         for number, visits in enumerate(lanes):
-            lane = Lane(self._reader, visits, share, self._most_bytes / len(lanes))
+            lane = Lane(self._reader, visits, self._most_bytes / len(lanes))
             pieces = self._consumer.executor.one_ahead(iter(lane), lambda: self._reader.inflates)
             streams.append(noted(self._checked(pieces, pass_, partial(stop, number))))
         return streams
@@ -96,9 +96,7 @@ class RecordSupply:
     ) -> Iterator[Records | Lost]:
         counts = self._tally.counts
         for piece in pieces:
-            if isinstance(piece, str):
-                self._tally.warn(piece)
-            elif isinstance(piece, Lost):
+            if isinstance(piece, Lost):
                 counts["lost"] += 0 if pass_.is_spare else len(piece.numbers)
                 yield piece
             elif not isinstance(piece, Exception):

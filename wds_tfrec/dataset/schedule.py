@@ -67,9 +67,12 @@ class Schedule:
     @cached_property
     def sources(self) -> list[Source]:
         if not (members := self.program.members):
-            return [Source("", self.program)]
+            return [Source("", self.program, self.layout)]
         pairs = zip(members, self.first_shards, strict=True)
-        return [Source(name, program, self.program, first) for (name, program), first in pairs]
+        return [
+            Source(name, program, self.layout, self.program, first)
+            for (name, program), first in pairs
+        ]
 
     @property
     def first_shards(self) -> list[int]:

@@ -17,18 +17,23 @@ from ..format import Records
 from ..index.items import ItemCounts
 from ..plan import cutting
 from ..plan.blocks import Load, loads
+from ..plan.bundles import Blocks, Bundles
 from ..plan.cursor import Slice
-from ..plan.lanes import Lanes
+from ..plan.lanes import FEW_SHARDS, Lanes
 from ..plan.lines import RunLine
 from ..plan.order import Order, Strategy
 from ..plan.runs import COUNT, PASS, UNCOUNTED, Runs, Visit, table, visits_of
 from ..plan.seeds import derive, digest_of, permutation
+from ..plan.steps import Layout
 from ..stages.tally import is_strict
 from .counting import item_counts
 
 Part = Load | Lanes  # what a consumer reads in one go
 
-_LEAST_SHARED_BUFFER, _MOST_REMOTE_LANES = 16, 8
+_LEAST_SHARED_BUFFER = 16
+_LOCAL_LANES_OF_A_MIX, _REMOTE_LANES = 256, 64
+_SHARDS_OF_A_SHORT_EPOCH = 4  # one that takes fewer needs an index to be a fair sample
+_MANY_SHARERS = 4  # of a shard, each of which would read it from its beginning
 
 
 class _Buffer(NamedTuple):
@@ -41,10 +46,16 @@ class Source:
     """It counts and looks at the data only when it is asked. One dataset is a mix of one."""
 
     def __init__(
-        self, name: str | int, program: Program, mix: Program | None = None, first_shard: int = 0
+        self,
+        name: str | int,
+        program: Program,
+        layout: Layout,
+        mix: Program | None = None,
+        first_shard: int = 0,
     ) -> None:
         self.name, self.program, self.recipe = name, program, program.recipe
         self.first_shard, self._mix, self._catalog = first_shard, mix, program.recipe.catalog
+        self.layout, self._job = layout, mix or program
         self.key = f"#{name}" if isinstance(name, int) else name  # its name in a state
         self.seed = derive(self.recipe.seed, name) if mix else self.recipe.seed
         self.shuffles = program.shuffles_shards
@@ -68,6 +79,8 @@ class Source:
     @property
     def obstacle_to_seeking(self) -> str:
         items = self.program.head and self.program.head.mark.counts
+        if not (items or self._catalog.has_pipes or self._gets_offsets):
+            return "the counts have no offsets"
         if not items or self._catalog.has_pipes:
             return self._catalog.obstacle_to_seeking
         return "the shards are compressed" * any(s.items and not s.offsets for s in items.shards)
@@ -79,8 +92,10 @@ class Source:
     @cached_property
     def counts(self) -> np.ndarray:
         """Of each shard."""
-        to_seek = bool(self._shuffled) and self.recipe.by_records
-        return self.items.counts if self.items else self._count(to_seek)
+        if self.items:
+            return self.items.counts
+        wants_offsets = self._gets_offsets if self._shuffled else self._has_many_sharers
+        return self._count(self.recipe.by_records and wants_offsets)
 
     @cached_property
     def size(self) -> int:
@@ -123,7 +138,8 @@ class Source:
             return self._blocks(order)[1]
         if not self.items:  # a chain that no longer shuffles may have a shuffled pass to finish
             self._count(to_seek=True)
-        return self._blocks(order)[1] if self.size and not self.obstacle_to_seeking else "none"
+        obstacle = (self if self.items else self._catalog).obstacle_to_seeking
+        return self._blocks(order)[1] if self.size and not obstacle else "none"
 
     def parts(self, part: Slice) -> Iterator[Part]:
         runs = self.line(part.order, part.start, part.stop)
@@ -134,12 +150,12 @@ class Source:
 
     def line(self, order: Order, start: int, stop: int) -> Runs:
         """The items between two positions in one pass."""
-        number, first = divmod(start, self.size)
+        (number, first), bundles = divmod(start, self.size), self._blocks(order)[0]
         if (order, number) not in self._lines:
-            runs, seed = self._blocks(order)[0], derive(order.seed, number)
+            runs, seed = bundles.runs, derive(order.seed, number)
             runs = runs[permutation(seed, len(runs))] if order.shuffles else runs
             self._lines = {(order, number): RunLine(runs, seed * order.rotates)}
-        runs = self._lines[order, number](first, first + stop - start)
+        runs = bundles.in_shards(self._lines[order, number](first, first + stop - start))
         runs[:, PASS] = number
         return runs
 
@@ -150,60 +166,109 @@ class Source:
         assert self._catalog.marks
         return self._catalog.marks.bytes_of(runs, self._catalog.subset)
 
+    @property
+    def _gets_offsets(self) -> bool:
+        """Given counts spare remote shards a reading, unless lanes could not mix them."""
+        catalog = self._catalog
+        if catalog.is_on_disk or not catalog.lacks_offsets:
+            return True
+        records = sum(extent.records for extent in catalog.given)
+        is_short = 0 < self._quota * len(catalog.urls) < _SHARDS_OF_A_SHORT_EPOCH * records
+        is_few = len(self._job.recipe.catalog.urls) <= FEW_SHARDS
+        return bool(self._shuffled) and (is_few or (is_short and not catalog.is_shuffled))
+
+    @property
+    def _has_many_sharers(self) -> bool:
+        """Then offsets save reading, and change no order."""
+        catalog = self._catalog
+        if self.layout.consumers < _MANY_SHARERS * len(catalog.urls) or catalog.obstacle_to_seeking:
+            return False
+        return not catalog.is_local or catalog.is_compressed
+
+    @property
+    def _quota(self) -> int:
+        """A rank's items in an epoch that `with_epoch` ends, and else 0."""
+        return self._job.quota * self._job.draft.rows_per_item
+
     def _count(self, to_seek: bool) -> np.ndarray:
         strict, limit = is_strict(self.recipe.handler), self.recipe.max_record_size
         self._catalog.check_empty_shards(self.recipe.handler)
+        to_seek = to_seek and not self._catalog.obstacle_to_seeking
         return self._catalog.count(strict=strict, max_record_size=limit, to_seek=to_seek)
 
-    def _blocks(self, order: Order) -> tuple[Runs, str]:
-        """What each pass permutes, in the stored order, and its digest."""
+    def _blocks(self, order: Order) -> tuple[Bundles, str]:
+        """What each pass permutes, and its digest."""
 
-        def cut() -> tuple[Runs, str]:
+        def cut() -> tuple[Bundles, str]:
             catalog = self._catalog
             if order.strategy != "indexed":
-                runs = table(np.arange(len(self.counts)), 0, self.counts)
+                blocks: Blocks = table(np.arange(len(self.counts)), 0, self.counts)
             elif self.items:
                 shards = [(shard.items, shard.offsets) for shard in self.items.shards]
-                runs = cutting.blocks_of_items(order, shards)
+                blocks = cutting.blocks_of_items(order, shards)
             else:
                 marks = catalog.marks
                 assert marks
-                facts = marks.records, marks.strides, marks.record_bytes, catalog.subset
-                runs = cutting.blocks_of_records(order, *facts, catalog.is_local)
-            return runs, f"{derive(digest_of(runs[:, COUNT]), self.items and self.items.digest):x}"
+                facts = marks.records, marks.record_bytes, marks.strides, marks.point_strides
+                blocks = cutting.RecordBlocks(
+                    order, self._data, cutting.Shards(*facts), catalog.subset
+                )
+            bundles = Bundles(blocks, may_bundle=order.strategy == "indexed")
+            digest = derive(digest_of(bundles.runs[:, COUNT]), self.items and self.items.digest)
+            return bundles, f"{digest:x}"
 
         return self._kept((order.strategy, order.block, order.block_bytes), cut)
+
+    @cached_property
+    def _data(self) -> cutting.Data:
+        """It needs offsets."""
+        if self.items:
+            stored = sum(s.offsets[-1] - s.offsets[0] for s in self.items.shards if s.offsets)
+            return cutting.Data(self.size, stored / self.size, self._catalog.is_local)
+        marks = self._catalog.marks
+        assert marks
+        item_bytes = float(marks.records @ marks.record_bytes) / int(marks.records.sum())
+        return cutting.Data(self.size, item_bytes, self._catalog.is_local, marks.point_bytes)
 
     def _in_blocks(self, order: Order, share: float) -> Order:
         """Blocks are cut for the largest buffer, so that the weights of a mix may change."""
         items, _, max_bytes = max(self._own_buffer(each, True) for each in self._shuffled)
-        given = max(p.buffer.block_bytes or 0 for p in self._shuffled if p.buffer)
-        is_local, stored = self._catalog.is_local, self.size * self._item_bytes
-        if self.items:
-            stored = sum(s.offsets[-1] - s.offsets[0] for s in self.items.shards if s.offsets)
-        block, block_bytes = cutting.block_size(self.size, stored, items, given, is_local)
+        data, layout = self._data, self.layout
+        block, block_bytes = cutting.block_size(data, items, layout.ranks, self._quota, max_bytes)
+        if given := max(p.buffer.block_bytes or 0 for p in self._shuffled if p.buffer):
+            block, block_bytes = 1, given
         order = order._replace(block=block, block_bytes=block_bytes)
-        blocks = len(self._blocks(order)[0])
-        buffer, mean = order.buffer, ceil(self.size / blocks)
-        if is_local and not (given or self.items):
-            return order._replace(window=cutting.spread_window(buffer, mean))
-        if not (is_local or self.items):
-            least = cutting.remote_buffer(self.size, blocks, self._item_bytes, max_bytes)
+        buffer, mean = order.buffer, ceil(self.size / self._blocks(order)[0].blocks)
+        if data.has_cheap_reads and not (given or self.items):
+            return order._replace(window=cutting.spread_window(data, buffer, mean))
+        if not (data.has_cheap_reads or self.items):
+            least = cutting.least_buffer(data, mean, layout.workers, max_bytes)
             buffer = max(buffer, ceil(least * share))
         return order._replace(buffer=max(buffer, mean), window=max(buffer, mean))  # read whole
 
     def _buffer(self, share: float, is_indexed: bool) -> _Buffer:
         """Its own, or else its part of the mix's, if that is larger."""
         own = self._own_buffer(self.program, is_indexed)
-        shared = self._own_buffer(self._mix or self.program, is_indexed)
+        shared = self._own_buffer(self._job, is_indexed)
         items, lanes, max_bytes = (ceil(number * share) for number in shared)
         items = max(items, 1 if max_bytes else min(shared.items, _LEAST_SHARED_BUFFER))
-        return _Buffer(items, lanes, max_bytes) if items >= own.items else own
+        buffer = _Buffer(items, lanes, max_bytes) if items >= own.items else own
+        if self._mix and not self.recipe.interleave:  # each lane holds a file or a connection
+            most = _LOCAL_LANES_OF_A_MIX if self._catalog.is_local else _REMOTE_LANES
+            return buffer._replace(lanes=min(buffer.lanes, int(most * share)))
+        return buffer
 
     def _own_buffer(self, program: Program, is_indexed: bool) -> _Buffer:
         # A later shuffle mixes by itself what lanes give, but blocks need a buffer to be cut by.
         shuffle, head = program.buffer if is_indexed else program.window, self.program.head
-        lanes = program.lanes if self._catalog.is_local else min(program.lanes, _MOST_REMOTE_LANES)
+        lanes = program.lanes
+        if (
+            shuffle
+            and lanes > 1
+            and not (self._catalog.is_local or self._catalog.has_pipes or shuffle.max_bytes)
+        ):
+            # Nothing else mixes shards that are too many to index.
+            lanes = max(min(_REMOTE_LANES, 2 * _REMOTE_LANES // self.layout.workers), 8)
         lanes = self.recipe.interleave or lanes
         if shuffle is None:
             return _Buffer(1, lanes, 0)
@@ -221,8 +286,8 @@ class Source:
         if self.items:
             sizes = [shard.item_bytes for shard in self.items.shards]
             return float(self.counts @ sizes) / (self.size or 1)
-        if self.strategy[0] == "indexed" and self.size and (marks := self._catalog.marks):
-            return float(marks.records @ marks.record_bytes) / int(marks.records.sum())
+        if self.strategy[0] == "indexed" and self.size and self._catalog.marks:
+            return self._data.item_bytes
         return self._kept("first record", self._first_record_bytes)
 
     def _first_record_bytes(self) -> int:

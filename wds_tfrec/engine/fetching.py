@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +31,7 @@ from ..format.records import LEAD, new_chunk
 from ..plan.runs import Visit
 from ..storage import RangesUnsupportedError, local_path
 from .executor import Job
+from .inflating import Inflation
 from .shards import Mark, Piece, ShardReader
 
 # The engine's table of extents has two more columns. STOP is the offset at which the records must
@@ -56,12 +57,19 @@ class Fetcher:
 
     def __init__(self, shards: ShardReader) -> None:
         self.shards, self.is_local = shards, shards.catalog.is_local
+        self.inflates = any(extent.points for extent in shards.catalog.extents or ())
 
     def worth_ahead(self, most_bytes: float) -> float:
         return min(most_bytes, _AHEAD_OF_A_DISK) if self.is_local else most_bytes
 
     def job(self, wanted: Wanted, nbytes: float) -> Job:
         """Its result is a list of pieces."""
+        if self.inflates:
+            _ = self.is_local and self._files  # which notes their versions
+            ranges = wanted.extents[:, [FILE, OFFSET, LENGTH]].tolist()
+            each = [Inflation(self.shards, file, at, at + length) for file, at, length in ranges]
+            work = partial(self._from_bodies, wanted, each)
+            return Job(work, nbytes, lambda: [r for inflation in each for r in inflation.request()])
         if self.is_local:
             return Job(lambda: self.from_disk(wanted), nbytes, lambda: self.announce(wanted))
         requests: list[Future[list[bytes]]] = []
@@ -71,7 +79,7 @@ class Fetcher:
                 requests.append(self.shards.fetch(file, start, start + length))
             return requests
 
-        return Job(lambda: self._from_store(wanted, requests), nbytes, request)
+        return Job(lambda: self._from_bodies(wanted, requests), nbytes, request)
 
     def announce(self, wanted: Wanted) -> tuple[()]:
         loops.announce_extents(np.ascontiguousarray(wanted.extents[:, :WIDTH]), self._files)
@@ -98,13 +106,21 @@ class Fetcher:
         records = self._framed(extent, new_chunk(int(extent[0, LENGTH])), self._files)
         return self._pieces(wanted, number, number + 1, records, self._again_from_disk)
 
-    def _from_store(self, wanted: Wanted, requests: list[Future[list[bytes]]]) -> list[Piece]:
-        try:
-            failures = [request.exception() for request in requests]
-        except CancelledError:  # the reader was closed
-            return []
-        bodies = [[] if e else r.result() for r, e in zip(requests, failures, strict=True)]
-        requests.clear()
+    def _from_bodies(
+        self, wanted: Wanted, sources: list[Future[list[bytes]]] | list[Inflation]
+    ) -> list[Piece]:
+        """Each source gives the bytes of an extent."""
+        bodies, failures = list[list[bytes]](), dict[int, OSError]()
+        for source in sources:
+            try:
+                bodies.append(source.result())
+            except CancelledError:  # the reader was closed
+                return []
+            except OSError as error:
+                failures[len(bodies)] = error.with_traceback(None)
+                bodies.append([])
+        sources.clear()
+        del source
         extents = wanted.extents
         extents[:, GOT] = [sum(map(len, body)) for body in bodies]
         ends = extents[:, GOT].cumsum()
@@ -114,11 +130,9 @@ class Fetcher:
         del bodies
 
         def again(wanted: Wanted, number: int) -> Iterable[Piece]:
-            (visit, mark), failure = wanted.visit(number), failures[number]
+            (visit, mark), failure = wanted.visit(number), failures.get(number)
             if failure is None or isinstance(failure, RangesUnsupportedError):
                 return self.shards.start(visit, mark)
-            if not isinstance(failure, OSError):
-                raise failure
             return self.shards.failed(visit, failure)
 
         return list(self._pieces(wanted, 0, len(extents), self._framed(extents, chunk), again))

@@ -31,11 +31,9 @@ class Lane:
         self,
         reader: ShardReader,
         visits: list[Visit],
-        share: int = UNCOUNTED,
         most_bytes: float = _BYTES_ALONE,
     ) -> None:
-        """`share` is the size of the consumer's whole share."""
-        self._reader, self._visits, self._share = reader, reader.narrowed(visits), share
+        self._reader, self._visits = reader, reader.narrowed(visits)
         self._most_bytes, self._used_bytes = max(most_bytes / 2, _LEAST_AHEAD), 0
         self._begun = deque[_Begun]()
         self._begin_next(self._room)
@@ -72,6 +70,6 @@ class Lane:
     def _begin_next(self, nbytes: float) -> bool:
         if (visit := next(self._visits, None)) is None:
             return False
-        stream, pieces = self._reader.begin(visit, share=self._share, ahead=int(nbytes))
+        stream, pieces = self._reader.begin(visit, ahead=int(nbytes))
         self._begun.append(_Begun(visit, stream, pieces, nbytes))
         return True

@@ -17,7 +17,7 @@ from .fetching import ANYWHERE, CHUNK_BYTES, END_OF_SHARD, LIMIT, STOP, Fetcher,
 from .shards import Piece
 
 # A gap between two runs is read through if that is cheaper than another call or request.
-_LOCAL_GAP, _REMOTE_GAP = 4 << 10, 64 << 10
+_GAP, _GAP_IN_A_REMOTE_FOLD = 4 << 10, 64 << 10
 _FAR_FROM_A_MARK = 16 << 10
 _PAST_THE_END = 64 << 10  # where a shard's size is a guess
 
@@ -38,18 +38,23 @@ class Locator:
         starts, ends = marks.offsets_near(shards, firsts), marks.offsets_near(shards, stops)
         sizes = np.maximum(ends - starts, 0)
         job_of = (sizes.cumsum() - sizes) // self._job_bytes
-        joins = starts[1:] - ends[:-1] <= (_LOCAL_GAP if fetcher.is_local else _REMOTE_GAP)
-        joins |= firsts[1:] - firsts[1:] % marks.strides[shards[1:]] < stops[:-1]
+        is_fold = self._subset and self._subset.has_gaps and not fetcher.is_local
+        joins = starts[1:] - ends[:-1] <= (_GAP_IN_A_REMOTE_FOLD if is_fold else _GAP)
+        strides = np.maximum(marks.strides[shards[1:]], marks.point_strides[shards[1:]])
+        joins |= firsts[1:] - firsts[1:] % strides < stops[:-1]
         for home in shards, runs[:, run.PASS], job_of:
             joins &= home[1:] == home[:-1]
         # An extent holds some runs. These are the places of their first ones.
         bounds = np.flatnonzero(np.concatenate([[True], ~joins, [True]]))
         extents = self._extents(runs[bounds[:-1]], stops[bounds[1:] - 1], ends[bounds[1:] - 1])
+        if fetcher.inflates:
+            for compressed in filter(None, map(fetcher.shards.compressed, set(shards.tolist()))):
+                compressed.request_table()
         cuts = np.flatnonzero(np.diff(job_of[bounds[:-1]], prepend=-1, append=-1))
         for start, stop in pairwise(cuts.tolist()):
             own, part = bounds[start : stop + 1], extents[start:stop]
             wanted = Wanted(part, partial(_visit, runs, own), partial(_among, part, runs, own))
-            if fetcher.is_local and (part[:, LENGTH] < part[:, LIMIT]).any():
+            if (part[:, LENGTH] < part[:, LIMIT]).any():
                 yield Job(partial(self._sliced, wanted), int(sizes[own[0] : own[-1]].sum()))
             else:
                 yield fetcher.job(wanted, int(part[:, LENGTH].sum()))
@@ -77,7 +82,7 @@ class Locator:
         expected = np.where(stops == next_marks, ends, ANYWHERE)
         extents[:, STOP] = np.where(stops == counts, END_OF_SHARD, expected)
         extents[:, LENGTH] = extents[:, LIMIT] = limits
-        if self._fetcher.is_local:  # where a short guess costs little
+        if self._fetcher.is_local and not self._fetcher.inflates:  # a short guess costs little
             is_sliced = (limits > _FAR_FROM_A_MARK) & (ends - offsets < limits - 1)
             is_sliced |= (limits > _FAR_FROM_A_MARK) & (firsts > numbers)
             guesses = np.minimum(_with_room(np.maximum(ends - offsets, 0)), limits - 1)

@@ -18,6 +18,8 @@ from ..format import MAX_RECORD_SIZE, RecordReader, Records
 from ..format.frames import OVERHEAD
 from ..format.reader import BUFFER_SIZE
 from ..index import Catalog, ShardIndex, scan_shard
+from ..index.compressed import CompressedShard
+from ..index.versions import version_of
 from ..plan.runs import UNCOUNTED, Visit
 from ..storage import local_path
 from ..storage.streams import AHEAD_BYTES, Stream
@@ -30,10 +32,10 @@ class Lost(NamedTuple):
     numbers: range | np.ndarray
 
 
-Piece = Records | Exception | Lost | str  # a str is a warning
+Piece = Records | Exception | Lost
 _Opened = tuple[Stream, RecordReader]
 
-_MANY_SHARERS = 4
+_MOST_TABLES = 1 << 12  # of restart points
 _BYTES_OF_ALL_LANES = 8 << 20
 PASS_SHIFT = 24  # a record's shard is tagged with its pass, from this bit on
 
@@ -59,6 +61,7 @@ class ShardReader:
         versions: dict[str, Any] | None = None,  # of the shards, as far as they have been seen
     ) -> None:
         self.storage = catalog.storage.held_to({} if versions is None else versions)
+        self._compressed: dict[int, CompressedShard] = {}
         self._requests: set[Future[list[bytes]]] = set()
         self._first_shard = first_shard
         self._are_plain: dict[int, bool] = {}
@@ -72,7 +75,7 @@ class ShardReader:
     def whole(self, shard: int) -> Iterator[Piece]:
         """Every record of a shard. It is opened at once, which may raise."""
         visit = Visit(shard, range(UNCOUNTED))
-        return self._accounted(visit, self._visit(visit, self._open(visit), UNCOUNTED))
+        return self._accounted(visit, self._visit(visit, self._open(visit)))
 
     def start(self, visit: Visit, mark: Mark | None = None) -> Iterator[Piece]:
         """A visit by record numbers."""
@@ -82,16 +85,31 @@ class ShardReader:
         self,
         visit: Visit,
         mark: Mark | None = None,
-        share: int = UNCOUNTED,
         ahead: int = AHEAD_BYTES,
     ) -> tuple[Stream | None, Iterator[Piece]]:
         """A remote visit starts to fetch now, which hides the wait. It also gives its stream."""
-        url, opened = self.catalog.urls[visit.shard], None
-        if not (local_path(url) or url.startswith("pipe:")):
+        opened = None
+        if self.is_remote(visit.shard):
             with suppress(OSError, DataError):  # it fails again when its turn comes
                 opened = self._open(visit, mark, ahead)
-        pieces = self._accounted(visit, self._visit(visit, opened, share, mark))
+        pieces = self._accounted(visit, self._visit(visit, opened, mark))
         return opened[0] if opened else None, pieces
+
+    def is_remote(self, shard: int) -> bool:
+        url = self.catalog.urls[shard]
+        return not (local_path(url) or url.startswith("pipe:"))
+
+    def compressed(self, shard: int) -> CompressedShard | None:
+        """None unless the shard has restart points. It may be counted while it is read."""
+        index, known = self._extent(shard), self._compressed.get(shard)
+        if not index.points:
+            return None
+        if not known or known.points is not index.points:
+            if len(self._compressed) > _MOST_TABLES:
+                self._compressed.clear()
+            known = CompressedShard(self.catalog.storage, self.catalog.urls[shard], index)
+            self._compressed[shard] = known
+        return known
 
     def count(self, shard: int) -> int:
         return self._extent(shard).records
@@ -181,14 +199,18 @@ class ShardReader:
 
     def _open_at(self, visit: Visit, mark: Mark, ahead: int = AHEAD_BYTES) -> _Opened:
         url = self.catalog.urls[visit.shard]
-        stream = self.storage.open(url, mark.offset, stop=mark.stop, ahead=ahead)
+        if compressed := self.compressed(visit.shard):
+            stream, content = compressed.open(self.storage, mark.offset, mark.stop, ahead)
+            self.inflates = True
+        else:
+            stream = content = self.storage.open(url, mark.offset, stop=mark.stop, ahead=ahead)
         self._streams.add(stream)
         if self.is_closed:
             stream.close()
         # Lanes refill together, and a long burst of reading leaves the threads with no work.
         size = min(max(_BYTES_OF_ALL_LANES // self.lanes, BUFFER_SIZE // 4), 4 * BUFFER_SIZE)
         return stream, RecordReader(
-            stream,
+            content,
             self.catalog.names[visit.shard],
             shard=self.tag(visit.shard, visit.pass_number),
             number=mark.number,
@@ -199,7 +221,7 @@ class ShardReader:
         )
 
     def _visit(
-        self, visit: Visit, opened: _Opened | None, share: int, mark: Mark | None = None
+        self, visit: Visit, opened: _Opened | None, mark: Mark | None = None
     ) -> Generator[Piece, None, None]:
         rest: Visit | None = visit
         failure = None
@@ -207,8 +229,7 @@ class ShardReader:
             while rest:
                 stream, reader = opened or self._open(rest, mark if rest is visit else None)
                 try:
-                    if rest is visit:
-                        yield from self._notices(reader, visit, share)
+                    self.inflates |= reader.compression != "none"
                     rest, opened = (yield from self._read(reader, rest)), None
                 finally:
                     self._streams.discard(stream)
@@ -219,23 +240,10 @@ class ShardReader:
         if failure and not self.is_closed:
             yield failure
 
-    def _notices(self, reader: RecordReader, visit: Visit, share: int) -> Iterator[str]:
-        if reader.compression == "none":
-            return
-        self.inflates, records = True, self._extent(visit.shard).records
-        sharers = (
-            getattr(visit.numbers, "step", 1) if records == UNCOUNTED else records // max(share, 1)
-        )
-        if sharers >= _MANY_SHARERS:
-            yield (
-                "Several consumers share one compressed shard, and each must inflate it from the "
-                "start. Write more shards, or uncompressed ones, or use fewer workers."
-            )
-
     def _read(self, reader: RecordReader, visit: Visit) -> Generator[Piece, None, Visit | None]:
         """Returns what is left of the visit, if it must start again from a known offset."""
         extent, (first, stop) = self._extent(visit.shard), ends_of(visit)
-        has_marks = len(extent.offsets) > 1 and reader.compression == "none"
+        has_marks = len(extent.offsets) > 1 and (extent.points or reader.compression == "none")
         reader.skip(first - reader.number)
         last = None
         while reader.number < stop:
@@ -297,12 +305,16 @@ class ShardReader:
         extent, catalog = self._extent(shard), self.catalog
         if len(extent.offsets) <= 1 or shard in self._not_stale:
             return
-        scan = scan_shard(catalog.storage, catalog.urls[shard], self.max_record_size)
+        url = catalog.urls[shard]
+        scan = scan_shard(catalog.storage, url, self.max_record_size)
         sound = getattr(scan.damage[0], "record", 0) if scan.damage else len(scan.offsets)
         found = scan.offsets[: sound : extent.stride][: len(extent.offsets)]
         is_shorter = not scan.damage and scan.end <= extent.offsets[-1]
         is_compressed = extent.compression == "none" != scan.compression and not scan.damage
-        if is_shorter or is_compressed or (found != extent.offsets[: len(found)]).any():
+        has_moved = (found != extent.offsets[: len(found)]).any()
+        if extent.points and not scan.damage:  # the same records may have been compressed anew
+            has_moved |= extent.version != version_of(catalog.storage, url)
+        if is_shorter or is_compressed or has_moved:
             raise StaleError(
                 "the manifest or index is stale: the shard has been rewritten since, and its "
                 "records lie elsewhere now. Run `wds-tfrec index` again.",

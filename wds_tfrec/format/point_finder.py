@@ -21,6 +21,8 @@ _MOST_BEHIND = 64 << 20  # stored bytes that are held for a record whose offset 
 class Found(NamedTuple):
     points: list[Point]
     stride: int  # nearly every record whose number is a multiple of this has a point
+    spacing: int
+    stored: int  # the shard's size
     is_whole: bool  # whether the compressed data has a proper end
 
 
@@ -40,7 +42,7 @@ class PointFinder:
         self._waiting = deque[tuple[int, np.ndarray]]()  # a record's number; offsets from it on
         self._points: list[Point] = []
         self._stride, self._records, self._passed = 1, 0, 0  # the last is a record's number
-        self._mean_cost = self._spent = 0
+        self._mean_cost = self._spent = self._stored = 0
 
     def watched(self, steps: Iterable[memoryview], compression: str) -> Iterator[memoryview]:
         self._zlib = ZlibStream(compression)
@@ -49,6 +51,7 @@ class PointFinder:
                 self._follow(to_the_end=True)
             if self._zlib:
                 self._zlib.stored += step
+            self._stored += len(step)
             yield step
 
     def note(self, ends: np.ndarray) -> None:
@@ -62,7 +65,8 @@ class PointFinder:
         self._follow(to_the_end=True, lookahead=0)
         gap = -(-self._records // (len(self._points) + 1))
         is_whole = bool(self._zlib and self._zlib.is_between_members)
-        return Found(self._points, 1 << max(gap - 1, 0).bit_length(), is_whole)
+        stride = 1 << max(gap - 1, 0).bit_length()
+        return Found(self._points, stride, self._spacing, self._stored, is_whole)
 
     def _follow(self, *, to_the_end: bool = False, lookahead: int = primers.LOOKAHEAD) -> None:
         if (zlib := self._zlib) is None:

@@ -6,7 +6,7 @@ import functools
 import io
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,9 @@ from .frames import FOOTER_SIZE, HEADER_SIZE, OVERHEAD
 from .records import LEAD, Records, new_chunk
 from .sniff import SNIFF_SIZE, describe_other_file
 from .source import Source
+
+if TYPE_CHECKING:
+    from .point_finder import PointFinder
 
 MAX_RECORD_SIZE = 2 << 30
 
@@ -50,10 +53,12 @@ class RecordReader:
         verify: bool = True,
         max_record_size: int = MAX_RECORD_SIZE,
         buffer_size: int = BUFFER_SIZE,
+        finder: PointFinder | None = None,  # of restart points, in a `scan` from the beginning
     ) -> None:
         self.number = number
         self.first_damage: DataError | None = None  # also of what was skipped
-        self._source = Source(stream, url, is_plain=offset > 0)
+        self._source = Source(stream, url, is_plain=offset > 0, finder=finder)
+        self._finder = finder
         self._url, self._shard, self._verify = url, shard, verify
         self._max_size = min(max_record_size, sys.maxsize)
         self._buffer_size = buffer_size
@@ -100,8 +105,12 @@ class RecordReader:
     def scan(self) -> Scan:
         """Passes over the rest of the shard."""
         damage: list[DataError] = []
-        offsets = np.concatenate([np.empty(0, np.int64), *self._walk(sys.maxsize, damage.append)])
-        return Scan(offsets, self.offset, damage)
+        parts = [np.empty(0, np.int64)]
+        for offsets in self._walk(sys.maxsize, damage.append):
+            parts.append(offsets)
+            if self._finder:
+                self._finder.note(np.append(offsets[1:], self.offset))
+        return Scan(np.concatenate(parts), self.offset, damage)
 
     def close(self) -> None:
         self._source.close()

@@ -19,7 +19,7 @@ from ..errors import InflateError
 
 WINDOW = 32 << 10  # how far back a code may copy from
 MOST_SKIPPED = WINDOW + 258  # the first code may be a copy that begins before the record
-OUTPUT_STEP = 256 << 10
+_OUTPUT_STEP, _LARGE_STEP = 256 << 10, 512 << 10
 TRAILERS = {"gzip": 8, "zlib": 4}  # the formats that have points, and the bytes that end a member
 
 
@@ -29,12 +29,16 @@ class Point(NamedTuple):
     skip: int
     primer: bytes
 
+    def moved_to(self, offset: int) -> Point:
+        """One that is further on, by skipping more."""
+        return self._replace(offset=offset, skip=self.skip + offset - self.offset)
+
 
 BEGINNING = Point(0, 0, 0, b"")
 
 
 def inflate(
-    steps: Iterable[Any], compression: str, point: Point = BEGINNING, step: int = OUTPUT_STEP
+    steps: Iterable[Any], compression: str, point: Point = BEGINNING, step: int = _OUTPUT_STEP
 ) -> Iterator[memoryview]:
     """The data from a point on, in pieces of at most `step`, from the stored bytes after it.
 
@@ -66,3 +70,14 @@ def inflate(
         raise InflateError(
             f"the file is cut short: its {compression} data has no end; copy or write it again"
         )
+
+
+def inflate_range(stored: bytes, compression: str, point: Point, size: int) -> list[memoryview]:
+    """So many bytes from a point on, or fewer if the data has a proper end before."""
+    view, pieces = memoryview(stored), []
+    steps = (view[at : at + _LARGE_STEP] for at in range(0, len(view), _LARGE_STEP))
+    for piece in inflate(steps, compression, point, min(point.skip + size, 2 * _LARGE_STEP)):
+        pieces.append(piece[:size])
+        if (size := size - len(piece)) <= 0:
+            break
+    return pieces

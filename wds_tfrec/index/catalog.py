@@ -16,6 +16,7 @@ import numpy as np
 
 from ..errors import DataError
 from ..format import MAX_RECORD_SIZE, RecordReader
+from ..format.restart_points import TRAILERS
 from ..plan.subsets import Narrowing, Subset
 from ..storage import Storage, local_path, redact
 from ..storage.mounts import warn_of_counting_a_mounted_bucket
@@ -44,7 +45,8 @@ class Catalog:
         subset: Subset | None = None,
     ) -> None:
         self.storage, self.urls, self.extents, self.subset = storage, urls, extents, subset
-        self.is_given = extents is not None
+        self.is_given, self.given = extents is not None, extents or ()
+        self.is_shuffled = False  # as it is stored, so that any one shard is a fair sample
         self._has_same_offsets = False  # as every other host has
         self._has_checked_empty_shards = False
         self.has_counts = self.is_given or scan
@@ -66,11 +68,19 @@ class Catalog:
         return cls(storage, urls, extents)
 
     @classmethod
-    def of_parts(cls, storage: Storage, parts: Sequence[tuple[str, int, range]]) -> Catalog:
+    def of_parts(
+        cls, storage: Storage, parts: Sequence[tuple[str, int, range]], index: Any = None
+    ) -> Catalog:
         """From (URL, the shard's record count, the records to use) for each shard."""
-        extents = [ShardIndex(records) for _, records, _ in parts]
-        subset = Subset([part for _, _, part in parts])
-        return cls(storage, [url for url, _, _ in parts], extents, subset=subset)
+        urls, counts = [url for url, _, _ in parts], [records for _, records, _ in parts]
+        extents = _from_counts(urls, counts) if index is None else _from_index(storage, urls, index)
+        for url, count, extent in zip(urls, counts, extents, strict=True):
+            if extent.records != count:
+                raise ValueError(
+                    f"index= gives {redact(url)!r} {extent.records:,} records, and the folder's "
+                    f"description {count:,}. Write it anew with `wds-tfrec index`."
+                )
+        return cls(storage, urls, extents, subset=Subset([part for _, _, part in parts]))
 
     def uncounted(self) -> Catalog:
         """The whole shards, for a reader that holds them against no count."""
@@ -108,30 +118,37 @@ class Catalog:
         return self.is_local and not self.has_pipes
 
     @cached_property
-    def is_compressed(self) -> bool:
+    def compression(self) -> str:
         """As far as the first shard with data tells."""
-        places = list(range(len(self.urls)))
-        if self.is_given and self.extents:
-            places = [place for place in places if self.extents[place].records]
-            if places and self.extents[places[0]].compression:
-                return self.extents[places[0]].compression != "none"
-        first = next((p for p in places if not self.sizes or self.sizes[p]), None)
-        if first is None:
-            return False
-        with RecordReader(
-            self.storage.open(self.urls[first], stop=16), self.names[first]
-        ) as reader:
-            return reader.compression != "none"
+        if (first := self._first_with_data) is None:
+            return "none"
+        if self.given and (known := self.given[first].compression):
+            return known
+        stream = self.storage.open(self.urls[first], stop=16)
+        with RecordReader(stream, self.names[first]) as reader:
+            return reader.compression
+
+    @property
+    def is_compressed(self) -> bool:
+        return self.compression != "none"
+
+    @property
+    def _first_with_data(self) -> int | None:
+        places = (p for p in range(len(self.urls)) if not self.given or self.given[p].records)
+        return next((p for p in places if self.given or not self.sizes or self.sizes[p]), None)
 
     def count(
         self, *, strict: bool, max_record_size: int = MAX_RECORD_SIZE, to_seek: bool = False
     ) -> np.ndarray:
-        """The number of records to use in each shard. `to_seek` also prepares `marks`."""
+        """The number of records to use in each shard. `to_seek` also prepares `marks`.
+
+        For that it reads all shards, if the given counts lack offsets.
+        """
         scan = partial(count_shards, self.storage, self.urls, max_record_size=max_record_size)
         if not self.is_given and (self.extents is None or to_seek > self._has_same_offsets):
             warn_of_counting_a_mounted_bucket(self.urls)
             self.extents = scan(strict=strict, same_offsets=to_seek)
-        elif to_seek > self._has_same_offsets and self._lacks_offsets_at_hand:
+        elif to_seek > self._has_same_offsets and self.lacks_offsets:
             assert self.extents is not None
             pairs = zip(self.extents, scan(strict=False, same_offsets=True), strict=True)
             # A wrong count is kept, and so is reported when that shard is read.
@@ -158,28 +175,38 @@ class Catalog:
         if self.has_pipes:
             return None
         marks = Marks.of(self.extents, self.sizes)
-        is_unsure = any(extent.offsets and not extent.compression for extent in self.extents)
-        return None if marks and is_unsure and self.is_compressed else marks  # as with .idx files
+        return None if marks and self._has_useless_offsets(self.extents) else marks
 
     @property
     def obstacle_to_seeking(self) -> str:
         """Why a reader can't start anywhere, as far as that shows without counting."""
         if self.has_pipes:
             return "a pipe can't seek"
-        if self._has_same_offsets and self.marks:
-            return ""
-        if self.is_given and not (self.is_local or any(e.offsets for e in self.extents or ())):
-            is_compressed = any(e.compression not in (None, "none") for e in self.extents or ())
-            return "the shards are compressed" if is_compressed else "the counts have no offsets"
-        with contextlib.suppress(OSError, DataError):  # reading will report it
-            if self.is_compressed:
-                return "the shards are compressed"
-        return "some shards have no offsets" if self._has_same_offsets else ""
+        if self._obstacle_in_shards or not self._has_same_offsets or self.marks:
+            return self._obstacle_in_shards
+        return "some shards have no offsets"
 
-    @property
-    def _lacks_offsets_at_hand(self) -> bool:
-        has_offsets = any(extent.offsets for extent in self.extents or ())
-        return not has_offsets and self.is_on_disk and not self.is_compressed
+    @cached_property
+    def _obstacle_in_shards(self) -> str:
+        with contextlib.suppress(OSError, DataError):  # reading will report it
+            if not self.storage.serves_ranges(self.urls[self._first_with_data or 0]):
+                return "the store serves these shards only whole"
+            if self.compression not in ("none", *TRAILERS):
+                return f"the shards are compressed with {self.compression}"
+        return ""
+
+    @cached_property
+    def lacks_offsets(self) -> bool:
+        """Whether counts were given, but not all that it takes to seek."""
+        has_gaps = any(extent.records and not extent.offsets for extent in self.given)
+        return has_gaps or self._has_useless_offsets(self.given)
+
+    def _has_useless_offsets(self, extents: Sequence[ShardIndex]) -> bool:
+        """An .idx file does not say whether its shard is compressed."""
+        is_unsure = any(extent.offsets and not extent.compression for extent in extents)
+        with contextlib.suppress(OSError, DataError):  # reading will report it
+            return is_unsure and self.is_compressed
+        return False
 
     @cached_property
     def fingerprint(self) -> str:

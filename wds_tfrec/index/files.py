@@ -13,12 +13,17 @@ from urllib.parse import unquote
 
 from ..errors import printable
 from ..storage import MAX_JSON_BYTES, Storage, local_path, parent, redact, resolve
-from ..storage.staging import replace_file
+from ..storage.access import Access
+from ..storage.staging import Staging, replace_file
 from ..storage.urls import identity, is_http, shown, split_query
+from .compressed import CompressedShard
+from .points import Points, SideFile, side_file_name
 from .queries import Query, plain_query, with_query
 from .shard import ShardIndex
 
-FORMAT, VERSION = "wds_tfrec manifest", 1
+FORMAT = "wds_tfrec manifest"
+# A reader of the first would take the offsets of a compressed shard for those of stored bytes.
+_VERSION, _VERSION_WITH_POINTS = 1, 2
 
 
 def write_manifest(
@@ -28,7 +33,20 @@ def write_manifest(
     *,
     queries: Sequence[Query] = (),
 ) -> None:
-    replace_file(path, manifest_text(path, urls, extents, queries=queries))
+    """And its side file, if the shards have restart points."""
+    extents = list(extents)
+    with Staging(Access.of_sources(urls)) as staging:
+        side_file = SideFile(staging, os.fspath(path))
+        for shard, extent in enumerate(extents):
+            if extent.points:
+                section = CompressedShard(Storage(), urls[shard], extent).section()
+                points = side_file.add(extent.points, section)
+                extents[shard] = extent._replace(points=points)
+        side_file.finish()
+        text = manifest_text(path, urls, extents, queries=queries)
+        if any(extent.points and extent.points.size for extent in extents):
+            staging.publish(replacing=[side_file.path])
+    replace_file(path, text)
 
 
 def manifest_text(
@@ -47,7 +65,8 @@ def manifest_text(
     folder = "" if shared.startswith("pipe:") else shared[: shared.rfind("/") + 1]
     if folder.endswith("//"):  # only the scheme is shared
         folder = ""
-    head = {"format": FORMAT, "version": VERSION, "folder": folder}
+    version = _VERSION_WITH_POINTS if any(extent.points for extent in extents) else _VERSION
+    head = {"format": FORMAT, "version": version, "folder": folder}
     if all(paths):
         head["relative_folder"] = os.path.relpath(folder, home)
     names = [_unescaped(place[len(folder) :], folder) for place in places]
@@ -67,6 +86,7 @@ def manifest_text(
 
 def _entry(name: str, extent: ShardIndex, query: Query) -> dict[str, Any]:
     entry = {"name": name, **extent._asdict(), "offsets": list(extent.offsets)}
+    entry["points"] = extent.points and extent.points.to_json()
     entry = {field: value for field, value in entry.items() if value is not None}
     if query.kept or query.needs_more:
         entry.update(query=query.kept, needs_more_query=query.needs_more)
@@ -89,10 +109,10 @@ class Manifest(NamedTuple):
                 f"{name} is not a manifest. `wds-tfrec index` writes one; for a TFDS folder, "
                 "use from_tfds."
             )
-        if content.get("version") != VERSION:
+        if content.get("version") not in (_VERSION, _VERSION_WITH_POINTS):
             raise ValueError(
                 f"{name} has format version {content.get('version')!r}, and this release reads "
-                f"version {VERSION}. Upgrade wds_tfrec, or run `wds-tfrec index` again."
+                "versions 1 and 2. Upgrade wds_tfrec, or run `wds-tfrec index` again."
             )
         shards = content.get("shards")
         if not isinstance(shards, list) or not shards:
@@ -101,14 +121,15 @@ class Manifest(NamedTuple):
             if not isinstance(shard, _Entry):
                 raise ValueError(
                     f"{name}, shard {place}: needs a 'name', and whole numbers for 'records', "
-                    "'stride' and 'offsets'."
+                    "'stride', 'offsets' and any 'points'."
                 )
             if fault := shard.extent.fault:
                 raise ValueError(
                     f"{name} is damaged at {printable(redact(shard.name))}: {fault}. Write it anew "
                     "with `wds-tfrec index`."
                 )
-        names, extents = [shard.name for shard in shards], [shard.extent for shard in shards]
+        side_file = storage.follow(parent(url), side_file_name(file_name(url)))
+        names, extents = [s.name for s in shards], [_served_by(side_file, s.extent) for s in shards]
         queries = {place: shard.query for place, shard in enumerate(shards) if shard.query}
         origin = str(content.get("folder") or ".")
         return cls(url, _folders(url, content), names, extents, origin, queries)
@@ -185,6 +206,12 @@ class Manifest(NamedTuple):
         return with_query(url, query.kept)
 
 
+def _served_by(side_file: str, extent: ShardIndex) -> ShardIndex:
+    return (
+        extent._replace(points=extent.points._replace(file=side_file)) if extent.points else extent
+    )
+
+
 def _folders(url: str, content: dict[str, Any]) -> list[str]:
     """A copy of a manifest reads the copies of the shards that lie beside it, or below."""
     relative, absolute = (
@@ -245,7 +272,10 @@ def _compacted(shard: dict[str, Any]) -> _Entry | dict[str, Any]:
         return shard
     version = version if isinstance(version := shard.get("version"), str) else None
     compression, end = shard.get("compression"), shard.get("end")
-    extent = ShardIndex(numbers[0], compression, stride, array("q", offsets), end, version)
+    points = Points.from_json(shard.get("points"))
+    if "points" in shard and not points:
+        return shard
+    extent = ShardIndex(numbers[0], compression, stride, array("q", offsets), end, version, points)
     if "query" not in shard:
         return _Entry(name, extent, None)
     return _Entry(name, extent, Query(str(shard["query"]), bool(shard.get("needs_more_query"))))

@@ -7,6 +7,7 @@ from itertools import chain
 
 import numpy as np
 
+from ..forking import cached_property
 from ..plan.runs import COUNT, FIRST, SHARD, Runs
 from ..plan.subsets import Subset
 from .shard import ShardIndex
@@ -18,6 +19,9 @@ class Marks:
     def __init__(self, extents: Sequence[ShardIndex], sizes: Sequence[int]) -> None:
         self.records = np.array([extent.records for extent in extents], np.int64)
         self.strides = np.array([extent.stride for extent in extents], np.int64)
+        self.point_strides = np.array(
+            [e.points.stride if e.points else 0 for e in extents], np.int64
+        )
         self.record_bytes = np.array(sizes) / self.records.clip(1)
         counts = np.array([len(extent.offsets) + 1 for extent in extents])
         self._firsts, self._lasts = np.cumsum(counts) - counts, counts - 1
@@ -33,12 +37,20 @@ class Marks:
             # No block would lead a reader to a shard whose count of 0 is wrong.
             pairs = zip(extents, sizes, strict=True)
             is_doubtful = any(size > 64 and not extent.records for extent, size in pairs)
-            return None if is_doubtful else cls(extents, sizes)
+            return None if is_doubtful else cls(extents, _inflated(extents, sizes))
         spanned = [(e.offsets[-1], (len(e.offsets) - 1) * e.stride) for e in extents if e.offsets]
         nbytes, records = map(sum, zip((0, 0), *spanned, strict=True))
-        if not records:
+        if not records and not any(extent.points for extent in extents):
             return None
-        return cls(extents, [_guessed_size(extent, nbytes / records) for extent in extents])
+        guesses = [_guessed_size(extent, nbytes / (records or 1)) for extent in extents]
+        return cls(extents, _inflated(extents, guesses))
+
+    @cached_property
+    def point_bytes(self) -> float:
+        """The mean inflated bytes from one restart point to the next; 0 if there are none."""
+        have = self.point_strides > 0
+        stretches = -(-self.records[have] // self.point_strides[have])
+        return float(self.records[have] @ self.record_bytes[have]) / max(int(stretches.sum()), 1)
 
     def before(self, shards: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The number and the offset of the last mark up to each of these records."""
@@ -62,6 +74,10 @@ class Marks:
             firsts, lasts = (subset.record_numbers(shards, ends) for ends in (firsts, lasts))
         spanned = self.offsets_near(shards, lasts + 1) - self.offsets_near(shards, firsts)
         return float(np.sum(spanned * (runs[:, COUNT] / (lasts + 1 - firsts))))
+
+
+def _inflated(extents: Sequence[ShardIndex], sizes: Sequence[int]) -> list[int]:
+    return [(e.end or 0) if e.points else size for e, size in zip(extents, sizes, strict=True)]
 
 
 def _guessed_size(extent: ShardIndex, record_bytes: float) -> int:

@@ -15,9 +15,12 @@ import numpy as np
 
 from ..errors import CountError
 from ..format import MAX_RECORD_SIZE, RecordReader
+from ..format.point_finder import PointFinder
+from ..format.restart_points import TRAILERS
 from ..storage import Storage, local_path, redact
 from .cache import Cache, Entry, cache_folder
 from .counter import Job, Stop, Workers, in_parallel, run
+from .points import CLOSEST, Points, spacing_for
 from .shard import ShardIndex
 from .versions import Stamp, stamps_of, version_of
 
@@ -31,11 +34,18 @@ class ShardScan(NamedTuple):
     end: int
     compression: str | None
     damage: Sequence[Exception]
+    points: Points | None = None
 
 
 def scan_shard(
-    storage: Storage, url: str, max_record_size: int = MAX_RECORD_SIZE, stop: Stop | None = None
+    storage: Storage,
+    url: str,
+    max_record_size: int = MAX_RECORD_SIZE,
+    stop: Stop | None = None,
+    spacing: int | None = None,
 ) -> ShardScan:
+    """Given a `spacing`, it also finds the restart points of a gzip or zlib shard."""
+    finder = PointFinder(spacing) if spacing else None
     # A cached copy may be of an older object, whose count would be stored for the new one. The
     # count of a command is never stored, and its copy is what will be read.
     if not url.startswith("pipe:"):
@@ -43,10 +53,14 @@ def scan_shard(
     try:
         with (
             (stop or Stop()).closing(storage.open(url)) as stream,
-            RecordReader(stream, redact(url), max_record_size=max_record_size) as reader,
+            RecordReader(
+                stream, redact(url), max_record_size=max_record_size, finder=finder
+            ) as reader,
         ):
             scan = reader.scan()
-            return ShardScan(scan.offsets, scan.end, reader.compression, scan.damage)
+            has_points = finder and reader.compression in TRAILERS
+            points = Points.of(finder.finish()) if finder and has_points else None
+            return ShardScan(scan.offsets, scan.end, reader.compression, scan.damage, points)
     except FileNotFoundError as error:
         # Counted as one lost record, so that just one consumer meets the error again. Any other
         # OSError may pass, and ranks that disagreed on a count would lose records.
@@ -129,20 +143,47 @@ class _Records(Job[_Counted]):
         return _Counted(index._replace(version=version), damage)
 
     def to_json(self, result: _Counted) -> Any:
-        return None if result.damage else result.index
+        index, points = result.index, result.index.points
+        if result.damage or (points and points.size and isinstance(points.file, bytes)):
+            return None
+        return [*index[:-1], points and points.to_json()]
 
     def from_json(self, task: int, stored: Any) -> _Counted | None:
         index, options = stored and ShardIndex(*stored), self._options
+        if index and index.points:
+            index = self._with_cached_points(task, index)
+        elif index and index.lacks_points and options.same_offsets:
+            return None
         if index and options.same_offsets and not options.every_record:
             index = index.thinned(options.shards)
         return _Counted(index) if index else None
 
+    def _with_cached_points(self, task: int, index: ShardIndex) -> ShardIndex | None:
+        points = Points.from_json(index.points)
+        if not points or (self._options.same_offsets and points.spacing != self._spacing(task)):
+            return None
+        path = str(self._side_file(task, points))
+        if points.size and not (os.access(path, os.R_OK) and os.path.getsize(path) == points.size):
+            return None
+        return index._replace(points=points._replace(file=path))
+
+    def _spacing(self, task: int) -> int:
+        stamp, options = self._stamps[task], self._options
+        return (
+            CLOSEST if options.every_record else spacing_for(stamp and stamp.size, options.shards)
+        )
+
+    def _side_file(self, task: int, points: Points) -> Path | None:
+        """Another job may still read the one with another spacing."""
+        return self.entries[task].side_file(f".{points.spacing}.points")
+
     def _scanned(self, task: int, stop: Stop) -> _Counted:
-        options = self._options
-        scan = scan_shard(self._storage, self._urls[task], options.max_record_size, stop)
+        url, options = self._urls[task], self._options
+        scan = scan_shard(self._storage, url, options.max_record_size, stop, self._spacing(task))
         if scan.damage and options.strict:
             raise scan.damage[0]
-        index = ShardIndex.of(scan.offsets, scan.end, scan.compression, options.shards)
+        points = scan.points and scan.points.moved_to(self._side_file(task, scan.points), url)
+        index = ShardIndex.of(scan.offsets, scan.end, scan.compression, options.shards, points)
         if options.every_record and index.offsets:
             index = index._replace(stride=1, offsets=scan.offsets.tolist())
         return _Counted(index, scan.damage)

@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..format.restart_points import TRAILERS
+from .points import Points
+
 # A dataset's offsets are kept as closely as this number allows, within these distances in bytes.
 _MOST_MARKS = 1 << 18
 _CLOSEST_MARKS, _FARTHEST_MARKS = 4 << 10, 4 << 20
@@ -22,16 +25,28 @@ class ShardIndex(NamedTuple):
     offsets: Sequence[int] = ()  # of records 0, stride, 2 * stride, ...
     end: int | None = None  # of the last record; like the offsets, it counts inflated bytes
     version: str | None = None  # of the content that was counted: see versions.py
+    points: Points | None = None  # without which no offset leads into a compressed shard
 
     @classmethod
     def of(
-        cls, offsets: np.ndarray, end: int, compression: str | None, shards: int = 1
+        cls,
+        offsets: np.ndarray,
+        end: int,
+        compression: str | None,
+        shards: int = 1,
+        points: Points | None = None,
     ) -> ShardIndex:
         """From the offsets of all records, for one of so many shards."""
-        if compression not in (None, "none") or not len(offsets):
+        if (compression not in (None, "none") and not points) or not len(offsets):
             return cls(len(offsets), compression, end=end)
         stride = _stride_for(len(offsets), end, shards)
-        return cls(len(offsets), compression, stride, offsets[::stride].tolist(), end)
+        end = max(end, int(offsets[-1]) + 1)  # damage to compressed data may have no inflated byte
+        return cls(len(offsets), compression, stride, offsets[::stride].tolist(), end, None, points)
+
+    @property
+    def lacks_points(self) -> bool:
+        """Which it could have. An earlier release found none."""
+        return self.compression in TRAILERS and self.records > 0 and not self.points
 
     @property
     def fault(self) -> str:
@@ -41,8 +56,12 @@ class ShardIndex(NamedTuple):
             return "its count or its stride is too low"
         if self.end is not None and (self.end > 0) != (self.records > 0):
             return f"it has {self.records:,} records in {self.end:,} bytes"
+        if self.points and not (self.compression in TRAILERS and self.end and len(offsets)):
+            return "its restart points don't fit its compression or its offsets"
         if not len(offsets):
             return ""
+        if self.compression not in (None, "none") and not self.points:
+            return "it has offsets into compressed data, but no restart points"
         if len(offsets) != (due := -(-self.records // self.stride)):
             return (
                 f"it has {len(offsets):,} offsets, and {self.records:,} records with a stride of "

@@ -11,10 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from .order import Order
-from .runs import UNCOUNTED, Visit, size
+from .runs import Visit, size
 from .seeds import derive, permutation
 from .steps import ceil_div
 
+FEW_SHARDS = 128  # with so few, each of 8 ranks would draw on no more than 16 places
 # Lanes that move in step are all at the same depth of their shards, where sorted data is alike.
 _SPEEDS = (11, 4, 8, 6, 10, 5, 9, 7)
 
@@ -48,10 +49,6 @@ class Lanes:
             lanes = _at_own_speeds(visits, count)
         seed = derive(order.seed, order.buffer_seed, seed)
         return cls(lanes, order.buffer, order.max_bytes, seed, lo, hi)
-
-    @property
-    def size(self) -> int:
-        return min(sum(size(lane.visits) for lane in self.lanes), UNCOUNTED)
 
     @property
     def pass_number(self) -> int:

@@ -30,6 +30,7 @@ def from_tfds(
     only: str | Iterable[str] | None = None,
     decode_images: bool = True,
     steps: StepForm = "rows",
+    index: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> TfdsDataset:
     """A split of a prepared TFDS dataset, with its label names in `class_names`.
@@ -41,10 +42,11 @@ def from_tfds(
         decode_images: False leaves images as bytes, for a later `.decode`.
         steps: An RLDS episode's steps as "rows", a list with a dict for each step, or as
             "columns", one dict of arrays and lists with time first.
+        index: A manifest of the folder's shards, which serves every split.
         options: For `TFRecordDataset`. `features=` or `parse=` replaces `features.json`.
     """
-    if options.get("counts") is not None or options.get("index") is not None:
-        raise ValueError(f"from_tfds takes the counts from {INFO}: drop counts= and index=.")
+    if options.get("counts") is not None:
+        raise ValueError(f"from_tfds takes the counts from {INFO}: drop counts=.")
     is_declared = options.get("features") is not None or "parse" in options
     if is_declared and (only is not None or not decode_images or steps != "rows"):
         raise ValueError(
@@ -70,7 +72,9 @@ def from_tfds(
         options["features"] = TfdsParser(tree, only, decode_images, class_names, steps)
     elif "features" in options:
         options["features"] = declared_within(tree, options["features"])
-    dataset = TfdsDataset(Catalog.of_parts(storage, parts), **options)
+    catalog = Catalog.of_parts(storage, parts, index)
+    catalog.is_shuffled = not info.get("disable_shuffling")
+    dataset = TfdsDataset(catalog, **options)
     dataset.class_names = class_names
     return dataset
 

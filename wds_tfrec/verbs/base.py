@@ -44,6 +44,7 @@ class Verb(ABC):
     keeps_values = False
     nesting = 0  # the levels of batching that it adds
     decodes_pictures = False
+    shuffles = False
     ends_head = False  # whether the items so far are counted
     count_file: str | None = None  # and where, if the user has said
 

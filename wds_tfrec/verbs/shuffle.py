@@ -15,7 +15,7 @@ class Shuffle(Verb):
     """A buffer of samples. At the head of a chain the source does it, on encoded records."""
 
     name = "shuffle"
-    is_planned = keeps_values = True
+    is_planned = keeps_values = shuffles = True
     size: int
     initial: int | None
     seed: int | None

@@ -75,7 +75,7 @@ class Arrears:
 
 class SourceInArrears(Source):
     def __init__(self, source: Source, mix: Program | None, arrears: Arrears) -> None:
-        super().__init__(source.name, source.program, mix, source.first_shard)
+        super().__init__(source.name, source.program, source.layout, mix, source.first_shard)
         self._arrears, self._owed = arrears, dict[tuple[Order, int], RunLine]()
 
     def line(self, order: Order, start: int, stop: int) -> Runs:

@@ -36,7 +36,7 @@ class Blocks(NamedTuple):
 
 
 def blocks_of_records(catalog: Catalog, shuffle: Shuffle) -> Blocks | None:
-    if (marks := catalog.marks) is None:
+    if (marks := catalog.marks) is None or marks.point_bytes:
         return None
     records, strides, record_bytes = marks.records, marks.strides, marks.record_bytes
     subset, block_bytes, max_bytes = catalog.subset, shuffle.block_bytes, shuffle.max_bytes

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import cached_property
 from itertools import islice
 from math import ceil
@@ -14,6 +14,7 @@ import numpy as np
 from ...compile.compiler import compile_recipe
 from ...dataset.counting import item_counts
 from ...engine.shards import ShardReader
+from ...errors import DataError
 from ...format import Records
 from ...index.items import ItemCounts
 from ...plan.runs import COUNT, UNCOUNTED, Runs, Visit
@@ -82,7 +83,18 @@ class OldSource:
             return self.items.counts
         strict, limit = is_strict(self.recipe.handler), self.recipe.max_record_size
         catalog = self.recipe.catalog
-        return catalog.count(strict=strict, max_record_size=limit, to_seek=self._may_seek)
+        return catalog.count(strict=strict, max_record_size=limit, to_seek=self._had_offsets)
+
+    @property
+    def _had_offsets(self) -> bool:
+        """Given counts got offsets only on a disk, and a compressed shard never had any."""
+        catalog = self.recipe.catalog
+        has_some = any(extent.offsets for extent in catalog.given)
+        if not self._may_seek or (catalog.lacks_offsets and (has_some or not catalog.is_on_disk)):
+            return False
+        with suppress(OSError, DataError):
+            return not catalog.is_compressed
+        return True
 
     @property
     def size(self) -> int:
@@ -96,7 +108,7 @@ class OldSource:
             return None
         if self.items:
             return blocks_of_items(catalog, self.items, self._window(shuffle), shuffle.block_bytes)
-        return blocks_of_records(catalog, shuffle)
+        return blocks_of_records(catalog, shuffle) if self._had_offsets else None
 
     def runs(self, seed: int) -> Runs:
         """The blocks or the shards of one pass."""

@@ -1,4 +1,14 @@
-"""Patterns to URLs, and URLs to byte streams."""
+"""Patterns to URLs, and URLs to byte streams and ranges.
+
+A remote read goes down through these, each of which adds one thing:
+
+  remote            takes a whole cached copy, if `freshness` allows
+  remote_streams    keeps ranges requested ahead of a reader (for `open` only)
+  cached_downloads  takes and adds pieces of a partial copy
+  downloads         takes a place in the queue of `traffic`, retries, and checks size and version
+  links             makes one request, or two for one of the `stragglers`
+  clients, web      speak to each kind of store
+"""
 
 from __future__ import annotations
 
@@ -37,7 +47,7 @@ MAX_REMOTES = 20_000  # URLs of which a process remembers how to reach them
 
 
 class Storage:
-    """How shards are reached. It holds no connection, so it can be pickled, forked and shared."""
+    """How shards are reached. It can be pickled, forked and shared."""
 
     def __init__(
         self,

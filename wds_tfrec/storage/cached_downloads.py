@@ -79,9 +79,9 @@ class CachedDownload(Download):
 
 
 def _cut(chunks: list[Chunk], skipped: int, count: int) -> list[Chunk]:
-    kept = []
+    kept: list[Chunk] = []
     for chunk in chunks:
-        if part := chunk[max(skipped, 0) : max(skipped + count, 0)]:
+        if part := memoryview(chunk)[max(skipped, 0) : max(skipped + count, 0)]:
             kept.append(part)
         skipped -= len(chunk)
     return kept

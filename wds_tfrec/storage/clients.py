@@ -29,7 +29,7 @@ import fsspec
 from .globs import Child
 from .replies import Reply
 from .urls import scheme, split_query
-from .web import Request, Route, StatusError, Web
+from .web import Request, Route, StatusError, Web, reply_or_refusal
 
 T = TypeVar("T")
 
@@ -102,7 +102,7 @@ class Client:
 
         async with self._queue:
             # Not an executor: Python waits for those at exit, even for a call that has stalled.
-            threading.Thread(target=run, daemon=True).start()
+            threading.Thread(target=run, name="wds_tfrec-request", daemon=True).start()
             return await asyncio.wait_for(asyncio.wrap_future(result), self._timeout)
 
 
@@ -288,12 +288,12 @@ class S3Client(Client):
         """
         span = _range(start, stop)
         if route.target and time.monotonic() < route.target.until:
-            with contextlib.suppress(Exception):
-                response = (await route.target.send(span)).raw
-                if response.status in (200, 206):
-                    return Reply.of(response)
-                response.close()
-        route.target = None  # and botocore words the refusal, if it lasts
+            try:
+                return await reply_or_refusal((await route.target.send(span)).raw)
+            except StatusError as error:
+                if error.status in (416, 429) or error.status >= 500:
+                    raise
+        route.target = None  # its credentials may have expired
         bucket, key, _ = self.fs.split_path(url)
         options = dict(self.fs.req_kw)  # which says who pays
         # s3fs would drop it, unless it had been told of versions.

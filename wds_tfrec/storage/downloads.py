@@ -82,6 +82,8 @@ class Download:
         return chunks
 
     async def _attempt(self, start: int, stop: int, chunks: list[Chunk]) -> None:
+        if self.needs_ranges and not self._link.has_ranges:  # as an earlier request has found
+            raise self._link.lacks_ranges()
         reply = self._traffic.unpark(self)
         if reply and reply.position > start:
             reply.close()

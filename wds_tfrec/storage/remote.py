@@ -117,8 +117,6 @@ class Remote:
             chunks = await link.traffic.on_disk(read_copy)
             if chunks is not None:
                 return chunks
-        if not link.has_ranges:
-            raise link.lacks_ranges()
         download = Download(link, versions)
         if self.entries:
             download = CachedDownload(link, versions, self.entries[0], start, stop)

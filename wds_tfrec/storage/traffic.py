@@ -54,8 +54,12 @@ class Traffic:
         self._new.append((work, future))
         # Once for many: waking is a system call, for which the caller would give up the GIL.
         if not self._is_woken:
-            self._is_woken = True
-            self.loop.call_soon_threadsafe(self._begin_new)
+            try:
+                self._is_woken = True
+                self.loop.call_soon_threadsafe(self._begin_new)
+            except BaseException:  # Ctrl-C in a notebook must not stop all later requests
+                self._is_woken = False
+                raise
         return future
 
     async def on_disk(self, call: Callable[..., T], *arguments: Any) -> T:

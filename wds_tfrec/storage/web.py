@@ -78,7 +78,7 @@ class Web:
         if not (target := route.target):
             return None
         try:
-            return await _reply(await self._send(await self._bare(), route, target, span))
+            return await reply_or_refusal(await self._send(await self._bare(), route, target, span))
         except Exception as error:
             if isinstance(error, StatusError) and error.status in (416, 429):
                 raise
@@ -100,7 +100,7 @@ class Web:
             if not is_redirect or not request.options.get("allow_redirects", True):
                 if response.status in (200, 206, 416):
                     route.target, route.redirects = request if hop else None, hop > 0
-                return await _reply(response)
+                return await reply_or_refusal(response)
             response.release()
             session = await self._bare()
             session.cookie_jar.update_cookies(response.cookies, response.url)
@@ -173,7 +173,7 @@ def _redirected(request: Request, response: aiohttp.ClientResponse) -> Request:
     return Request(str(url), headers, options)
 
 
-async def _reply(response: aiohttp.ClientResponse) -> Reply:
+async def reply_or_refusal(response: aiohttp.ClientResponse) -> Reply:
     if response.status in (200, 206):
         return Reply.of(response)
     body = b""

@@ -29,8 +29,8 @@ def paths(request, tmp_path):
 @pytest.fixture
 def counted_shards(monkeypatch):
     """The shards that have been counted."""
-    shards, count = [], counting._count_shard
-    monkeypatch.setattr(counting, "_count_shard", lambda *a: shards.append(a[-1]) or count(*a))
+    shards, count = [], counting.count_shard
+    monkeypatch.setattr(counting, "count_shard", lambda *a: shards.append(a[-1]) or count(*a))
     return shards
 
 

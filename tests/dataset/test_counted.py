@@ -14,7 +14,7 @@ from servers import HttpServer, gcs_bucket, s3_bucket
 from shards import ID, assert_resumes_everywhere, flat, steps, write_shards
 
 import wds_tfrec as wt
-from wds_tfrec.dataset.items import ItemReader
+from wds_tfrec.engine.blocks import BlockReader
 
 pytestmark = pytest.mark.usefixtures("no_other_warnings")
 SIZES = [300, 0, 3, 197]
@@ -97,12 +97,6 @@ def test_each_token_comes_once_over_changing_layouts(tmp_path, compression, spli
     assert loader.stats()["token_share"] == tokens / (rows * 32) > 0.97
 
 
-def test_a_shuffle_before_pack_is_one_after_it(tmp_path):
-    data = wt.TFRecordDataset(write_documents(tmp_path)[0], features=TOKENS)
-    before, after = data.shuffle(99).pack({"ids": 32}), data.pack({"ids": 32}).shuffle(99)
-    assert [row["__key__"] for row in before] == [row["__key__"] for row in after]
-
-
 def test_pack_follows_a_tokeniser_and_a_fold(tmp_path):
     paths = write_shards(tmp_path / "d", SIZES)
 
@@ -172,7 +166,7 @@ def test_counts_for_something_else_are_refused_and_kept(counted, tmp_path):
         others["other data"].counted(paths[0])
     assert path.read_bytes() == stored
     content = json.loads(stored)
-    for change, words in [({"version": 2}, "version 2"), ({"shards": [{}]}, "damaged")]:
+    for change, words in [({"version": 3}, "version 3"), ({"shards": [{}]}, "damaged")]:
         path.write_text(json.dumps(content | change))
         with pytest.raises(ValueError, match=words):
             counted()
@@ -289,11 +283,35 @@ def test_max_bytes_bounds_the_records_that_are_read_ahead_for_a_function(tmp_pat
     with wt.TFRecordWriter(tmp_path / "data") as writer:
         for number in range(4000):
             writer.write({"id": number, "unused": bytes(2000)})
-    begun, begun_at_call, start = [], [], ItemReader.job
+    begun, begun_at_call, start = [], [], BlockReader.job
     data = wt.TFRecordDataset(tmp_path / "data", features={"id": wt.Feature("int64", (-1,))})
     data = data.map(lambda sample: begun_at_call.append(len(begun)) or sample)
     rows = data.pack({"id": 1}).counted(tmp_path / "counts").shuffle(64, max_bytes=100_000)
     begun_at_call.clear()
-    monkeypatch.setattr(ItemReader, "job", lambda *a, **k: begun.append(1) or start(*a, **k))
+    monkeypatch.setattr(BlockReader, "job", lambda *a, **k: begun.append(1) or start(*a, **k))
     next(iter(wt.Loader(rows, num_threads=8)))
     assert 1 <= begun_at_call[0] <= 2  # each block is over max_bytes, though its rows are not
+
+
+def test_the_time_of_a_counted_function_is_booked_under_its_name(tmp_path, monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr("wds_tfrec.stages.tally.perf_counter", lambda: clock[0])
+
+    def slow(sample):
+        clock[0] += 1
+        return [sample]
+
+    data = wt.TFRecordDataset(write_shards(tmp_path / "d", [100]), features=ID)
+    list(loader := wt.Loader(data.flat_map(slow).counted(tmp_path / "c").batched(10)))
+    assert +Counter(loader.stats()["stage_seconds"]) == {"flat_map": 100}
+
+
+def test_a_remote_shard_that_was_empty_when_it_was_counted_is_checked(tmp_path):
+    write_shards(tmp_path, [9, 0])
+    with HttpServer(tmp_path) as server:
+        data = wt.TFRecordDataset(server.url + "/part-00{0..1}.tfrecord", features=ID)
+        items = data.flat_map(parts)
+        items.counted(tmp_path / "c")
+        write_shards(tmp_path, [9, 5])
+        with pytest.raises(wt.DataError, match=r"part-001.*has records, and had none"):
+            items.counted(tmp_path / "c")

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import takewhile
+from typing import Any
 
 from ..features import Parser
+from ..index.scattering import Scattering
+from ..plan.seeds import derive
 from ..stages.draws import EarlierDraws
 from ..verbs.base import Count, Draft, Verb
 from ..verbs.counted import Counted
@@ -28,6 +32,17 @@ def counts_itself(recipe: Recipe) -> bool:
         _suits_head(verb) and not verb.traits.runs_user_code for verb in recipe.verbs
     )
     return is_ours and recipe.catalog.is_on_disk and not recipe.members
+
+
+def counted_after(recipe: Recipe, verbs: Sequence[Verb], count_file: str | None) -> Counted:
+    """A shuffle before a verb that joins neighbours decides which records are neighbours."""
+    joins = max((place for place, verb in enumerate(verbs) if verb.least_block_items), default=0)
+    shuffles = _shuffles(verbs[:joins])
+    if not shuffles or recipe.shardshuffle is False or recipe.split_by == "shards":
+        return Counted(count_file)
+    shuffle: Any = shuffles[-1]
+    seed = derive(recipe.seed, shuffle.seed) >> 12
+    return Counted(count_file, Scattering(seed, shuffle.max_bytes, shuffle.block_bytes))
 
 
 def earlier_draws(recipe: Recipe) -> EarlierDraws:
@@ -69,7 +84,9 @@ def _with_filter_counted(recipe: Recipe) -> Sequence[Verb]:
     for verb in verbs[:end]:
         is_by_chance = verb.is_one_by_one and verb.hides_count and not verb.counts_itself
         is_countable &= _suits_head(verb) and not is_by_chance
-    return (*verbs[:end], Counted(None), *verbs[end:]) if is_countable else verbs
+    if not is_countable:
+        return verbs
+    return (*verbs[:end], counted_after(recipe, verbs[:end], None), *verbs[end:])
 
 
 def _take_head(recipe: Recipe, verbs: Sequence[Verb]) -> tuple[Head | None, list[Verb]]:
@@ -92,18 +109,28 @@ def _take_head(recipe: Recipe, verbs: Sequence[Verb]) -> tuple[Head | None, list
     repeats = [verb for verb in before if verb.is_planned and not verb.traits.reorders]
     own = [verb for verb in before if not verb.is_planned]
     fast, steps = from_records(recipe.parser, draft_of(own).steps, ends_in_columns=True)
+    gives_columns = steps[-1].gives_columns if steps else not isinstance(fast, str)
+    is_filter = all(verb.is_one_by_one for verb in own) and not gives_columns
     head = Head(
         steps=tuple(steps),
         fast=fast,
         mark=mark,
         made_by=" ".join(verb.describe() or verb.name for verb in own),
-        gives_columns=steps[-1].gives_columns if steps else not isinstance(fast, str),
+        gives_columns=gives_columns,
         least_items=max((verb.least_block_items for verb in own), default=0),
         runs_user_code=recipe.parser_is_user_code or any(v.traits.runs_user_code for v in own),
         drops=any(verb.traits.drops for verb in own),
         follows_shuffle=bool(shuffles) and not any(verb.row_tokens for verb in own),
+        is_filter=is_filter,
+        runs_after_buffer=is_filter and _shuffles_records(verbs),
     )
     return head, [*shuffles, *repeats, *after]
+
+
+def _shuffles_records(verbs: Sequence[Verb]) -> bool:
+    """Whether a shuffle comes before any function of the user's that may change a sample."""
+    unchanged = takewhile(lambda v: v.counts_itself or not v.traits.runs_user_code, verbs)
+    return bool(_shuffles(takewhile(_suits_head, unchanged)))
 
 
 def _suits_head(verb: Verb) -> bool:

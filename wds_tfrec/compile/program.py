@@ -49,6 +49,8 @@ class Head(NamedTuple):
     runs_user_code: bool
     drops: bool
     follows_shuffle: bool  # whether the buffer's size was written for records
+    is_filter: bool  # whether each record gives one sample at most
+    runs_after_buffer: bool  # if so, the buffer holds the records that it keeps, still encoded
 
 
 class Member(NamedTuple):
@@ -224,7 +226,9 @@ class Program:
 
     @property
     def runs_user_code(self) -> bool:
-        """Outside a counted head, which has seeds of its own."""
+        """Outside the blocks of a counted head, which have seeds of their own."""
+        if self.head and self.head.runs_after_buffer and self.head.runs_user_code:
+            return True
         in_verbs = any(verb.traits.runs_user_code for verb in self._verbs)
         in_members = any(member.program.runs_user_code for member in self.members)
         return in_verbs or in_members or (self.recipe.parser_is_user_code and not self.head)

@@ -17,7 +17,7 @@ from torch.utils.data import get_worker_info
 
 from ..backends.agreement import Agreement
 from ..backends.ranks import Rank, RankFinder
-from ..compile.compiler import compile_recipe, counts_itself, earlier_draws
+from ..compile.compiler import compile_recipe, counted_after, counts_itself, earlier_draws
 from ..compile.hooks import Hook, places_chosen
 from ..compile.recipe import Recipe
 from ..features import Padding, make_parser
@@ -37,7 +37,6 @@ from ..storage import Storage
 from ..verbs.base import Verb
 from ..verbs.batched import Batched
 from ..verbs.compose import Compose
-from ..verbs.counted import Counted
 from ..verbs.decode import Decode
 from ..verbs.decode_images import DecodeImages
 from ..verbs.flat_map import FlatMap
@@ -248,7 +247,7 @@ class TFRecordDataset(WebDatasetNames):
 
     def counted(self, path: str | os.PathLike[str]) -> TFRecordDataset:
         """Counts the items so far, now, and keeps the counts in `path`. Later runs read them."""
-        dataset = self._then(Counted(os.fspath(path)))
+        dataset = self._then(counted_after(self._recipe, self._recipe.verbs, os.fspath(path)))
         head = compile_recipe(dataset._recipe).head
         assert head
         item_counts(dataset._recipe, head)
@@ -388,7 +387,9 @@ class TFRecordDataset(WebDatasetNames):
         return self._with(recipe)
 
     def _self_counted(self) -> TFRecordDataset:
-        return self._then(Counted(None)) if counts_itself(self._recipe) else self
+        recipe = self._recipe
+        mark = counted_after(recipe, recipe.verbs, None)
+        return self._then(mark) if counts_itself(recipe) else self
 
     def _narrowed(self, name: str, narrowing: Narrowing) -> TFRecordDataset:
         recipe = self._recipe

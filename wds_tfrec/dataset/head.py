@@ -1,28 +1,34 @@
-"""Runs the head of a chain, which ends at `counted`, on one block of records."""
+"""Runs the head of a chain up to `counted`: on one block of records, or after the buffer."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ..compile.program import Head, with_nodes
 from ..compile.recipe import Recipe
-from ..errors import DataError
+from ..errors import DataError, StaleError
 from ..format import Records
 from ..plan.passes import Pass
 from ..plan.steps import Layout
 from ..stages.columns import Columns
 from ..stages.feeds import BlockFeed, ItemList
+from ..stages.origins import NUMBER, Item, Origin, located
 from ..stages.randomness import seeded_aside
 from ..stages.tally import Tally
-from ..verbs.streams import Consumer
+from ..verbs.base import Node
+from ..verbs.streams import Consumer, Stream
 from .parsing import Parsing
 from .records import goes_on_after
 
+CHANGED = "The data or a function has changed, or the number depends on chance."
+
 
 class Made(NamedTuple):
-    items: Columns | ItemList
+    items: Columns | ItemList | Records
     tally: Tally  # of this block alone, since it may be made on any thread and for any consumer
 
 
@@ -61,3 +67,24 @@ def make_block(
             "handler that raises or continues."
         )
     return Made(items, tally)
+
+
+def record_numbers(items: Any) -> np.ndarray:
+    """Of the samples that a filter has kept."""
+    return np.array([origin[NUMBER] for origin, _ in items], np.int64)
+
+
+def after_buffer(samples: Stream, head: Head, consumer: Consumer, prefix: str) -> Stream:
+    """The steps of a filter, for the records that it is known to keep."""
+    for step in head.steps:
+        node = _CountedNode(step.verb, f"{prefix}counted/{step.label}", samples, consumer)
+        node.cure, samples = head.mark.counts.cure, node
+    return samples
+
+
+class _CountedNode(Node):
+    cure: str
+
+    def in_place_of(self, lost: Origin, pass_: Pass) -> list[Item]:
+        reason = f"{self.verb.name} drops this record, which it kept when the items were counted."
+        raise StaleError(f"{reason} {CHANGED} {self.cure}", *located(lost, self.consumer.names))

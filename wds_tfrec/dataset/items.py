@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 
@@ -12,24 +13,35 @@ import numpy as np
 
 from ..compile.program import Head
 from ..compile.recipe import Recipe
+from ..engine.blocks import Block, BlockReader
 from ..engine.executor import Job
-from ..engine.fetching import END_OF_SHARD, LIMIT, STOP, Fetcher, Wanted
 from ..engine.loads import in_turn
-from ..engine.shards import Lost, Mark, Piece, ShardReader
+from ..engine.shards import PASS_SHIFT, Lost, ShardReader
 from ..errors import StaleError
-from ..format import Records, extents
+from ..format import Records
+from ..index.items import FIRST as FIRST_RECORD
+from ..index.items import SHARD as ITS_SHARD
 from ..index.items import ItemCounts
 from ..plan.blocks import Load
 from ..plan.passes import Pass
-from ..plan.runs import COUNT, FIRST, PASS, SHARD, UNCOUNTED, Runs, Visit, visit_of
+from ..plan.runs import COUNT, FIRST, PASS, SHARD, Runs, Visit, visit_of
 from ..stages import origins
 from ..stages.columns import Columns
 from ..stages.feeds import ItemList, Rows
 from ..stages.tally import Tally, is_strict
 from ..verbs.streams import Consumer
-from .head import Made, make_block
+from .head import CHANGED, Made, make_block, record_numbers
 
-_Block = list[Records | Exception]
+_CHECKED_ONE_IN = 16  # of the blocks whose kept records are known without running the filter
+_MOST_RESTS = 2
+
+
+@dataclass
+class _Rest:
+    """What a visit leaves of its last block, so that a later one need not read that again."""
+
+    first: int  # the number in its shard of the first item that no planned visit takes
+    items: Rows | None = None  # once they are made: the block's last ones
 
 
 class ItemReader:
@@ -44,13 +56,56 @@ class ItemReader:
         names: list[str],
         seed_for: Callable[..., int],
     ) -> None:
-        self._recipe, self._counts, self._subset = recipe, counts, recipe.catalog.subset
-        self._make = partial(make_block, recipe, head, names=names, seed_for=seed_for)
-        self.shards, self.fetcher = shards, Fetcher(shards)
-        # The rests of blocks that the next window needs, and where in its block each begins.
-        self._cut: dict[tuple[int, int, Pass], tuple[Rows, int]] = {}
+        self._recipe, self._head, self._counts = recipe, head, counts
+        self._run_head = partial(make_block, recipe, head, names=names, seed_for=seed_for)
+        self.shards, self.blocks = shards, BlockReader(shards, recipe.catalog.subset, counts.seed)
+        self._rests: dict[tuple[int, int, Pass], _Rest] = {}
 
-    def visits(self, runs: Runs) -> Iterator[Visit]:
+    def jobs(self, runs: Runs, pass_: Pass, makes_items: bool) -> Iterator[Job]:
+        """Their pieces are each a `Made`, or the items that damage has cost.
+
+        A job reads. Unless it `makes_items` too, that is left to whoever takes the pieces.
+        """
+        for visit in self._visits(runs):
+            own, blocks = Pass(visit.pass_number, pass_.is_spare), self._block_numbers(visit)
+            rest = self._rests.pop((visit.shard, blocks.start, own), None)
+            if rest and visit.numbers[0] >= rest.first:
+                part, blocks = self._within(visit, blocks[:1]), blocks[1:]
+                self._plan_rest(part, own, rest)
+                yield Job(partial(self._from_rest, part, own, rest))
+            is_scattered = self._counts.seed is not None
+            for some in [range(n, n + 1) for n in blocks] if is_scattered else [blocks]:
+                if len((part := self._within(visit, some)).numbers):
+                    yield self._job(part, own, makes_items)
+
+    def stream(self, visit: Visit, pass_: Pass) -> Iterator[Made | Lost]:
+        if not len(visit.numbers):
+            return iter(())
+        blocks = self._read(visit.shard, self._block_numbers(visit), visit.pass_number)
+        return self._made(visit, Pass(visit.pass_number, pass_.is_spare), blocks, None)
+
+    def check(self, shard: int, blocks: list[int]) -> bool:
+        """Raises if a block gives another number than was counted. Says if all could be fetched."""
+        counted, wanted, were_fetched = self._counts.shards[shard], set(blocks), True
+        # A shard that can't seek is inflated once, past the blocks that lie between.
+        gaps = np.flatnonzero(np.diff(blocks) > 1) + 1
+        for run in np.split(np.array(blocks), gaps if self.can_seek(shard) else 1):
+            numbers = range(run[0], run[-1] + 1)
+            for number, block in zip(numbers, self._read(shard, numbers, 0), strict=True):
+                if number not in wanted:
+                    continue
+                found, due = len(self._run_head(block, Pass()).items), counted.items[number]
+                errors = [piece for piece in block if isinstance(piece, Exception)]
+                if found > due or (found < due and not errors):
+                    raise self._miscounted(shard, number, found)
+                were_fetched &= not any(isinstance(error, OSError) for error in errors)
+        return were_fetched
+
+    def can_seek(self, shard: int) -> bool:
+        counted = self._counts.shards[shard]
+        return bool(counted.offsets or (counted.inflated and self.shards.compressed(shard)))
+
+    def _visits(self, runs: Runs) -> Iterator[Visit]:
         """One for each run, but one for all that lie in the same block."""
         edges = self._counts.edges
         ends = [
@@ -67,157 +122,120 @@ class ItemReader:
         for start, stop in pairwise([0, *starts, len(runs)]):
             yield visit_of(runs[start:stop])
 
-    def job(self, visit: Visit, pass_: Pass, makes_items: bool) -> Job:
-        """Its pieces are each a `Made`, or the items that damage has cost.
-
-        The job reads. Unless it `makes_items` too, that is left to whoever takes the pieces.
-        """
-        shard, numbers = self._counts.shards[visit.shard], self._block_numbers(visit)
-        own, mark = self._records_of(visit, numbers.start, numbers.stop)
-        stop = shard.offsets[numbers.stop]
-        extent = np.zeros((1, LIMIT + 1), np.int64)
-        extent[0, : extents.START] = (
-            visit.shard,
-            self.shards.tag(visit.shard, visit.pass_number),
-            *(mark.number, mark.offset, 0, shard.records[numbers.stop] - mark.number),
-            stop - mark.offset + 1,  # one more shows whether the shard ends there
-        )
-        extent[0, STOP] = END_OF_SHARD if len(own.numbers) > extent[0, extents.COUNT] else stop
-
-        def made(pieces: list[Piece]) -> Iterable[Made | Lost]:
-            starts = shard.records[numbers.start + 1 : numbers.stop]
-            blocks = self._blocks(visit.shard, iter(pieces), starts)
-            items = self._made(visit, numbers.start, blocks, pass_)
-            return list(items) if makes_items else items
-
-        nbytes = stop - mark.offset + makes_items * shard.item_bytes * len(visit.numbers)
-        return self.fetcher.job(Wanted(extent, lambda _: (own, mark)), nbytes).then(made)
-
-    def stream(self, visit: Visit, pass_: Pass) -> Iterator[Made | Lost]:
-        return self._made(visit, *self._read(visit), pass_)
-
-    def check(self, shard: int, blocks: list[int]) -> bool:
-        """Raises if a block gives another number than was counted. Says if all could be fetched."""
-        counted, wanted, were_fetched = self._counts.shards[shard], set(blocks), True
-        # A compressed shard is inflated once, past the blocks that lie between.
-        gaps = np.flatnonzero(np.diff(blocks) > 1) + 1
-        for run in np.split(np.array(blocks), gaps if counted.offsets else 1):
-            first, stop = int(run[0]), int(run[-1]) + 1
-            read = self._read_blocks(Visit(shard, range(0)), first, stop)
-            for number, block in enumerate(read, first):
-                if number not in wanted:
-                    continue
-                found, due = len(self._make(block, Pass()).items), counted.items[number]
-                errors = [piece for piece in block if isinstance(piece, Exception)]
-                if found > due or (found < due and not errors):
-                    raise self._stale(shard, number, found)
-                were_fetched &= not any(isinstance(error, OSError) for error in errors)
-        return were_fetched
-
-    def _read(self, visit: Visit) -> tuple[int, Iterator[_Block]]:
-        """The number of the first block that holds its items, and the blocks."""
-        if not len(visit.numbers):
-            return 0, iter(())
-        numbers = self._block_numbers(visit)
-        return numbers.start, self._read_blocks(visit, numbers.start, numbers.stop)
-
     def _block_numbers(self, visit: Visit) -> range:
         edges, ends = self._counts.edges[visit.shard], [visit.numbers[0], visit.numbers[-1]]
         first, last = (np.searchsorted(edges, ends, side="right") - 1).tolist()
         return range(first, last + 1)
 
-    def _read_blocks(self, visit: Visit, first: int, stop: int) -> Iterator[_Block]:
-        pieces = self.shards.start(*self._records_of(visit, first, stop))
-        starts = self._counts.shards[visit.shard].records[first + 1 : stop]
-        return self._blocks(visit.shard, pieces, starts)
+    def _within(self, visit: Visit, blocks: range) -> Visit:
+        """The part of a visit that lies in these blocks."""
+        edges, numbers = self._counts.edges[visit.shard], visit.numbers
+        start = bisect_left(numbers, int(edges[blocks.start]))
+        return visit._replace(
+            numbers=numbers[start : bisect_left(numbers, int(edges[blocks.stop]))]
+        )
 
-    def _records_of(self, visit: Visit, first: int, stop: int) -> tuple[Visit, Mark]:
-        """Of these blocks."""
-        shard = self._counts.shards[visit.shard]
-        # Reading on to the end shows records that were added since.
-        is_last = stop == len(shard.items) and not self._subset
-        records = range(shard.records[first], UNCOUNTED if is_last else shard.records[stop])
-        mark = Mark(0, 0, None)
-        if shard.offsets:
-            mark = Mark(records.start, shard.offsets[first], shard.offsets[stop])
-        return visit._replace(numbers=records), mark
+    def _read(self, shard: int, blocks: range, pass_number: int) -> Iterator[Block]:
+        counted = self._counts.shards[shard]
+        return self.blocks.stream(shard, counted, blocks, pass_number, self.can_seek(shard))
 
-    def _blocks(self, shard: int, pieces: Iterator[Piece], starts: list[int]) -> Iterator[_Block]:
-        """Cuts the pieces where the blocks after the first start."""
-        block: _Block = []
-        starts = starts[::-1]
-        for piece in pieces:
-            if isinstance(piece, Exception):
-                number = getattr(piece, "record", None) or 0
-                while starts and number >= starts[-1]:
-                    starts.pop()
-                    yield block
-                    block = []
-                block.append(piece)
-            elif not isinstance(piece, Lost):
-                numbers = piece.places()[:, 1]
-                if self._subset and self._subset.has_gaps:
-                    kept = np.flatnonzero(self._subset.holds(shard, numbers))
-                    piece, numbers = piece.take(kept), numbers[kept]
-                while starts and (cut := int(np.searchsorted(numbers, starts[-1]))) < len(piece):
-                    starts.pop()
-                    yield [*block, piece[:cut]]
-                    block, piece, numbers = [], piece[cut:], numbers[cut:]
-                block.append(piece)
-        yield block
-        # Whatever ended the shard early has also cost these.
-        causes: _Block = [piece for piece in block if isinstance(piece, Exception)]
-        yield from (causes[-1:] for _ in starts)
+    def _job(self, visit: Visit, pass_: Pass, makes_items: bool) -> Job:
+        counted, rest = self._counts.shards[visit.shard], self._plan_rest(visit, pass_, _Rest(0))
+
+        def made(blocks: Iterator[Block]) -> Iterable[Made | Lost]:
+            pieces = self._made(visit, pass_, blocks, rest)
+            return list(pieces) if makes_items else pieces
+
+        job = self.blocks.job(visit.shard, counted, self._block_numbers(visit), visit.pass_number)
+        nbytes = job.nbytes + makes_items * counted.item_bytes * len(visit.numbers)
+        return job._replace(nbytes=nbytes).then(made)
+
+    def _plan_rest(self, visit: Visit, pass_: Pass, rest: _Rest) -> _Rest | None:
+        """None if the visit ends with its block. Jobs are planned in turn, but not done so."""
+        block, rest.first = self._block_numbers(visit)[-1], int(visit.numbers[-1]) + 1
+        if rest.first == self._counts.edges[visit.shard][block + 1]:
+            return None
+        self._rests[visit.shard, block, pass_] = rest
+        if len(self._rests) > _MOST_RESTS:  # the oldest went to another consumer
+            del self._rests[next(iter(self._rests))]
+        return rest
+
+    def _from_rest(self, visit: Visit, pass_: Pass, rest: _Rest) -> Iterator[Made | Lost]:
+        """It runs as it is taken, and so after the job that makes the rest."""
+        stop = self._counts.edges[visit.shard][self._block_numbers(visit).stop]
+        if rest.items is None or visit.numbers[0] < stop - len(rest.items):  # as after damage
+            yield from self.stream(visit, pass_)
+            return
+        places = _as_array(visit.numbers) - (stop - len(rest.items))
+        items, rest.items = rest.items.take(places), rest.items[int(places[-1]) + 1 :]
+        yield Made(items, self._new_tally())
 
     def _made(
-        self, visit: Visit, first: int, blocks: Iterator[_Block], pass_: Pass
+        self, visit: Visit, pass_: Pass, blocks: Iterator[Block], rest: _Rest | None
     ) -> Iterator[Made | Lost]:
-        edges, numbers = self._counts.edges[visit.shard], visit.numbers
-        pass_ = Pass(visit.pass_number, pass_.is_spare)
-        for number, block in enumerate(blocks, first):
-            start, stop = edges[number : number + 2].tolist()
-            if isinstance(numbers, range) and numbers.step == 1:
-                wanted = np.arange(max(numbers.start, start), min(numbers.stop, stop)) - start
-            else:
-                numbers = np.asarray(numbers)
-                wanted = numbers[slice(*np.searchsorted(numbers, [start, stop]))] - start
+        shard, numbers = visit.shard, self._block_numbers(visit)
+        for number, block in zip(numbers, blocks, strict=True):
+            start, stop = self._counts.edges[shard][number : number + 2].tolist()
+            wanted = _as_array(self._within(visit, range(number, number + 1)).numbers) - start
             if not len(wanted) and start < stop:
                 continue
-            key = visit.shard, number, pass_
-            items, given = self._cut.pop(key, (None, 0))
-            if items is not None and len(wanted) and wanted[0] >= given:
-                tally = Tally(lambda message: None, 0)
-            else:  # those that were given are made anew, since a later stage may have changed them
-                (items, tally), given = self._make(block, pass_), 0
-            if given + len(items) != stop - start:
-                if not any(isinstance(piece, Exception) for piece in block):
-                    raise self._stale(visit.shard, number, len(items))
-                yield from (
-                    Made(items[:0], tally),
-                    Lost(visit.shard, start + wanted),
-                )  # which are left is unknown
+            items, tally = self._make(shard, number, block, pass_)
+            errors = [piece for piece in block if isinstance(piece, Exception)]
+            if len(items) != stop - start and not errors:
+                raise self._miscounted(shard, number, len(items))
+            # Which items are left is unknown, and another reader may yet fetch what this could not.
+            if len(items) != stop - start or any(isinstance(e, OSError) for e in errors):
+                yield from (Made(items[:0], tally), Lost(shard, start + wanted))
                 continue
-            if len(wanted) and (rest := int(wanted[-1]) + 1) < stop - start:
-                self._cut[key] = items.take(np.arange(rest - given, len(items))), rest
-                for old in list(self._cut)[:-2]:
-                    with suppress(KeyError):  # another thread may have taken it
-                        del self._cut[old]
+            if rest and number == numbers[-1]:
+                rest.items = items.take(np.arange(wanted[-1] + 1, len(items)))
             # A block may be made many times in a pass, so its losses go with its first item.
             if not len(wanted) or wanted[0] or pass_.is_spare:
                 tally.losses = Counter()
             elif not start:
-                tally.losses += self._counts.left_out[visit.shard]
-            yield Made(items if len(wanted) == len(items) else items.take(wanted - given), tally)
+                tally.losses += self._counts.left_out[shard]
+            yield Made(items if len(wanted) == len(items) else items.take(wanted), tally)
 
-    def _stale(self, shard: int, block: int, found: int) -> StaleError:
+    def _make(self, shard: int, number: int, block: Block, pass_: Pass) -> Made:
+        """The block's items or, if the head runs after the buffer, the records that it keeps."""
+        if not self._head.runs_after_buffer:
+            return self._run_head(block, pass_)
+        counted, parts = self._counts.shards[shard], [p for p in block if isinstance(p, Records)]
+        records = Records.concat(parts)
+        numbers = records.places()[:, 1]
+        is_sound = len(parts) == len(block) and len(records) > 0
+        is_known = counted.kept is not None and self._counts.is_current
+        is_known = is_known and is_sound and numbers[-1] < counted.records[-1]
+        if is_known and (shard + number + pass_.number) % _CHECKED_ONE_IN:
+            are_kept, tally = counted.are_kept(numbers), self._new_tally()
+            tally.counts.update(records=len(records), bytes=records.nbytes)
+        else:
+            items, tally = self._run_head(block, pass_)
+            are_kept = np.isin(numbers, record_numbers(items))
+            if is_known and (are_kept != counted.are_kept(numbers)).any():
+                raise self._stale(shard, number, "keeps other records than were counted")
+        return Made(records.take(np.flatnonzero(are_kept)).compacted(), tally)
+
+    def _new_tally(self) -> Tally:
+        return Tally(lambda message: None, self._recipe.max_skips)
+
+    def _miscounted(self, shard: int, block: int, found: int) -> StaleError:
+        due = self._counts.shards[shard].items[block]
+        return self._stale(shard, block, f"gives {found} items, and {due} were counted")
+
+    def _stale(self, shard: int, block: int, fault: str) -> StaleError:
         counted = self._counts.shards[shard]
-        return StaleError(
-            f"the block that starts here gives {found} items, and {counted.items[block]} were "
-            "counted. The data or a function has changed, or the number depends on chance. "
-            + self._counts.cure,
-            self._recipe.catalog.names[shard],
-            counted.records[block],
-        )
+        record = counted.records[block]
+        if counted.extents:
+            shard, record = (counted.extents[block][each] for each in (ITS_SHARD, FIRST_RECORD))
+        reason = f"the block that starts here {fault}. {CHANGED} {self._counts.cure}"
+        return StaleError(reason, self._recipe.catalog.names[shard], record)
+
+
+def _as_array(numbers: range | np.ndarray) -> np.ndarray:
+    if isinstance(numbers, range):
+        return np.arange(numbers.start, numbers.stop, numbers.step)
+    return numbers
 
 
 class ItemSupply:
@@ -229,14 +247,18 @@ class ItemSupply:
         self._reader, self._tally, self._most_bytes = reader, consumer.tally, most_bytes
         self._is_ours = is_strict(recipe.handler) and not (head.runs_user_code or head.drops)
         self._executor = consumer.executor
-        self._gives_columns = head.gives_columns
+        self._kind: Rows = Columns if head.gives_columns else ItemList
+        if head.runs_after_buffer:
+            self._kind = Records
         self.begun, self.stops = set[int](), 0
 
     def concat(self, parts: list[Rows]) -> Rows:
-        return Columns.concat(parts) if self._gives_columns else ItemList.concat(parts)
+        return self._kind.concat(parts)
 
     def passes_of(self, rows: Rows) -> np.ndarray:
-        found = rows.origins if self._gives_columns else origins.joined([each for each, _ in rows])
+        if self._kind is Records:
+            return rows.places()[:, 0] >> PASS_SHIFT
+        found = rows.origins if self._kind is Columns else origins.joined([o for o, _ in rows])
         return found[:, origins.PASS]
 
     def close(self) -> None:
@@ -259,10 +281,8 @@ class ItemSupply:
     def loads(
         self, loads: Iterator[Load], pass_: Pass
     ) -> Iterator[tuple[Load, Iterator[Rows | Lost]]]:
-        def jobs(runs: Runs) -> Iterator[Job]:
-            return (self._reader.job(v, pass_, self._is_ours) for v in self._reader.visits(runs))
-
-        most_bytes = self._reader.fetcher.worth_ahead(self._most_bytes)
+        jobs = partial(self._reader.jobs, pass_=pass_, makes_items=self._is_ours)
+        most_bytes = self._reader.blocks.fetcher.worth_ahead(self._most_bytes)
         for load, pieces in in_turn(loads, jobs, self._executor, most_bytes):
             yield load, self._checked(pieces, pass_)
 
@@ -271,6 +291,8 @@ class ItemSupply:
             if isinstance(piece, Lost):
                 self._tally.counts["lost"] += 0 if pass_.is_spare else len(piece.numbers)
                 yield piece
-            else:
-                self._tally.add_block(piece.tally)
-                yield piece.items
+                continue
+            self._tally.add_block(piece.tally)
+            if not self._is_ours:  # so this thread has spent that time
+                self._tally.add_seconds(piece.tally)
+            yield piece.items

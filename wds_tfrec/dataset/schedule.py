@@ -276,7 +276,7 @@ class Schedule:
             return [list(own)]
         weights = self.recipe.weights or [1] * len(self.sources)
         pairs = zip(self.sources, weights, strict=True)
-        return [list(range(len(source.recipe.catalog.urls) * bool(w))) for source, w in pairs]
+        return [list(range(source.shards * bool(weight))) for source, weight in pairs]
 
     def passes_reached(self) -> list[float | None]:
         """How far all ranks together have got through each source, if the steps tell."""

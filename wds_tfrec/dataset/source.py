@@ -14,6 +14,7 @@ import numpy as np
 from ..compile.program import Program
 from ..engine.shards import ShardReader
 from ..format import Records
+from ..index import Catalog
 from ..index.items import ItemCounts
 from ..plan import cutting
 from ..plan.blocks import Load, loads
@@ -26,7 +27,7 @@ from ..plan.runs import COUNT, PASS, UNCOUNTED, Runs, Visit, table, visits_of
 from ..plan.seeds import derive, digest_of, permutation
 from ..plan.steps import Layout
 from ..stages.tally import is_strict
-from .counting import item_counts
+from .counting import can_seek_blocks, catalog_of_blocks, item_counts
 
 Part = Load | Lanes  # what a consumer reads in one go
 
@@ -78,16 +79,21 @@ class Source:
 
     @property
     def obstacle_to_seeking(self) -> str:
-        items = self.program.head and self.program.head.mark.counts
-        if not (items or self._catalog.has_pipes or self._gets_offsets):
-            return "the counts have no offsets"
-        if not items or self._catalog.has_pipes:
-            return self._catalog.obstacle_to_seeking
-        return "the shards are compressed" * any(s.items and not s.offsets for s in items.shards)
+        catalog, lacking = self._catalog, "the counts have no offsets"
+        if items := self.program.head and self.program.head.mark.counts:
+            can_seek = can_seek_blocks(self.recipe, items)
+            return "" if can_seek else catalog.obstacle_to_seeking or lacking
+        return catalog.obstacle_to_seeking if catalog.has_pipes or self._gets_offsets else lacking
 
     @cached_property
     def items(self) -> ItemCounts | None:
-        return self.program.head and item_counts(self.recipe, self.program.head)
+        items = self.program.head and item_counts(self.recipe, self.program.head)
+        if items and items.seed is not None and not self.recipe.by_records:
+            raise ValueError(
+                "With a shuffle before pack, a row has documents of many shards, so it can't be "
+                "split by shards or by a hook. Put the shuffle after pack, and count again."
+            )
+        return items
 
     @cached_property
     def counts(self) -> np.ndarray:
@@ -96,6 +102,19 @@ class Source:
             return self.items.counts
         wants_offsets = self._gets_offsets if self._shuffled else self._has_many_sharers
         return self._count(self.recipe.by_records and wants_offsets)
+
+    @property
+    def shards(self) -> int:
+        """How many a plan sees. Scattered blocks come in parts, which stand for them."""
+        return len(self.items.shards if self.items else self._catalog.urls)
+
+    @property
+    def catalog_to_read(self) -> Catalog:
+        if not self.items:
+            return self._catalog
+        if self._shuffled or self._has_many_sharers:
+            can_seek_blocks(self.recipe, self.items)  # which finds any restart points
+        return catalog_of_blocks(self.recipe, self.items)
 
     @cached_property
     def size(self) -> int:
@@ -144,7 +163,7 @@ class Source:
     def parts(self, part: Slice) -> Iterator[Part]:
         runs = self.line(part.order, part.start, part.stop)
         if part.order.strategy == "indexed":
-            return loads(part, runs, self.bytes_of)
+            return loads(part, runs, self.bytes_of, slices_runs=not self.items)
         hi = None if part.start + part.hi == part.stop else part.hi
         return iter([Lanes.of(visits_of(runs), part.order, part.start, part.lo, hi)])
 
@@ -204,7 +223,7 @@ class Source:
             if order.strategy != "indexed":
                 blocks: Blocks = table(np.arange(len(self.counts)), 0, self.counts)
             elif self.items:
-                shards = [(shard.items, shard.offsets) for shard in self.items.shards]
+                shards = [(shard.items, shard.borders) for shard in self.items.shards]
                 blocks = cutting.blocks_of_items(order, shards)
             else:
                 marks = catalog.marks
@@ -223,8 +242,10 @@ class Source:
     def _data(self) -> cutting.Data:
         """It needs offsets."""
         if self.items:
-            stored = sum(s.offsets[-1] - s.offsets[0] for s in self.items.shards if s.offsets)
-            return cutting.Data(self.size, stored / self.size, self._catalog.is_local)
+            stored = sum(s.borders[-1] - s.borders[0] for s in self.items.shards if s.borders)
+            marks = self._catalog.marks if any(s.inflated for s in self.items.shards) else None
+            point_bytes = marks.point_bytes if marks else 0
+            return cutting.Data(self.size, stored / self.size, self._catalog.is_local, point_bytes)
         marks = self._catalog.marks
         assert marks
         item_bytes = float(marks.records @ marks.record_bytes) / int(marks.records.sum())
@@ -241,8 +262,9 @@ class Source:
         buffer, mean = order.buffer, ceil(self.size / self._blocks(order)[0].blocks)
         if data.has_cheap_reads and not (given or self.items):
             return order._replace(window=cutting.spread_window(data, buffer, mean))
-        if not (data.has_cheap_reads or self.items):
-            least = cutting.least_buffer(data, mean, layout.workers, max_bytes)
+        if not (data.has_cheap_reads or (self.items and self.items.seed is not None)):
+            held = data._replace(item_bytes=self._item_bytes)
+            least = cutting.least_buffer(held, mean, layout.workers, max_bytes)
             buffer = max(buffer, ceil(least * share))
         return order._replace(buffer=max(buffer, mean), window=max(buffer, mean))  # read whole
 
@@ -284,8 +306,7 @@ class Source:
     def _item_bytes(self) -> float:
         """The mean where that is known, and else the first record's."""
         if self.items:
-            sizes = [shard.item_bytes for shard in self.items.shards]
-            return float(self.counts @ sizes) / (self.size or 1)
+            return float(self.counts @ self.items.item_bytes) / (self.size or 1)
         if self.strategy[0] == "indexed" and self.size and self._catalog.marks:
             return self._data.item_bytes
         return self._kept("first record", self._first_record_bytes)

@@ -14,9 +14,10 @@ from ..stages.feeds import BlockFeed
 from ..stages.tally import may_stop
 from ..verbs.streams import Consumer, Opened, Stream
 from .finishing import Finished
+from .head import after_buffer
 from .items import ItemReader, ItemSupply
 from .mixing import IN_SOURCE, Input, MixedStream
-from .ordering import OrderedStream
+from .ordering import OrderedStream, Supply
 from .parsing import Parsing
 from .records import RecordSupply
 from .schedule import Schedule
@@ -63,32 +64,31 @@ def _of_source(
     )
     recipe, head, most_bytes = source.recipe, source.program.head, consumer.budget.fetched * share
     shards = ShardReader(
-        recipe.catalog.uncounted() if head else recipe.catalog,  # its blocks say where to seek
+        source.catalog_to_read,
         verify=recipe.verify,
         max_record_size=recipe.max_record_size,
         first_shard=source.first_shard,
         # Short epochs go on with a pass, which may not blend two versions of a shard.
         versions=recipe.catalog.versions if schedule.program.continues else {},
     )
-    ordered = partial(OrderedStream, schedule=schedule, source=number, consumer=consumer)
+    supply: Supply = RecordSupply(recipe, shards, consumer, most_bytes)
     if head and source.items:
         seed_for = partial(schedule.seed_of_block, source)
         reader = ItemReader(recipe, head, source.items, shards, consumer.names, seed_for)
-        rows = ordered(
-            ItemSupply(recipe, head, reader, consumer, most_bytes), label=f"{prefix}read"
-        )
+        supply = ItemSupply(recipe, head, reader, consumer, most_bytes)
+    rows = OrderedStream(supply, schedule, number, consumer, f"{prefix}read")
+    if head and not head.runs_after_buffer:
         return _Unparsed(rows, head.gives_columns), rows
-    rows = ordered(RecordSupply(recipe, shards, consumer, most_bytes), label=f"{prefix}read")
     parsing = Parsing(
         recipe,
-        source.program.fast,
+        head.fast if head else source.program.fast,
         rows.open,
         consumer,
         label=f"{prefix}parse",
         keeps_rows=schedule.keeps_rows(-1),
         share=share,
     )
-    return parsing, rows
+    return after_buffer(parsing, head, consumer, prefix) if head else parsing, rows
 
 
 class _Unparsed:

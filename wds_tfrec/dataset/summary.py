@@ -25,7 +25,8 @@ def summarise(name: str, program: Program) -> str:
         resume = f"replayed, since {replayed} can't seek"
     start = ["read", *([program.window.describe()] if program.window else []), "parse"]
     if program.head:
-        start = ["read", "parse", f"counted({program.head.made_by})", *start[1:-1]]
+        head, buffer = ["parse", f"counted({program.head.made_by})"], start[1:-1]
+        start = ["read", *(buffer + head if program.head.runs_after_buffer else head + buffer)]
     elif program.members:
         start = [*start[1:-1], f"mix({', '.join(repr(name) for name, _ in program.members)})"]
     runs = start + [step.verb.describe() or step.verb.name for step in program.steps]

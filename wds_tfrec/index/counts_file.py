@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import json
 import os
@@ -9,6 +10,8 @@ from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NoReturn
+
+import numpy as np
 
 from ..errors import printable
 from ..plan.seeds import derive
@@ -18,9 +21,10 @@ from ..storage.urls import shown
 from .cache import Cache, name_for
 from .catalog import Catalog
 from .files import name_facts
-from .items import ItemCounts, ShardItems
+from .items import SHARD, WIDTH, ItemCounts, ShardItems
 
-FORMAT, VERSION = "wds_tfrec counts", 1
+FORMAT = "wds_tfrec counts"
+_VERSION, _SCATTERED_VERSION = 1, 2  # the first has only gained fields that a reader may ignore
 
 
 class CountsFile:
@@ -37,7 +41,7 @@ class CountsFile:
             name = f".{name_for(self._path.name)}.counting"
             self._unfinished = Cache(self._path.absolute().with_name(name))
 
-    def read(self) -> ItemCounts | None:
+    def read(self, fingerprint: str | None) -> ItemCounts | None:
         """None if there is none. Raises ValueError if it is for something else."""
         try:
             content = self._storage.read_json(self._url)
@@ -47,19 +51,34 @@ class CountsFile:
             raise ValueError(
                 f"{shown(self._url)} exists and is not a file of counts. Name another."
             )
-        if (version := content.get("version")) != VERSION:
-            self._refuse(f"has format version {version!r}, and this release reads 1")
+        if (version := content.get("version")) not in (_VERSION, _SCATTERED_VERSION):
+            self._refuse(f"has format version {version!r}, and this release reads 1 and 2")
         if content.get("verbs") != self._made_by:
             theirs, ours = printable(str(content.get("verbs"))), self._made_by
             self._refuse(f"was counted for the verbs [{theirs}], and this chain has [{ours}]")
-        entries = content.get("shards")
-        if not (isinstance(entries, list) and all(map(_is_sound, entries))):
+        entries: Any = content.get("shards")
+        is_scattered = version == _SCATTERED_VERSION
+        blocks: Any = content.get("parts") if is_scattered else entries
+        seed = content.get("seed")
+        if not (
+            all(isinstance(each, list) and each for each in (entries, blocks))
+            and all(isinstance(entry, dict) for entry in entries)
+            and all(_is_sound(each, len(entries) if is_scattered else 0) for each in blocks)
+            and (content.get("check") == _check_of(seed, blocks) or not is_scattered)
+        ):
             self._refuse("is damaged: its lists of records, offsets and items don't fit each other")
         self._check_data(entries)
         if content.get("subset") != _describe_subset(self._catalog):
             self._refuse("was counted for another slice, fold or split of these shards")
-        shards = [ShardItems(*map(entry.get, ShardItems._fields)) for entry in entries]
-        return ItemCounts(self._made_by, content.get("fingerprint"), shards, self.cure)
+        shards = [ShardItems(*map(each.get, ShardItems._fields)) for each in blocks]
+        is_current = fingerprint is not None and fingerprint == content.get("fingerprint")
+        return ItemCounts(
+            shards,
+            content.get("fingerprint"),
+            self.cure,
+            seed if is_scattered else None,
+            is_current,
+        )
 
     @contextlib.contextmanager
     def being_counted(self) -> Iterator[Cache]:
@@ -76,7 +95,7 @@ class CountsFile:
     def write_once(self, counts: ItemCounts) -> ItemCounts:
         """Returns what the file holds. Of the ranks that share the count, the first writes it."""
         with self._unfinished.entry("writing").locked(waits=True):
-            if written := self.read():
+            if written := self.read(counts.fingerprint):
                 return written
             if self._path:
                 replace_file(self._path, self._text(counts))
@@ -85,13 +104,23 @@ class CountsFile:
         return counts
 
     def _text(self, counts: ItemCounts) -> str:
-        head = {"format": FORMAT, "version": VERSION, "verbs": self._made_by}
-        lines = [
-            json.dumps({**facts, **_stored(shard)}, separators=(",", ":"))
-            for facts, shard in zip(_facts(self._catalog), counts.shards, strict=True)
-        ]
+        head = {"format": FORMAT, "version": _VERSION, "verbs": self._made_by}
         head |= {"subset": _describe_subset(self._catalog), "fingerprint": counts.fingerprint}
-        text = json.dumps(head)[:-1] + ', "shards": [\n' + ",\n".join(lines) + "\n]}\n"
+        shards, facts = counts.shards, _facts(self._catalog)
+        if sum(len(shard.kept or "") for shard in shards) > MAX_JSON_BYTES // 2:
+            shards = [shard._replace(kept=None) for shard in shards]  # it only saves work
+        blocks = list(map(_stored, shards))
+        if counts.seed is None:
+            lists = {"shards": [one | other for one, other in zip(facts, blocks, strict=True)]}
+        else:
+            head |= {"version": _SCATTERED_VERSION, "seed": counts.seed}
+            head |= {"check": _check_of(counts.seed, blocks)}
+            lists = {"shards": facts, "parts": blocks}
+        text = json.dumps(head)[:-1]
+        for name, entries in lists.items():  # one line each, so that people can diff them
+            lines = ",\n".join(json.dumps(entry, separators=(",", ":")) for entry in entries)
+            text += f', "{name}": [\n{lines}\n]'
+        text += "}\n"
         if len(text) > MAX_JSON_BYTES:
             raise ValueError(
                 f"The counts would take {len(text):,} bytes, and none over {MAX_JSON_BYTES:,} are "
@@ -141,18 +170,51 @@ def _describe_subset(catalog: Catalog) -> str | None:
     return f"{derive([(p.start, p.stop) for p in subset.parts], subset.narrowings):016x}"
 
 
-def _is_sound(entry: Any) -> bool:
-    def are_counts(values: Any) -> bool:
-        return isinstance(values, list) and all(type(v) is int and 0 <= v < 1 << 56 for v in values)
+def _check_of(seed: Any, parts: list[Any]) -> str:
+    """Nothing else would show that an extent or a part is missing."""
+    return name_for(seed, [[part.get(field) for field in ShardItems._fields] for part in parts])
 
-    match entry:
-        case {"records": records, "offsets": offsets, "items": items, "item_bytes": int()}:
-            return (
-                all(map(are_counts, (records, offsets, items)))
-                and isinstance(left_out := entry.get("left_out", {}), dict)
-                and are_counts(list(left_out.values()))
-                and len(records) == len(items) + 1
-                and len(offsets) in (0, len(records))
-                and all(a < b for each in (records, offsets) for a, b in pairwise(each))
-            )
-    return False
+
+def _is_sound(entry: Any, scattered_over: int) -> bool:
+    """`scattered_over` is the number of shards if the entry is a part, and else 0."""
+    if not isinstance(entry, dict):
+        return False
+    shard = ShardItems(*map(entry.get, ShardItems._fields))  # type: ignore[arg-type]
+    borders = [shard.offsets, [] if shard.inflated is None else shard.inflated]
+    left_out = {} if shard.left_out is None else shard.left_out
+    return (
+        isinstance(left_out, dict)
+        and all(map(_are_counts, (shard.records, shard.items, *borders, [*left_out.values()])))
+        and _are_counts([shard.item_bytes])
+        and len(shard.records) == len(shard.items) + 1
+        and all(len(each) in (0, len(shard.records)) for each in borders)
+        and all(a < b for each in (shard.records, *borders) for a, b in pairwise(each))
+        and (shard.kept is None or _fits_its_bits(shard))
+        and (_fits_its_extents(shard, scattered_over) if scattered_over else shard.extents is None)
+    )
+
+
+def _are_counts(values: Any) -> bool:
+    return isinstance(values, list) and all(type(v) is int and 0 <= v < 1 << 56 for v in values)
+
+
+def _fits_its_bits(shard: ShardItems) -> bool:
+    try:
+        octets = np.frombuffer(base64.b64decode(shard.kept or "", validate=True), np.uint8)
+    except (TypeError, ValueError):
+        return False
+    starts = np.array(shard.records) - shard.records[0]
+    if len(octets) != -(-starts[-1] // 8):
+        return False
+    kept = np.flatnonzero(np.unpackbits(octets))
+    return np.diff(kept.searchsorted(starts)).tolist() == shard.items
+
+
+def _fits_its_extents(part: ShardItems, shards: int) -> bool:
+    blocks = part.extents
+    return (
+        isinstance(blocks, list)
+        and len(blocks) == len(part.items) == len(part.offsets) - 1
+        and all(_are_counts(each) and each and not len(each) % WIDTH for each in blocks)
+        and all(max(each[SHARD::WIDTH]) < shards for each in blocks)
+    )

@@ -1,46 +1,113 @@
-"""How many items each block of records gives."""
+"""How many items each block of records gives.
+
+A block is the records that the head of a chain runs on at one time. Mostly they are neighbours, and
+the blocks are listed shard by shard. *Scattered* blocks each take extents from all over the data.
+They are listed in parts, which a plan takes for shards.
+"""
 
 from __future__ import annotations
 
+import base64
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from ..plan.runs import COUNT, SHARD, Runs
+from ..plan import runs as run
+from ..plan.runs import Runs
 from ..plan.seeds import derive
+
+# The columns of an extent: COUNT records of SHARD from number FIRST on, in LENGTH bytes at OFFSET.
+SHARD, FIRST, COUNT, OFFSET, LENGTH, ENDS_SHARD = range(WIDTH := 6)
 
 
 class ShardItems(NamedTuple):
-    """The first two lists hold each block's start, and then the last one's end."""
+    """`records` and `offsets` hold each block's start, and then the last one's end.
+
+    In a part of scattered blocks, they count as if its extents lay end to end.
+    """
 
     records: list[int]
-    offsets: list[int]  # none in a compressed shard
+    offsets: list[int]  # none in a compressed shard, in which an earlier release would seek by them
     items: list[int]
     item_bytes: int  # about how much memory one takes
     left_out: dict[str, int] | None = None  # the counters of the blocks that gave no item
+    inflated: list[int] | None = None  # the offsets in a compressed shard
+    kept: str | None = None  # by a filter: a bit for each record from the first on, in base 64
+    extents: Sequence[Sequence[int]] | None = None  # of each scattered block, row after row
+
+    @property
+    def borders(self) -> list[int]:
+        """The offsets, of whichever kind."""
+        return self.offsets or self.inflated or []
+
+    def are_kept(self, numbers: np.ndarray) -> np.ndarray:
+        """For some rising numbers of records. It decodes only their stretch of the text."""
+        assert self.kept is not None
+        places = numbers - self.records[0]
+        first, last = (int(place) // 24 for place in places[[0, -1]])  # four letters each
+        octets = base64.b64decode(self.kept[4 * first : 4 * last + 4])
+        return np.unpackbits(np.frombuffer(octets, np.uint8))[places - 24 * first] > 0
 
 
+def kept_as_text(records: list[int], kept: np.ndarray) -> str:
+    """For `ShardItems.kept`, from the numbers of the records that were kept."""
+    bits = np.zeros(records[-1] - records[0], bool)
+    bits[kept - records[0]] = True
+    return base64.b64encode(np.packbits(bits).tobytes()).decode()
+
+
+@dataclass(frozen=True, eq=False)
 class ItemCounts:
-    """For all shards of a catalog, and for the verbs that `made_by` describes."""
+    """For all shards of a catalog."""
 
-    def __init__(
-        self, made_by: str, fingerprint: str | None, shards: Sequence[ShardItems], cure: str
-    ) -> None:
-        self.made_by, self.shards = made_by, list(shards)
-        self.fingerprint = fingerprint  # of the functions that were counted, if they had one
-        self.cure = cure  # for a block that gives another number
-        self.edges = [np.cumsum([0, *shard.items], dtype=np.int64) for shard in shards]
-        self.counts = np.array([edges[-1] for edges in self.edges], np.int64)
-        self.digest = derive([(shard.records, shard.items) for shard in shards])
-        # No plan leads to a block without items, so its counters go with the first item of its
-        # shard, or else of a shard that has one.
-        self.left_out = [Counter(shard.left_out) for shard in shards]
+    shards: Sequence[ShardItems]
+    fingerprint: str | None  # of the functions that were counted, if they had one
+    cure: str  # for a block that gives another number
+    seed: int | None = None  # of the order within scattered blocks; None if they are not
+    is_current: bool = True  # whether the chain's functions are known to be the ones counted
+
+    @cached_property
+    def edges(self) -> list[np.ndarray]:
+        return [np.cumsum([0, *shard.items], dtype=np.int64) for shard in self.shards]
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        return np.array([edges[-1] for edges in self.edges], np.int64)
+
+    @cached_property
+    def digest(self) -> int:
+        blocks = [(shard.records, shard.items) for shard in self.shards]
+        return derive(blocks) if self.seed is None else derive(blocks, self.seed)
+
+    @cached_property
+    def left_out(self) -> list[Counter[str]]:
+        """No plan leads to a block without items, so its counters go with the first item of its
+        shard, or else of a shard that has one."""
+        left_out, largest = [Counter(shard.left_out) for shard in self.shards], self.counts.argmax()
         for empty in np.flatnonzero(self.counts == 0) if self.counts.any() else ():
-            self.left_out[self.counts.argmax()] += self.left_out[empty]
+            left_out[largest] += left_out[empty]
+        return left_out
+
+    @cached_property
+    def as_records(self) -> ItemCounts:
+        """The same, for items that are held as the encoded records that a filter has kept."""
+
+        def encoded(shard: ShardItems) -> ShardItems:
+            if not (shard.borders and shard.items):
+                return shard
+            stored = shard.borders[-1] - shard.borders[0]
+            return shard._replace(item_bytes=stored // (shard.records[-1] - shard.records[0]))
+
+        return replace(self, shards=list(map(encoded, self.shards)))
+
+    @cached_property
+    def item_bytes(self) -> np.ndarray:
+        return np.array([shard.item_bytes for shard in self.shards])
 
     def bytes_of(self, runs: Runs) -> float:
         """About how much memory these items would take."""
-        item_bytes = np.array([shard.item_bytes for shard in self.shards])
-        return float(item_bytes[runs[:, SHARD]] @ runs[:, COUNT])
+        return float(self.item_bytes[runs[:, run.SHARD]] @ runs[:, run.COUNT])

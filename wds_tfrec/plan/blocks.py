@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .cursor import Slice
+from .lines import RunLine
 from .runs import COUNT, FIRST, Runs, stored_order
 from .seeds import derive, permutation
 from .steps import ceil_div, dealt
@@ -23,11 +24,14 @@ class Load(NamedTuple):
     ]  # from the number of its items to those that come, in turn
 
 
-def loads(part: Slice, runs: Runs, bytes_of: Callable[[Runs], float]) -> Iterator[Load]:
+def loads(
+    part: Slice, runs: Runs, bytes_of: Callable[[Runs], float], slices_runs: bool = True
+) -> Iterator[Load]:
     """Those that hold a slice, from the runs of its window.
 
     Each load gets a piece of every run. So it reaches many places even if the blocks are large,
-    and holds no more than `max_bytes` even if the items are.
+    and holds no more than `max_bytes` even if the items are. Counted blocks can only be made
+    whole, so without `slices_runs` each load gets the next runs.
     """
     order, size = part.order, part.stop - part.start
     count = ceil_div(size, order.buffer)
@@ -37,7 +41,7 @@ def loads(part: Slice, runs: Runs, bytes_of: Callable[[Runs], float]) -> Iterato
     for number in range(count):
         stop = start + dealt(size, number, count)
         if start < part.hi and stop > part.lo:
-            own = _pieces(runs, number, count)
+            own = _pieces(runs, number, count) if slices_runs else RunLine(runs)(start, stop)
             seed = derive(order.seed, order.buffer_seed, part.start + start)
             wanted = slice(max(part.lo - start, 0), part.hi - start)
             yield Load(own[stored_order(own)], partial(_shuffled, seed, wanted))

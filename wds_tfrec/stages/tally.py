@@ -100,6 +100,12 @@ class Tally:
             self.skips_in_pass += block.skips_in_pass
             self._check_skips(block._last_error)
 
+    def add_seconds(self, block: Tally) -> None:
+        """The stages of a counted block have run within the stage that is being timed."""
+        for name, seconds in block.seconds.items():
+            self.seconds[name] = self.seconds.get(name, 0.0) + seconds
+        self._timed += block._timed
+
     def _check_skips(self, error: Exception) -> None:
         self._last_error = error
         if self.skips_in_pass > self._max_skips:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from functools import cached_property
+
 from ..index.items import ItemCounts
+from ..index.scattering import Scattering
 from ..plan.passes import Pass
 from .base import Count, Draft, Node, Traits, Verb
 from .streams import Opened
@@ -17,9 +20,21 @@ class Counted(Verb):
     name = "counted"
     ends_head = is_planned = True
 
-    def __init__(self, count_file: str | None) -> None:
-        self.count_file = count_file  # None if `pack` or `frames` counts by itself
+    def __init__(
+        self,
+        count_file: str | None,
+        scattering: Scattering | None = None,
+        *,
+        is_as_released: bool = False,
+    ) -> None:
+        self.count_file = count_file  # None if a verb counts by itself
+        self.scattering = scattering  # if each block should take records from all over the data
+        self.is_as_released = is_as_released  # whether it cuts the blocks that old states rest on
         self.counts: ItemCounts | None = None
+
+    @cached_property
+    def as_released(self) -> Counted:
+        return Counted(self.count_file, is_as_released=True)
 
     @property
     def traits(self) -> Traits:

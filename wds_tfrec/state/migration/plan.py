@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import cached_property, partial
 from math import ceil
+from typing import Any
 
+from ...compile.compiler import compile_recipe
 from ...compile.hooks import shuffled_by
 from ...compile.recipe import Recipe
 from ...plan.runs import UNCOUNTED, Runs, Visit
@@ -29,6 +31,8 @@ class OldPlan:
     """Who was to read which items, on the layout that saved the state."""
 
     def __init__(self, recipe: Recipe, state: OldState) -> None:
+        # A job that has begun on packed rows keeps them, since its positions count in them.
+        self.keeps_old_rows, recipe = (own := _with_released_rows(recipe)) is not recipe, own
         self.chain = chain = OldChain.as_saved(recipe, state.is_from_version_1, state.order)
         self.recipe, self.state = recipe, state
         self._label = REPEAT if chain.repeat else ""  # in the seeds of later passes
@@ -320,3 +324,15 @@ class OldPlan:
             return bool(self.recipe.weights and epoch and not self.continues)
         drops_tail = chain.epoch or (chain.batcher and not chain.batcher.partial)
         return chain.shuffles_shards and (not self._began_alone or bool(drops_tail and epoch))
+
+
+def _with_released_rows(recipe: Recipe) -> Recipe:
+    """The same recipe, unless `pack` counts by itself in it, and so now cuts other blocks."""
+    members = tuple((name, _with_released_rows(source)) for name, source in recipe.members)
+    if any(new is not old for (_, new), (_, old) in zip(members, recipe.members, strict=True)):
+        return replace(recipe, members=members)
+    head: Any = compile_recipe(recipe).head
+    if not (head and head.least_items) or head.mark.count_file or head.mark.is_as_released:
+        return recipe
+    verbs = tuple(head.mark.as_released if verb is head.mark else verb for verb in recipe.verbs)
+    return replace(recipe, verbs=verbs)

@@ -79,7 +79,7 @@ class Planner:
             _check_same_line(old, source, places[source.key])
         arrears = {source.key: Arrears(old, source, places[source.key]) for source in owing}
         schedule = ScheduleInArrears(old.recipe, layout, state, arrears)
-        if not all(is_paid(key, schedule.start) for key in places):
+        if old.keeps_old_rows or not all(is_paid(key, schedule.start) for key in places):
             schedule.inherited = inherited
         return schedule
 

@@ -14,7 +14,7 @@ from ..plan import runs as run
 from ..plan.runs import Runs, Visit, one_by_one, places_within, visit_of
 from .executor import Job
 from .fetching import ANYWHERE, CHUNK_BYTES, END_OF_SHARD, LIMIT, STOP, Fetcher, Wanted
-from .shards import Piece
+from .shards import CLOSE_MARKS, Piece
 
 # A gap between two runs is read through if that is cheaper than another call or request.
 _GAP, _GAP_IN_A_REMOTE_FOLD = 4 << 10, 64 << 10
@@ -74,9 +74,13 @@ class Locator:
         extents[:, FILE] = shards
         extents[:, TAG] = self._fetcher.shards.tag(shards, first_runs[:, run.PASS])
         extents[:, NUMBER], extents[:, OFFSET] = numbers, offsets = marks.before(shards, firsts)
-        extents[:, SKIP], extents[:, COUNT] = firsts - numbers, stops - firsts
         next_marks = np.minimum(stops + -stops % strides, counts)
-        limits = np.maximum(marks.offsets_near(shards, next_marks) - offsets, 0)
+        next_offsets = marks.offsets_near(shards, next_marks)
+        # Only a mark shows that the offsets fit the shard, so a near one is read up to.
+        is_near = strides * marks.record_bytes[shards] <= CLOSE_MARKS
+        stops, ends = np.where(is_near, next_marks, stops), np.where(is_near, next_offsets, ends)
+        extents[:, SKIP], extents[:, COUNT] = firsts - numbers, stops - firsts
+        limits = np.maximum(next_offsets - offsets, 0)
         # Asking for more than there is shows where a shard ends.
         limits += (next_marks == counts) * (1 if self._fetcher.is_local else limits + _PAST_THE_END)
         expected = np.where(stops == next_marks, ends, ANYWHERE)

@@ -37,6 +37,7 @@ _Opened = tuple[Stream, RecordReader]
 
 _MOST_TABLES = 1 << 12  # of restart points
 _BYTES_OF_ALL_LANES = 8 << 20
+CLOSE_MARKS = 16 << 10  # in bytes; a read that ends between two such goes on to the second
 PASS_SHIFT = 24  # a record's shard is tagged with its pass, from this bit on
 
 
@@ -264,6 +265,9 @@ class ShardReader:
             mark = start // extent.stride + 1
             if has_marks and mark < len(extent.offsets):
                 due, offset = mark * extent.stride - start, extent.offsets[mark]
+                passed = records.places()[due :: extent.stride, 2][: len(extent.offsets) - mark]
+                if (passed != extent.offsets[mark : mark + len(passed)]).any():
+                    self._refuse_if_stale(visit.shard)
                 if reader.first_damage or not _ends_at(records, due, offset):
                     self._refuse_if_stale(visit.shard)
                     # Damage that swallowed several records took one number. Counting on from there
@@ -278,9 +282,21 @@ class ShardReader:
                 records, last = records[:-1], records[-1:]
             yield _among(records, visit)
         yield from self._check_count(reader, visit, stop)
+        if has_marks and extent.offsets[1] <= 2 * CLOSE_MARKS and reader.number == stop:
+            self._check_next_mark(reader, visit.shard)
         if last is not None:
             yield _among(last, visit)
         return None
+
+    def _check_next_mark(self, reader: RecordReader, shard: int) -> None:
+        extent = self._extent(shard)
+        reader.skip(-reader.number % extent.stride)
+        if (offset := extent.offset_from(reader.number)) is None:
+            is_as_due = reader.number == extent.records
+        else:
+            is_as_due = reader.offset == offset and not reader.number % extent.stride
+        if not is_as_due:
+            self._refuse_if_stale(shard)
 
     def _check_count(self, reader: RecordReader, visit: Visit, stop: int) -> Iterator[DataError]:
         count, damage = self._extent(visit.shard).records, reader.first_damage

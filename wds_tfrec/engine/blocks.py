@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 
 import numpy as np
 
+from ..forking import cached_property
 from ..format import Records, extents
 from ..index import items
 from ..index.items import ShardItems

@@ -110,7 +110,8 @@ class Catalog:
     @cached_property
     def has_pipes(self) -> bool:
         """Whether some data comes from a command or a named pipe, which give it only once."""
-        return any(url.startswith("pipe:") or _is_named_pipe(url) for url in self.urls)
+        paths = filter(None, map(local_path, self.urls))
+        return any(url.startswith("pipe:") for url in self.urls) or any(map(_is_named_pipe, paths))
 
     @property
     def is_on_disk(self) -> bool:
@@ -233,9 +234,9 @@ def _file_size(url: str) -> int | None:
     return found.st_size if stat.S_ISREG(found.st_mode) else None
 
 
-def _is_named_pipe(url: str) -> bool:
+def _is_named_pipe(path: str) -> bool:
     with contextlib.suppress(OSError):  # reading will report it
-        mode = os.stat(local_path(url) or "").st_mode
+        mode = os.stat(path).st_mode
         return not (stat.S_ISREG(mode) or stat.S_ISDIR(mode))
     return False
 

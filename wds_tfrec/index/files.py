@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import posixpath
+import sys
 from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -263,19 +264,22 @@ def _compacted(shard: dict[str, Any]) -> _Entry | dict[str, Any]:
 
     Any other object stays as it is, and so does a faulty entry.
     """
-    name, records = shard.get("name"), shard.get("records")
-    stride, offsets = shard.get("stride", 1), shard.get("offsets", [])
-    if shard.get("format") == FORMAT or not (isinstance(name, str) and isinstance(offsets, list)):
+    get: Any = shard.get
+    name, records, stride, end = get("name"), get("records"), get("stride", 1), get("end", 0)
+    compression, version, offsets = get("compression"), get("version"), get("offsets", [])
+    kinds = type(name), type(records), type(stride), type(end), type(offsets)
+    if kinds != (str, int, int, int, list) or get("format") == FORMAT:
         return shard
-    numbers: list[Any] = [records, stride, shard.get("end", 0), *offsets]
-    if set(map(type, numbers)) != {int} or min(numbers) < 0 or max(numbers) >> 56 or not stride:
+    points = Points.from_json(shard["points"]) if "points" in shard else None
+    try:
+        offsets = array("q", offsets)
+        is_too_large = (records | stride | end | (offsets[-1] if offsets else 0)) >> 56
+        compression = compression and sys.intern(compression)
+    except (TypeError, OverflowError):
         return shard
-    version = version if isinstance(version := shard.get("version"), str) else None
-    compression, end = shard.get("compression"), shard.get("end")
-    points = Points.from_json(shard.get("points"))
-    if "points" in shard and not points:
+    if is_too_large or not stride or ("points" in shard and not points):  # so is a negative one
         return shard
-    extent = ShardIndex(numbers[0], compression, stride, array("q", offsets), end, version, points)
-    if "query" not in shard:
-        return _Entry(name, extent, None)
-    return _Entry(name, extent, Query(str(shard["query"]), bool(shard.get("needs_more_query"))))
+    version = version if isinstance(version, str) else None
+    extent = ShardIndex(records, compression, stride, offsets, get("end"), version, points)
+    query = Query(str(shard["query"]), bool(get("needs_more_query"))) if "query" in shard else None
+    return _Entry(name, extent, query)

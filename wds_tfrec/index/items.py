@@ -11,11 +11,11 @@ import base64
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from ..forking import cached_property
 from ..plan import runs as run
 from ..plan.runs import Runs
 from ..plan.seeds import derive

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Sequence
-from itertools import chain
 
 import numpy as np
 
@@ -25,8 +25,11 @@ class Marks:
         self.record_bytes = np.array(sizes) / self.records.clip(1)
         counts = np.array([len(extent.offsets) + 1 for extent in extents])
         self._firsts, self._lasts = np.cumsum(counts) - counts, counts - 1
-        offsets = (chain(e.offsets, [size]) for e, size in zip(extents, sizes, strict=True))
-        self._offsets = np.fromiter(chain.from_iterable(offsets), np.int64, counts.sum())
+        offsets = array("q")
+        for extent, size in zip(extents, sizes, strict=True):
+            offsets.extend(extent.offsets)  # which only copies memory, for those of a manifest
+            offsets.append(size)
+        self._offsets = np.frombuffer(offsets, np.int64)
 
     @classmethod
     def of(cls, extents: Sequence[ShardIndex], sizes: Sequence[int] | None) -> Marks | None:
@@ -38,8 +41,8 @@ class Marks:
             pairs = zip(extents, sizes, strict=True)
             is_doubtful = any(size > 64 and not extent.records for extent, size in pairs)
             return None if is_doubtful else cls(extents, _inflated(extents, sizes))
-        spanned = [(e.offsets[-1], (len(e.offsets) - 1) * e.stride) for e in extents if e.offsets]
-        nbytes, records = map(sum, zip((0, 0), *spanned, strict=True))
+        nbytes = sum(e.offsets[-1] for e in extents if e.offsets)
+        records = sum((len(e.offsets) - 1) * e.stride for e in extents if e.offsets)
         if not records and not any(extent.points for extent in extents):
             return None
         guesses = [_guessed_size(extent, nbytes / (records or 1)) for extent in extents]

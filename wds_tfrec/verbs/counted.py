@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cached_property
-
+from ..forking import cached_property
 from ..index.items import ItemCounts
 from ..index.scattering import Scattering
 from ..plan.passes import Pass

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import cached_property, partial
 from math import ceil
-from typing import Any
 
 from ...compile.compiler import compile_recipe
 from ...compile.hooks import shuffled_by
@@ -331,8 +330,9 @@ def _with_released_rows(recipe: Recipe) -> Recipe:
     members = tuple((name, _with_released_rows(source)) for name, source in recipe.members)
     if any(new is not old for (_, new), (_, old) in zip(members, recipe.members, strict=True)):
         return replace(recipe, members=members)
-    head: Any = compile_recipe(recipe).head
+    head = compile_recipe(recipe).head
     if not (head and head.least_items) or head.mark.count_file or head.mark.is_as_released:
         return recipe
-    verbs = tuple(head.mark.as_released if verb is head.mark else verb for verb in recipe.verbs)
+    released = head.mark.as_released
+    verbs = tuple(released if verb is head.mark else verb for verb in recipe.verbs)
     return replace(recipe, verbs=verbs)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import clicks
 import numpy as np
 import tensorflow as tf
 from packing import documents
@@ -91,6 +92,7 @@ def main(name: str) -> None:
         "tabular": (tabular, SHARDS, RECORDS["tabular"] // SHARDS),
         "images": (images, SHARDS, RECORDS["images"] // SHARDS),
         "documents": (documents, SHARDS, RECORDS["documents"] // SHARDS),
+        "clicks": (clicks.impressions, SHARDS, clicks.RECORDS // SHARDS),
         "volumes": (volumes, 1, VOLUMES_PER_FILE),
     }[name]
     stream, folder = source(np.random.default_rng(0)), CACHE / f"{name}.unfinished"

@@ -7,6 +7,7 @@ from argparse import Namespace
 from budget import budget
 from busy_loop import busy_loop
 from classifier import classifier
+from clicks import clicks
 from cold import cold
 from fetched import fetched
 from gil import gil
@@ -87,7 +88,7 @@ def leaks(options: Namespace) -> Table:
     ), rows
 
 
-_RATES = packing, mix, robot, cold, store
+_RATES = clicks, packing, mix, robot, cold, store
 _THREADS = waits, gil, busy_loop, two_cores, budget
 _OTHERS = scale, planning, volumes, mixing, classifier, fetched, resume, leaks, robot_memory
 SECTIONS = {each.__name__.replace("_", "-"): each for each in (*_RATES, *_THREADS, *_OTHERS)}

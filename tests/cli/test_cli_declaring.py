@@ -193,3 +193,24 @@ def test_preview_draws_a_stack_and_many_bands(declare, tmp_path, options):
     values = noise("u1", 13)
     declare([{"x": saved(lambda f: tifffile.imwrite(f, values, photometric=1, **options))}])
     assert main(["preview", str(tmp_path / "s"), "-o", str(tmp_path / "o.png")]) == 0
+
+
+def test_a_table_is_told_where_ids_and_ragged_lists_fit(declare):
+    def row(n):
+        return {
+            "site": f"site{n % 30}",
+            "code": bytes([255, n % 3]),
+            "tags": ["a", "b", "c"][: 1 + n % 3],
+            "history": list(range(2 + n % 4)),
+            "price": np.float32([0.5] * (n % 2)),
+            "id": f"row{n}",
+            "version": "v1",
+            "review": f"It was number {n % 2}. " * 9,
+        }
+
+    source, samples = declare(map(row, range(100)))
+    lines = {line.split('"')[1]: line for line in source.splitlines() if "Feature" in line}
+    assert {key for key in lines if "hash_buckets" in lines[key]} == {"site", "code", "tags"}
+    assert {key for key in lines if "ragged=True" in lines[key]} == {"tags", "history"}
+    assert "its 30 or more categories, add hash_buckets=1_000" in lines["site"]
+    assert np.array_equal([s["price"] for s in samples[:2]], [np.nan, 0.5], equal_nan=True)

@@ -84,7 +84,7 @@ def test_integers_fit_up_to_their_limits_and_no_further(dtype):
         (Feature("bytes"), texts(b""), ints(1), "stored as int64"),
         (Feature("uint8"), ints(1), texts(b"1"), "stored as bytes.*encoding="),
         (Feature("int64"), ints(1), ints(1, 2), r"has 2 values, but its shape \(\) needs 1.*-1"),
-        (Feature("int64", default=0), ints(1), ints(), "has 0 values"),
+        (Feature("int64"), ints(1), ints(), "has 0 values.*give it a default="),
         (Feature("int64", 3), ints(1, 2, 3), ints(*range(5000)), "has 5000 values"),
         (Feature("float32", 2), floats(1, 2), floats(1), "has 1 values"),
         (Feature("int64", (-1, 2)), ints(), ints(1), "needs a multiple of 2"),

@@ -2,11 +2,10 @@
 
 import pickle
 import random
-from unittest import mock
 
 import numpy as np
 import pytest
-from code_paths import each_path, records_of  # noqa: F401
+from code_paths import compiled_code_alone, each_path, records_of  # noqa: F401
 from wire import example, floats, ints, part, texts, varint
 
 import wds_tfrec as wt
@@ -30,9 +29,7 @@ def parsed(feature, payloads):
 
 @pytest.fixture
 def compiled_alone(each_path):  # noqa: F811
-    """Where there is compiled code, it may not decline."""
-    effect = DeclaredParser.columns if each_path == "python" else AssertionError
-    with mock.patch.object(DeclaredParser, "columns", autospec=True, side_effect=effect):
+    with compiled_code_alone(each_path):
         yield
 
 

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from wds_tfrec.features import declared, ragged
+from wds_tfrec.features import declared, field, words
 from wds_tfrec.format import NATIVE, core, example, extents, fallback, frames, reader, records
 
 
@@ -18,7 +18,7 @@ def running_on(path):
         elif path == "python":
             for module in example, extents, frames, reader, records:
                 stack.enter_context(mock.patch.object(module, "loops", fallback))
-            for module in declared, ragged:
+            for module in declared, field, words:
                 stack.enter_context(mock.patch.object(module, "NATIVE", False))
         yield
 
@@ -30,6 +30,15 @@ PATHS = ["fastest", "portable", "python"] if NATIVE else ["python"]
 def each_path(request):
     with running_on(request.param):
         yield request.param
+
+
+def compiled_code_alone(path):
+    """Where there is compiled code, it may not decline."""
+    if path == "python":
+        return contextlib.nullcontext()
+    return mock.patch.object(
+        declared.DeclaredParser, "_parse_one_by_one", side_effect=AssertionError
+    )
 
 
 def records_of(payloads, **place):

@@ -19,8 +19,10 @@ from code_paths import PATHS, records_of, running_on
 
 from wds_tfrec.errors import DataError, InflateError, ParseError
 from wds_tfrec.features import Feature, Padding, make_parser
-from wds_tfrec.features.dtypes import NAMES
+from wds_tfrec.features.dtypes import NAMES, TEXT
 from wds_tfrec.features.parsers import WHOLE_SAMPLES
+from wds_tfrec.features.ragged import Ragged
+from wds_tfrec.features.words import vocabulary_of, word_ids
 from wds_tfrec.format import NATIVE, RecordReader, parse_example
 from wds_tfrec.format.point_finder import PointFinder
 from wds_tfrec.format.restart_points import BEGINNING, inflate_range
@@ -138,6 +140,84 @@ def _row(rng, features):
     return wire.example(row)
 
 
+def tables(rng):
+    """Words, lists and missing values."""
+    words = list({rng.randbytes(rng.choice([0, 2, 5, 8, 12, 30, 60, 150])) for _ in range(8)})
+    words = [*sorted(words), "é".encode()]
+    features = {name: _table_feature(rng, words) for name in rng.sample(wire.OddWriter.NAMES, 4)}
+    faults = rng.choice([0, 0, 0.02])
+    rows = [_table_row(rng, features, words, faults) for _ in range(rng.choice([1, 12, 30]))]
+    if rng.random() < 0.5:
+        row = rng.randrange(min(4, len(rows)))
+        rows[row] = rng.choice([mutate(rng, rows[row])] * 4 + [rows[row] + rows[-1]])
+    lists = [name for name, feature in features.items() if -1 in feature.shape]
+    lengths = {name: rng.choice([2, 70, "longest"]) for name in lists if rng.random() < 0.3}
+    padding = Padding(lengths, 1, rng.choice(["error", "truncate", "truncate"]))
+
+    def parse():
+        parser = make_parser(features)
+        found = (parser.padded(padding) or parser).columns(records_of(rows), None)
+        return {key: c.flat() if isinstance(c, Ragged) else c for key, c in found.items()}
+
+    assert_paths_agree(parse)
+
+
+def _table_feature(rng, words):
+    dtype = rng.choice(["bytes", "bytes", "str", "int64", "int16", "float32", "float64"])
+    shape = rng.choice([(), (), (2,), (-1,), (-1,), (-1, 2)])
+    options = {"ragged": -1 in shape and rng.random() < 0.5}
+    if dtype in TEXT:
+        options["hash_buckets"] = rng.choice([None, 1, 7, 2**62 + 1])
+        options["vocabulary"] = rng.choice([None, words])
+    one = words[-1] if dtype in TEXT else 300
+    defaults = [[], [one] * 2] if -1 in shape else [one]
+    return Feature(dtype, shape, default=rng.choice([None, *defaults, *defaults]), **options)
+
+
+def _table_row(rng, features, words, faults):
+    row = {}
+    for name, feature in rng.sample(list(features.items()), len(features)):
+        count = rng.choice([0, 2, 2, 6, 40]) if -1 in feature.shape else (feature.shape or (1,))[0]
+        count += rng.random() < faults
+        if rng.random() < (faults if feature.default is None else 0.3):
+            if rng.random() < 0.5:
+                row[name] = rng.choice(
+                    [b"", wire.texts(), *[wire.ints()] * (-1 not in feature.shape)]
+                )
+        elif feature.dtype in TEXT:
+            is_decoded = feature.dtype == "str" and not (feature.hash_buckets or feature.vocabulary)
+            usual = words[-1:] if is_decoded else words
+            chosen = [
+                b"\xffnew" if rng.random() < faults else rng.choice(usual) for _ in range(count)
+            ]
+            row[name] = wire.texts(*chosen)
+        elif feature.dtype.startswith("float"):
+            row[name] = wire.floats(*(rng.random() for _ in range(count)))
+        else:
+            most = 15 if feature.dtype == "int16" and rng.random() >= faults else 64
+            row[name] = wire.ints(*(rng.getrandbits(rng.randint(1, most)) for _ in range(count)))
+    return wire.example(row)
+
+
+def vocabularies(rng):
+    def word():
+        return rng.randbytes(rng.choice([0, 1, 1, rng.randrange(20), rng.randrange(300)]))
+
+    words, others = ([word() for _ in range(rng.choice([1, 2, 3, 40]))] for _ in range(2))
+    buckets = rng.choice([None, 1, rng.randrange(1, 1 << rng.randint(1, 62))])
+
+    def look_up():
+        try:
+            vocabulary = vocabulary_of(words)
+        except ValueError as error:
+            assert len(set(words)) < len(words)
+            return str(error)
+        assert word_ids(tuple(words), vocabulary, buckets).tolist() == list(range(len(words)))
+        return word_ids(tuple(others), vocabulary, buckets)
+
+    assert_paths_agree(look_up)
+
+
 def tensors(rng):
     seeds = parse_example(next(iter(wire.open_reader(TENSORS))))
     seeds |= {"int8": wire.tensor(6, [9], wire.part(7, b"\1\2")), "zlib": zlib.compress(bytes(99))}
@@ -200,7 +280,8 @@ def finding_points(rng):
         assert b"".join(rest).startswith(due) and found.stored <= len(stored)
 
 
-TARGETS = [framing, examples, columns, tensors, restart_points, finding_points]
+TARGETS = [framing, examples, columns, tables, vocabularies, tensors]
+TARGETS += [restart_points, finding_points]
 
 
 def run(target, seed):

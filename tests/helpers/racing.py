@@ -25,12 +25,15 @@ def main(path):
     with TFRecordWriter(path) as writer:
         for number in range(RECORDS):
             sample = {"id": number, "ids": np.arange(number % 50 + 1), "image": picture.getvalue()}
+            sample |= {"word": str(number), "words": ["0"] * (number % 3)}
             writer.write({**sample, "padding": bytes(30_000 * (number % 40 == 0))})
     with RecordReader(open(path, "rb", buffering=0), path) as reader:
         offsets = reader.scan().offsets
     pictures = make_parser({"id": Feature("int64"), "image": Feature("bytes")}, "example")
     image = Image(32, crop="random")  # apart from the parser, which would make tensors of them
     tokens = make_parser({"ids": Feature("int32", (-1,))}, "example").ragged(["ids"])
+    ids = {"vocabulary": list(map(str, range(RECORDS - 9))), "hash_buckets": 9}
+    table = make_parser({"word": Feature("str", **ids), "words": Feature("str", -1, **ids)})
     shared = [Records.of([])] * 4  # so that one thread frees what another has read
     files = (local_file(path, os.stat(path).st_size, os.stat(path).st_mtime_ns),)
 
@@ -39,8 +42,8 @@ def main(path):
         firsts = rng.integers(0, RECORDS - 8, 6)
         extents = np.zeros((len(firsts), 11), np.int64)
         for place, first in enumerate(firsts):
-            extents[place, 2:8] = first, offsets[first], 0, 8, 90_000, LEAD + place * 90_000
-        records = framed(extents, new_chunk(6 * 90_000), 1 << 30, True, files)
+            extents[place, 2:8] = first, offsets[first], 0, 8, 120_000, LEAD + place * 120_000
+        records = framed(extents, new_chunk(6 * 120_000), 1 << 30, True, files)
         assert len(records) == 6 * 8
         records = records.compacted()
         with RecordReader(open(path, "rb", buffering=0), path) as reader:
@@ -49,6 +52,8 @@ def main(path):
         columns = pictures.columns(records, None)
         image.columns("image", columns["image"], np.arange(len(records), dtype=np.uint64))
         assert columns["id"].tolist() == records.places()[:, 1].tolist()
+        known = np.minimum(table.columns(records, None)["word"], RECORDS - 9)
+        assert known.tolist() == np.minimum(columns["id"], RECORDS - 9).tolist()
         documents = tokens.columns(records, None)
         chunk = Chunk(Packing({"ids": 64}, seed % 2 == 0, 0, "error"), documents)
         rows = written([chunk] * len(chunk.tokens), np.arange(len(chunk.tokens)))

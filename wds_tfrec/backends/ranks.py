@@ -131,6 +131,10 @@ def xla_replicas_here() -> int:
     return xla.runtime.addressable_device_count() if xla and _replicated(xla) else 1
 
 
+def is_spmd() -> bool:
+    return _spmd_runtime() is not None
+
+
 def is_spmd_pod() -> bool:
     """Whether an XLA tensor is one for several hosts, of which each has loaded a part."""
     runtime = _spmd_runtime()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from ..errors import printable
 from ..format.example import LIST_PREFIX
 from ..images.pixels import RESCALED
@@ -57,9 +59,12 @@ def _declare_one(
     profile: Profile, raw: RawArray | None, is_optional: bool, is_complete: bool
 ) -> tuple[str, str]:
     (dtype,), content, length = profile.kinds, profile.content, profile.lengths.only
-    if profile.name.startswith(_OBJECTS) and not profile.is_list:
+    if is_objects := profile.name.startswith(_OBJECTS) and not profile.is_list:
         length, is_optional = None, True
     is_settled = is_complete or profile.present >= _FEWEST_FOR_LENGTH
+    # As TensorFlow's tools store a missing number.
+    if profile.lengths.ends == [0, 1] and is_settled and not (is_objects or profile.is_list):
+        length, is_optional = 1, True
     shape: tuple[int, ...] | None
     shape = () if length == 1 else (length,) if length and is_settled else (-1,)
     encoding = default = remark = ""
@@ -87,8 +92,8 @@ def _declare_one(
         default = "[]" if profile.is_list or shape else _stand_in(profile, dtype)
         if default == "[]" and not profile.is_list:
             shape = (-1,)
-    if shape == (-1,) and dtype in ("int64", "float32") and not (remark or profile.is_list):
-        remark = "to batch it, add .pad_to({key: length})"
+    if not (encoding or profile.is_list or content.file_formats):
+        remark = "; ".join(filter(None, [remark, *_ways_to_a_model(profile, dtype, shape)]))
     parts = [
         literal(dtype),
         "" if shape == () else str(shape),
@@ -97,6 +102,17 @@ def _declare_one(
         "sequence=True" if profile.is_list else "",
     ]
     return f"wt.Feature({', '.join(filter(None, parts))})", remark
+
+
+def _ways_to_a_model(profile: Profile, dtype: str, shape: tuple[int, ...] | None) -> Iterator[str]:
+    """These lose or reshape what is stored, so they are only suggested."""
+    categories = profile.categories.count if dtype in ("bytes", "str") else 0
+    if categories:
+        # The next power of ten at which few of them share a bucket.
+        buckets = 10 ** (len(str(categories)) + 1)
+        yield f"to embed its {categories:,} or more categories, add hash_buckets={buckets:_}"
+    if shape == (-1,) and (categories or dtype in ("int64", "float32")):
+        yield "to batch it, add ragged=True or .pad_to({key: length})"
 
 
 def _stand_in(profile: Profile, dtype: str) -> str:

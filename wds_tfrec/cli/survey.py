@@ -17,7 +17,29 @@ from .guessing import guess_dtype, guess_dtype_of_width
 
 _WORK_PER_VALUE, _WORK_PER_COLUMN = 300, 6000
 _LONGEST_DIGEST = 32  # Bytes values up to this size are more likely hashes than arrays.
+_LONGEST_CATEGORY, _MOST_CATEGORIES = 64, 1 << 16
+_FEWEST_REPEATS = 10
 _SIDES = [re.compile(rf"(^|[/_])({name})$") for name in ("height", "width", "depth|channels")]
+
+
+class Categories:
+    """Tells short values that come again, as a model embeds them, from ids and from prose."""
+
+    def __init__(self) -> None:
+        self._distinct, self._seen, self._are_short = set[int](), 0, True
+
+    def add(self, values: list[bytes]) -> None:
+        self._are_short &= max(map(len, values)) <= _LONGEST_CATEGORY
+        if self._are_short and len(self._distinct) < _MOST_CATEGORIES:
+            self._distinct.update(map(hash, values))
+            self._seen += len(values)
+
+    @property
+    def count(self) -> int:
+        """How many were seen, or 0 if the values are no categories."""
+        distinct = len(self._distinct)
+        come_again = self._seen - distinct >= max(_FEWEST_REPEATS, self._seen // 100)
+        return distinct if self._are_short and come_again and distinct > 1 else 0
 
 
 class Profile:
@@ -28,7 +50,7 @@ class Profile:
         self.present = 0  # records that have it, with a kind or with steps
         self.kinds: set[str] = set()
         self.steps, self.lengths, self.numbers = Span(), Span(), Span()
-        self.content = Content()
+        self.content, self.categories = Content(), Categories()
         self.constant: list[int] | None = None  # a few integers that all records share
 
     def add(self, values: list[Any]) -> int:
@@ -51,6 +73,7 @@ class Profile:
         if texts:
             self.kinds.add("bytes")
             work += self.content.add(texts)
+            self.categories.add(texts)
         return work
 
     def _add_numbers(self, arrays: list[np.ndarray]) -> None:

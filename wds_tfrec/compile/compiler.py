@@ -11,6 +11,7 @@ from ..features import Parser
 from ..index.scattering import Scattering
 from ..plan.seeds import derive
 from ..stages.draws import EarlierDraws
+from ..stages.joins import Joins
 from ..verbs.base import Count, Draft, Verb
 from ..verbs.counted import Counted
 from .columns import after_columns, columns_to_batcher, from_records
@@ -21,6 +22,7 @@ from .recipe import Recipe
 def compile_recipe(recipe: Recipe, *, counts_filter: bool = False) -> Program:
     """Raises ValueError for a chain that can't run. `counts_filter` counts a `select` if it can."""
     if counts_filter not in recipe.programs:
+        joins_of(recipe)  # or it raises
         verbs = _with_filter_counted(recipe) if counts_filter else recipe.verbs
         recipe.programs[counts_filter] = _compile(recipe, verbs, ends_in_columns=False)
     return recipe.programs[counts_filter]
@@ -52,6 +54,16 @@ def earlier_draws(recipe: Recipe) -> EarlierDraws:
     for verb in recipe.verbs:
         draws, levels = verb.draws_after(draws, levels > 0), max(levels + verb.nesting, 0)
     return draws
+
+
+def joins_of(recipe: Recipe) -> Joins:
+    """At the chain's end."""
+    joins = Joins.of_ragged(recipe.parser.ragged_keys)
+    if recipe.members:
+        joins = Joins.of_mix(joins_of(source) for _, source in recipe.members)
+    for verb in recipe.verbs:
+        joins = verb.joins_after(joins)
+    return joins
 
 
 def draft_of(verbs: Iterable[Verb]) -> Draft:

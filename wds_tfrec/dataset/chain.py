@@ -17,7 +17,7 @@ from torch.utils.data import get_worker_info
 
 from ..backends.agreement import Agreement
 from ..backends.ranks import Rank, RankFinder
-from ..compile.compiler import compile_recipe, counted_after, counts_itself, earlier_draws
+from ..compile.compiler import compile_recipe, counted_after, counts_itself, earlier_draws, joins_of
 from ..compile.hooks import Hook, places_chosen
 from ..compile.recipe import Recipe
 from ..features import Padding, make_parser
@@ -56,7 +56,7 @@ from ..verbs.with_epoch import WithEpoch
 from .common_facts import common_facts, kind_of
 from .counting import item_counts
 from .places import LOOK_BATCHES, OnePass, Places, WatchedPass
-from .promises import check_repeats, length_of, why_no_batch
+from .promises import check_repeats, check_shapes, length_of, why_no_batch
 from .run import Run
 from .schedule import Schedule, schedule_of
 from .summary import summarise
@@ -203,7 +203,7 @@ class TFRecordDataset(WebDatasetNames):
     def rename(
         self, /, *, handler: Handler = _RAISE, keep: bool = True, **names: str
     ) -> TFRecordDataset:
-        return self._then(Rename(handler, names, keep))
+        return self._then(Rename.after(joins_of(self._recipe), handler, names, keep))
 
     def to_tuple(
         self,
@@ -214,19 +214,27 @@ class TFRecordDataset(WebDatasetNames):
     ) -> TFRecordDataset:
         keys = tuple(keys[0].split()) if len(keys) == 1 and isinstance(keys[0], str) else keys
         none_is_error = missing_is_error if none_is_error is None else none_is_error
-        return self._then(ToTuple(handler, keys, missing_is_error, none_is_error))
+        joins = joins_of(self._recipe)
+        return self._then(ToTuple(handler, keys, missing_is_error, none_is_error, joins))
 
     def pad_to(
-        self, lengths: Mapping[str, int], *, value: Any = 0, overflow: str = "error"
+        self,
+        lengths: Mapping[str, int | str],
+        *,
+        value: Any = 0,
+        overflow: str = "error",
+        axis: int = 0,
+        multiple_of: int = 1,
     ) -> TFRecordDataset:
-        """Gives features a fixed length, with the true one under `key + "/length"`."""
-        return self._then(PadTo(self._recipe.handler, Padding(dict(lengths), value, overflow)))
+        """Pads to a length or to the batch's "longest". The true one is in `key + "/length"`."""
+        padding = Padding(lengths, value, overflow, axis=axis, multiple_of=multiple_of)
+        return self._then(PadTo(self._recipe.handler, padding))
 
     def flat_map(
-        self, f: Callable[[Any], Iterable[Any]], *, handler: Handler = _RAISE
+        self, f: Callable[..., Iterable[Any]], *, handler: Handler = _RAISE, rng: bool = False
     ) -> TFRecordDataset:
-        """`f(sample)` gives any number of items."""
-        return self._then(FlatMap(handler, f))
+        """`f(sample)` gives any number of items. `rng` is as for `map`."""
+        return self._then(FlatMap(handler, f, rng))
 
     def pack(
         self,
@@ -282,13 +290,13 @@ class TFRecordDataset(WebDatasetNames):
                 "pad=True keeps the last records and partial=False drops them: choose one."
             )
         size = at_least(1, batchsize, "the batch size")
-        return self._then(Batched(size, collation_fn, partial, pad))
+        return self._then(Batched(size, collation_fn, partial, pad, joins_of(self._recipe)))
 
     def listed(self, batchsize: int, partial: bool = True) -> TFRecordDataset:
         return self.batched(batchsize, None, partial)
 
     def unbatched(self) -> TFRecordDataset:
-        return self._then(Unbatched())
+        return self._then(Unbatched(joins_of(self._recipe)))
 
     def compose(self, *stages: Any) -> TFRecordDataset:
         """Appends webdataset stages, or functions from an iterator to an iterator."""
@@ -346,6 +354,7 @@ class TFRecordDataset(WebDatasetNames):
         layout, outer = current_layout(self._ranks.find()), surroundings()
         if outer and not self._places.told[1]:  # whoever iterates the holder keeps the place
             one_pass = Places(outer.epoch_for(self), is_private=True).new_pass()
+        check_shapes(self._recipe, layout.ranks)
         state = one_pass.begin()
         run = self._run(layout, state)
         run.schedule.count_changed_filter()

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from ..backends.ranks import is_spmd
+from ..compile.compiler import joins_of
+from ..compile.recipe import Recipe
 from ..errors import printable
 from ..index.catalog import CURES
 from ..verbs.streams import EMPTY
@@ -39,6 +42,22 @@ def check_steps(schedule: Schedule) -> None:
                 f"even share of {ranks}, so equal steps would repeat or leave out most of them. "
                 f"Leave the hook out, {_UNEQUAL}."
             )
+
+
+def check_shapes(recipe: Recipe, ranks: int) -> None:
+    """Raises for batches that SPMD can't shard by rows, or not alike on all hosts."""
+    if not (is_spmd() and (joins := joins_of(recipe)).depth):
+        return
+    if joins.ragged:
+        raise ValueError(
+            f"Under SPMD each tensor is sharded by rows, and the ragged {list(joins.ragged)} of "
+            "these batches have none. Put .pad_to({key: length}) before .batched."
+        )
+    if joins.padded and ranks > 1:
+        raise ValueError(
+            'Under SPMD all hosts need the same shapes, which "longest" does not give '
+            f"{list(joins.padded)}. Give pad_to a length."
+        )
 
 
 def _why_unequal(schedule: Schedule) -> str:

@@ -6,11 +6,12 @@ absent, records are taken one by one, and only that path words errors.
 
 from __future__ import annotations
 
+import io
 from collections.abc import Collection
 from typing import Any
 
+import cloudpickle
 import numpy as np
-from cloudpickle import dumps
 
 from ..errors import ParseError
 from ..format import NATIVE, Records
@@ -19,11 +20,11 @@ from ..format.example import decode_example
 from ..format.recycling import empty
 from ..images import Image, as_packed_floats, seeds_drawn_by
 from .dtypes import as_tensors
-from .feature import Feature
+from .feature import OFFSETS_SUFFIX, Feature
 from .field import Field, pads_natively
 from .padding import LENGTH_SUFFIX, Padding
 from .parsers import Parser
-from .ragged import RaggedParser
+from .words import Vocabulary
 
 
 class DeclaredParser(Parser):
@@ -32,19 +33,21 @@ class DeclaredParser(Parser):
     def __init__(
         self,
         features: dict[str, Any],
-        padding: Padding | None = None,
+        paddings: dict[str, Padding] | None = None,
         packed_floats: frozenset[str] = frozenset(),
+        documents: tuple[str, ...] = (),
     ) -> None:
-        """`packed_floats` names the pictures that are known to be `PackedFloats`."""
+        """`packed_floats` names the pictures that are known to be `PackedFloats`.
+
+        With `documents`, the columns are just these, each as a `Ragged`. The other features are
+        still parsed, so that the same records are bad on every path.
+        """
         _check_declarations(features)
-        self._features, self._padding, self._packed_floats = features, padding, packed_floats
+        self._features, self._paddings = features, paddings or {}
+        self._packed_floats, self._documents = packed_floats, documents
         self._images = {key: kind for key, kind in features.items() if isinstance(kind, Image)}
         self._fields = [
-            Field(
-                key,
-                _stored_as(feature),
-                padding if padding and key in padding.lengths else None,
-            )
+            Field(key, _stored_as(feature), self._paddings.get(key), key in documents)
             for key, feature in features.items()
         ]
         self._wanted = {(field.column.name, field.column.is_list) for field in self._fields}
@@ -53,44 +56,39 @@ class DeclaredParser(Parser):
         columns = tuple(field.column for field in self._fields)
         self._schema = loops.Schema(columns) if NATIVE else None
         # Worked out once, since a table of scalars spends much of its time on Python per column.
-        self._layouts = [
-            (field.row_shape, field.array_dtype) if field.column.kind else None
-            for field in self._fields
-        ]
+        self._layouts = [field.layout for field in self._fields]
         self._unfinished = [pair for pair in enumerate(self._fields) if not pair[1].array_is_final]
         self.picture_seeds = seeds_drawn_by(self._images.values())
         self.heavy = bool(self._images)
+        self.ragged_keys = tuple(field.key for field in self._fields if field.feature.ragged)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return DeclaredParser, (self._features, self._padding, self._packed_floats)
+        arguments = self._features, self._paddings, self._packed_floats, self._documents
+        return DeclaredParser, arguments
 
     def parses_like(self, other: Parser) -> bool:
-        return isinstance(other, DeclaredParser) and dumps(self) == dumps(other)
+        return isinstance(other, DeclaredParser) and _Outline.of(self) == _Outline.of(other)
 
     def padded(self, padding: Padding) -> Parser | None:
         for key in padding.lengths:
-            feature = self._features.get(key)
-            if not (isinstance(feature, Feature) and pads_natively(feature)):
+            if key in self._paddings or key + LENGTH_SUFFIX in self._features:
                 return None
-            if key + LENGTH_SUFFIX in self._features:
-                return None
+        if not (padding.suits_parser and self._are_lists(padding.lengths)):
+            return None
+        paddings = self._paddings | dict.fromkeys(padding.lengths, padding)
         try:
-            return (
-                None
-                if self._padding
-                else DeclaredParser(self._features, padding, self._packed_floats)
-            )
+            return DeclaredParser(self._features, paddings, self._packed_floats)
         except ParseError:
             return None  # the value fits no such array, which the stage will say
 
     def ragged(self, keys: Collection[str]) -> Parser | None:
-        fields = [field for field in self._fields if field.key in keys]
-        if self.heavy or self._padding or len(fields) < len(keys):
+        if self.heavy or self._paddings or not self._are_lists(keys):
             return None
-        if not all(pads_natively(field.feature) for field in fields):
-            return None
-        others = {key: feature for key, feature in self._features.items() if key not in keys}
-        return RaggedParser(self, fields, DeclaredParser(others) if others else None)
+        return DeclaredParser(self._features, documents=tuple(keys))
+
+    def _are_lists(self, keys: Collection[str]) -> bool:
+        features = map(self._features.get, keys)
+        return all(isinstance(each, Feature) and pads_natively(each) for each in features)
 
     def declared_shape(self, key: str) -> tuple[int, ...] | None:
         if not isinstance(feature := self._features.get(key), Feature):
@@ -99,16 +97,17 @@ class DeclaredParser(Parser):
 
     def without_images(self) -> Parser:
         stored = {key: _stored_as(feature) for key, feature in self._features.items()}
-        return DeclaredParser(stored, self._padding, self._packed_floats) if self._images else self
+        return DeclaredParser(stored, self._paddings, self._packed_floats) if self._images else self
 
     def sample(self, payload: bytes, seed: int) -> dict[str, Any]:
         seeds = np.array([seed], np.uint64) if self.random else None
-        return {
-            key: column[0] for key, column in self.columns(Records.of([payload]), seeds).items()
-        }
+        columns = self.columns(Records.of([payload]), seeds)
+        return {key: column[0] for key, column in columns.items()}
 
     def columns(self, records: Records, seeds: np.ndarray | None) -> dict[str, Any]:
-        columns = self._parse(records)
+        columns = self._parse_together(records) or self._parse_one_by_one(records)
+        if self._documents:
+            return {key: columns[key] for key in self._documents}
         for key in self._packed_floats:
             columns[key] = as_packed_floats(columns[key])
         for key, image in self._images.items():
@@ -117,15 +116,15 @@ class DeclaredParser(Parser):
             columns[key] = as_tensors(columns[key])
         return columns
 
-    def _parse(self, records: Records) -> dict[str, Any]:
-        return self._parse_together(records) or self._parse_one_by_one(records)
-
     def _parse_together(self, records: Records) -> dict[str, Any] | None:
         if self._schema is None:
             return None
         rows = (len(records),)
         try:
-            arrays = [layout and empty(rows + layout[0], layout[1]) for layout in self._layouts]
+            arrays = [
+                empty(rows + layout[0], layout[1]) if layout else field.new_values
+                for layout, field in zip(self._layouts, self._fields, strict=True)
+            ]
         except MemoryError:
             return None  # the records will show whether the declared shape is to blame
         results = self._schema.fill(records, tuple(arrays))
@@ -134,35 +133,37 @@ class DeclaredParser(Parser):
         columns: dict[str, Any] = dict(zip(self._features, arrays, strict=True))
         try:
             for i, field in self._unfinished:
-                if field.padding:
-                    columns[field.key + LENGTH_SUFFIX] = results[i]
-                elif field.column.kind:
-                    columns[field.key] = field.from_array(columns[field.key])
-                else:
-                    values = [field.value(stored, b"") for stored in results[i]]
-                    columns[field.key] = field.from_values(values)
+                columns.update(field.from_filled(arrays[i], results[i]))
         except ParseError:
             return None
         return columns
 
     def _parse_one_by_one(self, records: Records) -> dict[str, Any]:
         values: dict[str, list[Any]] = {field.key: [] for field in self._fields}
-        lengths: dict[str, list[Any]] = {field.key: [] for field in self._fields if field.padding}
         for row, payload in enumerate(records):
             try:
                 stored = decode_example(payload, self._wanted)
                 for field in self._fields:
-                    value = field.value(stored[field.column.is_list].get(field.name), payload)
-                    if field.padding:
-                        value, length = field.padding.pad(field.key, value)
-                        lengths[field.key].append(length)
-                    values[field.key].append(value)
+                    value = stored[field.column.is_list].get(field.name)
+                    values[field.key].append(field.value(value, payload))
             except ParseError as error:
                 raise ParseError(str(error), row) from None
-        columns = {field.key: field.from_values(values[field.key]) for field in self._fields}
-        for key, counts in lengths.items():
-            columns[key + LENGTH_SUFFIX] = np.array(counts, np.int64)
+        columns: dict[str, Any] = dict.fromkeys(values)
+        for field in self._fields:
+            columns.update(field.from_values(values[field.key]))
         return columns
+
+
+class _Outline(cloudpickle.Pickler):
+    """Pickles all but the words of vocabularies, of which equal ones are one object."""
+
+    @classmethod
+    def of(cls, parser: Parser) -> bytes:
+        cls(file := io.BytesIO()).dump(parser)
+        return file.getvalue()
+
+    def persistent_id(self, value: Any) -> int | None:
+        return id(value) if isinstance(value, Vocabulary) else None
 
 
 def _stored_as(declaration: Feature | Image) -> Feature:
@@ -183,4 +184,8 @@ def _check_declarations(features: dict[str, Any]) -> None:
             raise TypeError(
                 f"features[{key!r}] must be a wds_tfrec.Feature or Image, such as "
                 f'Feature("int64", (-1,)); got {feature!r}'
+            )
+        if isinstance(feature, Feature) and feature.ragged and key + OFFSETS_SUFFIX in features:
+            raise ValueError(
+                f"ragged=True would overwrite {key + OFFSETS_SUFFIX!r}; leave that feature out"
             )

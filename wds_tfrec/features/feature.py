@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,11 @@ import numpy as np
 from ..errors import ParseError
 from . import dtypes, encodings
 from .encodings import Allowance
+from .words import vocabulary_of, word_ids
 
 MAX_BYTES = 256 << 20
+OFFSETS_SUFFIX = "/offsets"
+_MOST_BUCKETS = 2**63 - 1
 
 
 class Feature:
@@ -23,7 +26,13 @@ class Feature:
         dtype: A NumPy name, "bfloat16", "bytes" or "str".
         shape: () for a single value. One dimension may be -1, for any length. A serialized tensor
             carries its shape, so there several may be, and None takes any shape.
-        default: The value where a record lacks the feature. Without one, that is an error.
+        default: The value where a record lacks the feature, or has no values for a fixed shape.
+            Without one, that is an error.
+        ragged: In a batch, the key holds all rows' values end to end, and "<key>/offsets" their
+            n + 1 borders. The shape starts with -1, and is (-1,) if left out.
+        hash_buckets: Strings become int64, as by TensorFlow's `to_hash_bucket_fast`.
+        vocabulary: Strings become their places among these words. An unknown one is an error, or
+            with `hash_buckets` gets the number of words plus its bucket.
         encoding: For an array stored in bytes: "raw" (little-endian), "zlib" (the same,
             compressed) or "tensor" (from `tf.io.serialize_tensor`).
         sequence: Read a feature list of a SequenceExample. `shape` is then that of one step.
@@ -37,6 +46,9 @@ class Feature:
         shape: Sequence[int] | int | None = (),
         *,
         default: Any = None,
+        ragged: bool = False,
+        hash_buckets: int | None = None,
+        vocabulary: Iterable[str | bytes] | None = None,
         encoding: str | None = None,
         sequence: bool = False,
         max_bytes: int = MAX_BYTES,
@@ -45,6 +57,17 @@ class Feature:
         self.shape = _checked_shape(shape, encoding)
         self.default, self.encoding = default, encoding
         self.sequence, self.max_bytes = sequence, operator.index(max_bytes)
+        self.ragged = bool(ragged)
+        if ragged:
+            self.shape = _ragged_shape(self.shape, sequence)
+        if self.dtype not in dtypes.TEXT and not (hash_buckets is None and vocabulary is None):
+            raise ValueError(
+                f'hash_buckets and vocabulary are for "bytes" and "str", not {self.dtype}'
+            )
+        self.hash_buckets = _checked_buckets(hash_buckets)
+        self.vocabulary = None if vocabulary is None else vocabulary_of(vocabulary)
+        if len(self.vocabulary or ()) + (self.hash_buckets or 0) > _MOST_BUCKETS:
+            raise ValueError("the vocabulary and hash_buckets together have more ids than int64")
         if encoding not in (None, "raw", "zlib", "tensor"):
             raise ValueError(f'encoding must be "raw", "zlib", "tensor" or None; got {encoding!r}')
         if self.dtype in dtypes.TEXT and encoding in ("raw", "zlib"):
@@ -61,12 +84,53 @@ class Feature:
 
     def __repr__(self) -> str:
         parts = [repr(self.dtype)] + ([] if self.shape == () else [repr(self.shape)])
-        unset = {"default": None, "encoding": None, "sequence": False, "max_bytes": MAX_BYTES}
-        for name, usual in unset.items():
+        for name, usual in _UNSET.items():
             value = getattr(self, name)
             if value is not None and (usual is None or value != usual):
                 parts.append(f"{name}={value!r}")
         return f"Feature({', '.join(parts)})"
+
+
+_UNSET = {
+    "default": None,
+    "ragged": False,
+    "hash_buckets": None,
+    "vocabulary": None,
+    "encoding": None,
+    "sequence": False,
+    "max_bytes": MAX_BYTES,
+}
+
+
+def gives_ids(feature: Feature) -> bool:
+    return bool(feature.hash_buckets or feature.vocabulary)
+
+
+def given_dtype(feature: Feature) -> str:
+    """The dtype of the values in a sample."""
+    return "int64" if gives_ids(feature) else feature.dtype
+
+
+def _checked_buckets(buckets: Any) -> int | None:
+    if buckets is None:
+        return None
+    is_whole = hasattr(buckets, "__index__") and not isinstance(buckets, bool)
+    if not (is_whole and 0 < buckets <= _MOST_BUCKETS):
+        raise ValueError(
+            f"hash_buckets must be a whole number from 1 to 2**63 - 1; got {buckets!r}"
+        )
+    return operator.index(buckets)
+
+
+def _ragged_shape(shape: tuple[int, ...] | None, sequence: bool) -> tuple[int, ...]:
+    if shape == () and not sequence:
+        return (-1,)
+    if shape is None or -1 in shape[not sequence :] or not (sequence or shape[0] == -1):
+        raise ValueError(
+            "ragged=True joins values along their first axis, so only that may vary: use a shape "
+            f"such as (-1,) or (-1, 4), or with sequence=True a fixed one; got {shape}"
+        )
+    return shape
 
 
 def _checked_shape(shape: Any, encoding: str | None) -> tuple[int, ...] | None:
@@ -134,9 +198,9 @@ def convert(feature: Feature, stored: Any, allowance: Allowance | None = None) -
 def stack(values: list[Any], feature: Feature) -> Any:
     """One array where all values must have the same shape; otherwise the list."""
     shape = fixed_shape(feature)
-    if shape is None or feature.dtype in dtypes.TEXT:
+    if shape is None or given_dtype(feature) in dtypes.TEXT:
         return values
-    return np.array(values, dtypes.held_as(feature.dtype)).reshape(len(values), *shape)
+    return np.array(values, dtypes.held_as(given_dtype(feature))).reshape(len(values), *shape)
 
 
 def _convert_one(feature: Feature, stored: Any, allowance: Allowance | None) -> Any:
@@ -148,7 +212,7 @@ def _convert_one(feature: Feature, stored: Any, allowance: Allowance | None) -> 
             raise ParseError(f"is stored as {stored.dtype}, but is declared as {feature!r}")
         return _reshape(dtypes.cast(stored, dtype), feature)
     if isinstance(stored, bytes):
-        if dtype in dtypes.TEXT and feature.shape == () and not encoding:
+        if given_dtype(feature) in dtypes.TEXT and feature.shape == () and not encoding:
             return stored if dtype == "bytes" else _decode(stored)
         stored = [stored]
     if encoding:
@@ -220,7 +284,9 @@ def _reshape(values: np.ndarray, feature: Feature) -> np.ndarray:
     except ValueError:
         count = abs(math.prod(feature.shape))
         needs = f"a multiple of {count}"
-        if -1 not in feature.shape:
+        if not (len(values) or feature.sequence or feature.default is not None):
+            needs = f"{count}; give it a default= if some records have none"
+        elif -1 not in feature.shape:
             needs = f"{count}; declare the shape (-1,) if the length varies"
         raise ParseError(
             f"has {len(values)} values, but its shape {feature.shape} needs {needs}"
@@ -228,6 +294,9 @@ def _reshape(values: np.ndarray, feature: Feature) -> np.ndarray:
 
 
 def _finish(values: np.ndarray, feature: Feature) -> Any:
+    if gives_ids(feature):
+        ids = word_ids(tuple(values.flat), feature.vocabulary, feature.hash_buckets)
+        return ids.reshape(values.shape)
     if feature.dtype == "str":
         values = _map_text(_decode, values)
     return values.tolist() if feature.dtype in dtypes.TEXT else values

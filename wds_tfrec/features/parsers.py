@@ -22,6 +22,7 @@ class Parser:
     picture_seeds: frozenset[int] = frozenset()  # the `seed=` of each `Image` that draws
     heavy = False  # whether `sample` decodes images and runs no user code, so is worth a thread
     batchable = False  # whether there is `columns`
+    ragged_keys: tuple[str, ...] = ()  # those declared with ragged=True
 
     @property
     def random(self) -> bool:
@@ -34,7 +35,8 @@ class Parser:
     def columns(self, records: Records, seeds: np.ndarray | None) -> dict[str, Any]:
         """Row i of each column equals `sample(records[i], seeds[i])`.
 
-        Fixed shapes are stacked, and all else is a list. A ParseError has the `row` at fault.
+        Fixed shapes are stacked, and all else is a list or a `Ragged`. A ParseError has the `row`
+        at fault.
         """
         raise NotImplementedError
 

@@ -25,7 +25,7 @@ def serialize(record: Any) -> bytes:
         if not isinstance(name, str):
             raise TypeError(f"feature names must be str; got {name!r}")
         try:
-            feature = _encode_feature(value)
+            feature = encode_feature(value)
         except (TypeError, ValueError, OverflowError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"feature {name!r} can't be written: {error}") from None
@@ -33,7 +33,7 @@ def serialize(record: Any) -> bytes:
     return example.SerializeToString()
 
 
-def _encode_feature(value: Any) -> bytes:
+def encode_feature(value: Any) -> bytes:
     kind, values = _flatten(value)
     return message_classes()["Feature"](
         **{kind: {"values": values}} if kind else {}

@@ -23,8 +23,16 @@ class Schema:
         The result has, for a padded column, its lengths, and for a column with no kind its values
         as `decode_example` gives them, None where absent. Returns None if it can't do all rows.
         A ragged column takes a function from its total length to an array, and gives that array
-        and the lengths.
+        and the lengths; or, if it is of text, just a list.
         """
+
+class WordTable:
+    repeated: int  # the place of the first word that came before, or -1; none after it is entered
+    def __init__(self, text: bytes, borders: bytes, /) -> None:
+        """Finds words that lie end to end, between n + 1 borders of uint32."""
+
+def word_ids(words: tuple[bytes, ...], table: WordTable | None, buckets: int, /) -> np.ndarray:
+    """Each word's place, or else the number of words plus its bucket, or else -1."""
 
 def crc32c(data: bytes | memoryview, crc: int = 0, /) -> int: ...
 def payloads(records: Records, /) -> list[bytes]:

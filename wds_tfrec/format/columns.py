@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-# The field numbers of a Feature's lists. BYTES fills an array with the raw bytes.
+# The field numbers of a Feature's lists. BYTES fills an array with the raw bytes, or with ids.
 NO_KIND, BYTES, FLOATS, INTS = range(4)
 
 
@@ -21,5 +21,12 @@ class Column(NamedTuple):
     padding: bytes = b""  # a row with nothing else
     fallback: bytes | None = None  # the row for an absent feature
     fallback_length: int = 0
-    # Rows of any number of units lie end to end, with no padding. `size` is that of the fallback.
+    # Rows of any number of units lie end to end, with no padding. `fallback` is then a Feature
+    # message, which is read in place of the absent one.
     is_ragged: bool = False
+    # With either, each bytes value becomes an int64 id.
+    buckets: int = 0
+    vocabulary: Any = None  # a WordTable
+    # `bytes` or `str`, for a ragged column of such objects: a list for each row, or without a
+    # unit exactly one.
+    text: type | None = None

@@ -24,7 +24,7 @@ from ..dataset import TFRecordDataset
 from ..dataset.chain import at_least
 from ..dataset.common_facts import common_facts
 from ..dataset.places import LOOK_BATCHES, places_of
-from ..dataset.promises import check_repeats, check_steps, length_of, why_no_batch
+from ..dataset.promises import check_repeats, check_shapes, check_steps, length_of, why_no_batch
 from ..dataset.run import budget_of
 from ..dataset.schedule import Schedule, schedule_of
 from ..engine.budget import DEFAULT_BYTES, Budget
@@ -271,6 +271,7 @@ class Loader:
             schedule = self._under_way = self._schedule(recipe, self._progress.start)
             schedule.count_changed_filter()
             check_steps(schedule)
+            check_shapes(recipe, layout.ranks)
             _ = schedule.orders, schedule.is_counted and schedule.total  # not in every worker
             for source in schedule.sources:
                 source.recipe.catalog.storage.preload(source.recipe.catalog.urls[0])

@@ -11,8 +11,8 @@ import torch
 
 from ..engine.samples import key_of, names_of
 from ..features.parsers import WHOLE_SAMPLES
+from ..features.ragged import Ragged
 from ..format.recycling import empty
-from .collation import collate
 from .origins import ITEM, NO_ROWS, NUMBER, SHARD, SOURCE
 from .sizes import nbytes_of
 
@@ -94,12 +94,16 @@ class Columns:
         """Whether any of its batches have the same dtypes, which those of a list may not."""
         return not any(type(c) is list for key, c in self.values.items() if key != SOURCE)
 
+    @property
+    def is_stacked(self) -> bool:
+        return not any(type(column) in (list, Ragged) for column in self.values.values())
+
     def samples(self, urls: Sequence[str]) -> Iterator[tuple[list[int], dict[str, Any]]]:
         for origin, row in zip(self.origins.tolist(), self.unstacked(), strict=True):
             yield origin, row | names_of(origin, urls, origin[ITEM])
 
     def batch(self, urls: Sequence[str], makes_tensors: bool = True) -> dict[str, Any]:
-        """What `collate` makes of the same samples."""
+        """Its lists and `Ragged` columns are left to `batch_of_columns`, if they are kept."""
         return next(self.batches(len(self), urls, makes_tensors))
 
     def batches(
@@ -107,7 +111,7 @@ class Columns:
     ) -> Iterator[dict[str, Any]]:
         """`batch` for each `size` rows, which must come out even. It cuts a column at a time."""
         count, keys = len(self) // size, (*self.values, "__url__", "__key__")
-        columns = [_cut(column, key, count, makes_tensors) for key, column in self.values.items()]
+        columns = [_cut(column, count, makes_tensors) for column in self.values.values()]
         origins = [self.origins[start : start + size] for start in range(0, len(self), size)]
         names = (map(Names, origins, repeat(each)) for each in (urls, None))
         return map(dict, map(zip, repeat(keys), zip(*columns, *names, strict=True)))
@@ -122,18 +126,20 @@ class Columns:
         return None
 
     def _layout(self) -> dict[str, Any]:
-        return {
-            key: None if isinstance(column, list) else (column.dtype, column.shape[1:])
-            for key, column in self.values.items()
-        }
+        return {key: _layout_of(column) for key, column in self.values.items()}
 
 
-def _cut(column: Any, key: str, count: int, makes_tensors: bool) -> Iterable[Any]:
+def _layout_of(column: Any) -> Any:
+    if isinstance(column, Ragged):
+        return Ragged, _layout_of(column.values)
+    return None if isinstance(column, list) else (column.dtype, column.shape[1:])
+
+
+def _cut(column: Any, count: int, makes_tensors: bool) -> Iterable[Any]:
     """A column as so many batches."""
     size = len(column) // count
     if type(column) is not np.ndarray:
-        parts = (column[start : start + size] for start in range(0, len(column), size))
-        return (collate(part, f"[{key!r}]") if isinstance(part, list) else part for part in parts)
+        return (column[start : start + size] for start in range(0, len(column), size))
     if makes_tensors and count > 2 and column.nbytes <= _SMALL_BYTES * count:
         # Half the cost of a tensor, most of it without the GIL. Unlike those of `split`, these
         # are independent for autograd.
@@ -143,6 +149,8 @@ def _cut(column: Any, key: str, count: int, makes_tensors: bool) -> Iterable[Any
 
 
 def join_column(columns: list[Any]) -> Any:
+    if isinstance(columns[0], Ragged):
+        return Ragged.concat(columns)
     if isinstance(columns[0], list):
         return [value for column in columns for value in column]
     return torch.cat(columns) if isinstance(columns[0], torch.Tensor) else np.concatenate(columns)
@@ -158,6 +166,8 @@ def tensor_rows(values: torch.Tensor, places: np.ndarray) -> torch.Tensor:
 def _take(column: Any, places: np.ndarray) -> Any:
     if isinstance(column, list):
         return [column[place] for place in places.tolist()]
+    if isinstance(column, Ragged):
+        return column.take(places)
     if isinstance(column, torch.Tensor):
         return tensor_rows(column, places)
     rows = empty((len(places), *column.shape[1:]), column.dtype)

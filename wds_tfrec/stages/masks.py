@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+from collections import UserDict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,19 +16,30 @@ MASK = "__mask__"
 def with_mask(batch: Any, real: int, size: int, *, listed: bool, as_tensor: bool = True) -> Any:
     flags = np.arange(size) < real
     mask: Any = torch.from_numpy(flags) if as_tensor else flags
-    if isinstance(batch, dict):
+    if isinstance(batch, Mapping):
         earlier: Any = batch.get(MASK)  # of rows that were padding in an earlier batch
         is_by_row = getattr(earlier, "shape", None) == mask.shape
-        return {**batch, MASK: torch.from_numpy(flags) & earlier if is_by_row else mask}
+        return _with(batch, torch.from_numpy(flags) & earlier if is_by_row else mask)
     if isinstance(batch, (tuple, list)) and not listed:
         return (*batch, mask)
     return batch, mask
+
+
+def _with(batch: Mapping[Any, Any], mask: Any) -> Mapping[Any, Any]:
+    """A copy with the mask. A UserDict such as BatchEncoding keeps its class."""
+    if not isinstance(batch, UserDict):
+        return {**batch, MASK: mask}
+    masked = copy.copy(batch)
+    masked[MASK] = mask
+    return masked
 
 
 def mask_of(batch: Any) -> Any:
     """The mask where `with_mask` puts it, or None."""
     if isinstance(batch, dict):
         return dict.get(batch, MASK)
+    if isinstance(batch, Mapping):
+        return batch.get(MASK)
     last = tuple.__getitem__(batch, -1) if isinstance(batch, tuple) and batch else None
     return last if _is_bool(last) else None
 
@@ -73,10 +86,10 @@ class MaskWatch:
             batches = list(map(self.given, batch))
             self._is_of_one_batch = False
             return batches
-        self._mask = mask_of(batch) if type(batch) in (dict, tuple) else None
+        self._mask = mask_of(batch) if type(batch) is tuple or isinstance(batch, Mapping) else None
         if self._mask is None:
             return batch
-        watched = _WatchedDict(batch) if isinstance(batch, dict) else _WatchedTuple(batch)
+        watched = _WatchedDict(batch) if isinstance(batch, Mapping) else _WatchedTuple(batch)
         watched.watch = self
         return watched
 
@@ -87,11 +100,11 @@ class MaskWatch:
         result = _unwatched(result)
         if self.was_read or self._holds_mask(result, has_same_rows):
             return result
-        if has_same_rows and self._is_of_one_batch and isinstance(result, dict):
+        if has_same_rows and self._is_of_one_batch and isinstance(result, Mapping):
             columns = {key: part for key, part in result.items() if key != "__key__"}
             sizes = {len(part) for part in _leaves(columns) if _has_rows(part)}
             if len(self._mask) in sizes:
-                return {**result, MASK: self._mask}
+                return _with(result, self._mask)
         raise ValueError(
             f"{self._stage} after batched(pad=True) drops the mask without reading it, so padding "
             f"would pass for real rows. Keep the mask ({MASK!r} of a dict, the last item of a "
@@ -99,7 +112,7 @@ class MaskWatch:
         )
 
     def _holds_mask(self, result: Any, has_same_rows: bool) -> bool:
-        if isinstance(result, dict) and MASK in result:
+        if isinstance(result, Mapping) and MASK in result:
             return True
         masks = [part for part in _leaves(result) if _is_bool(part)]
         if not (has_same_rows and self._is_of_one_batch):  # it may be another batch's, or regrouped

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..compile.compiler import joins_of
 from ..dataset import TFRecordDataset
 from ..errors import DataError, ParseError
 from ..features.paths import required, value_at
@@ -36,11 +37,17 @@ def statistics(dataset: TFRecordDataset, keys: str | Iterable[str]) -> dict[str,
     meanings = meanings_of(dataset._recipe)
     cutters = {key: RowCutter(key, meanings(key)) for key in keys}
     recipe = plain_pass(dataset._recipe)
+    joins = joins_of(dataset._recipe)
+    ragged = joins.ragged if joins.depth == 1 else {}
     summaries: dict[str, Summary] = {}
     for origin, item in dataset._with(recipe)._run(Layout(0, 1), State()):
         try:
             for key, cutter in cutters.items():
-                _add(summaries, key, cutter.rows(_numbers(item, key), origin), rows_in(origin))
+                numbers = _numbers(item, key)
+                if key in ragged and ragged[key].offsets in item:
+                    _add(summaries, key, numbers, np.asarray(item[ragged[key].offsets]))
+                else:
+                    _add(summaries, key, cutter.rows(numbers, origin), rows_in(origin))
         except ParseError as error:
             raise _naming_the_record(error, origin, recipe.catalog.names) from None
     for cutter in cutters.values():
@@ -67,7 +74,10 @@ def _numbers(item: Any, key: str) -> np.ndarray:
     return rows
 
 
-def _add(summaries: dict[str, Summary], key: str, rows: np.ndarray, samples: int) -> None:
+def _add(
+    summaries: dict[str, Summary], key: str, rows: np.ndarray, samples: int | np.ndarray
+) -> None:
+    """`samples` is how many share the rows evenly, or else the borders of their rows."""
     if not len(rows):
         return
     shape = rows.shape[1:]
@@ -81,10 +91,15 @@ def _add(summaries: dict[str, Summary], key: str, rows: np.ndarray, samples: int
     if shape != summaries[key].shape:
         raise ParseError(f"the rows of {key!r} were {summaries[key].shape}, and are now {shape}")
     if not (is_finite := np.isfinite(rows)).all():
+        row = int(np.nonzero(~is_finite)[0][0])
+        if isinstance(samples, int):
+            sample = row * samples // len(rows)
+        else:
+            sample = int(np.searchsorted(samples, row, "right")) - 1
         raise ParseError(
             f"{key!r} holds {rows[~is_finite][0]}; leave out such samples with select, or mend "
             "them in a map",
-            int(np.nonzero(~is_finite)[0][0]) * samples // len(rows),
+            sample,
         )
     summaries[key].add(rows)
 

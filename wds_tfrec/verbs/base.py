@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 from ..features import Parser
 from ..plan.passes import Pass
 from ..stages.draws import EarlierDraws
+from ..stages.joins import Joins
 from ..stages.meanings import WHOLE_ITEM, Meaning, Meanings, Span
 from ..stages.origins import Item, Origin, digest
 from .streams import Consumer, Opened, Stream, replayed
@@ -131,6 +132,10 @@ class Verb(ABC):
     def draws_after(self, draws: EarlierDraws, takes_batches: bool) -> EarlierDraws:
         """What later stages can know of the crops that were drawn so far."""
         return draws
+
+    def joins_after(self, joins: Joins) -> Joins:
+        """Which values of its outputs are ragged or wait for padding, given those of its inputs."""
+        return joins.after_function() if self.traits.runs_user_code else joins
 
     def for_statistics(self) -> Verb | None:
         """What stands for it in a pass that gives each item once and decodes no picture."""

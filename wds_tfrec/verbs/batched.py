@@ -12,13 +12,21 @@ import numpy as np
 from ..errors import DataError
 from ..plan.passes import Pass
 from ..plan.steps import ceil_div
-from ..stages.collation import CollationError, collate
+from ..stages.collation import (
+    CollationError,
+    batch_of_columns,
+    batch_of_samples,
+    collate,
+    padded_to_longest,
+)
 from ..stages.columns import Columns
 from ..stages.draws import EarlierDraws
 from ..stages.feeds import BlockFeed, Feed
+from ..stages.joins import NO_JOINS, Joins
 from ..stages.masks import with_mask
 from ..stages.mixed_batches import MixedBatches
 from ..stages.origins import IS_REPEAT, Item, joined, located, repeats_in, rows_in
+from ..stages.restored_keys import as_returned
 from .base import ColumnPath, Count, Draft, Node, Step, Traits, Verb
 from .each_item import EachItem
 from .streams import Opened, feed_of
@@ -36,6 +44,7 @@ class Batched(Verb):
     collation: Callable[[list[Any]], Any] | None
     partial: bool
     pad: bool
+    joins: Joins  # of its inputs
     # Set by compiling:
     is_undone: bool = False  # by a later `unbatched`
     is_filled: bool = False  # by a `with_epoch` ahead of that, whose masked batches give no rows
@@ -56,9 +65,7 @@ class Batched(Verb):
 
     def for_statistics(self) -> Batched:
         """Later functions may read the mask of `pad=True`, so it stays, and is all true."""
-        collation = (
-            functools.partial(_with_true_mask, self.collation) if self.pad else self.collation
-        )
+        collation = functools.partial(_with_true_mask, self) if self.pad else self.collation
         return replace(self, collation=collation, partial=True, pad=False)
 
     def describe(self) -> str:
@@ -88,6 +95,11 @@ class Batched(Verb):
 
     def draws_after(self, draws: EarlierDraws, takes_batches: bool) -> EarlierDraws:
         return draws.after_hidden_stage() if self.traits.runs_user_code else draws
+
+    def joins_after(self, joins: Joins) -> Joins:
+        if self.traits.runs_user_code:
+            return NO_JOINS
+        return replace(joins, depth=joins.depth + 1) if self.collates or joins.depth else joins
 
     def open(self, node: Node, pass_: Pass, skip: int) -> Opened:
         if self.pad and pass_.is_spare and (self.is_filled or not self.is_undone):
@@ -136,11 +148,13 @@ class Batched(Verb):
         consumer, size = node.consumer, self.size
         mixed = consumer.mixed_batches.get(node.label)
         batches = rows.batches(size, consumer.names, consumer.makes_tensors)
+        is_final = rows.is_stacked and not self.joins.by_place
         for start in range(0, len(rows), size):
             origins = rows.origins[start : start + size]
             try:
                 batch = next(batches)
                 batch = self._renamed(node, origins, batch) if self.renamings else batch
+                batch = batch if is_final else batch_of_columns(batch, self.joins)
                 if mixed:
                     given, batch = batch, mixed.conformed(batch)
                     if rows.is_of_one_form and not self.renamings and [*given] == [*batch]:
@@ -184,8 +198,13 @@ class Batched(Verb):
         """Our own batch, or else the list that the user's collator gets."""
         if isinstance(rows, Columns):
             return self._from_columns(node, rows)
-        values = [value for _, value in rows]
-        return collate(values) if self.collates else values
+        return self._from_samples([value for _, value in rows])
+
+    def _from_samples(self, samples: list[Any]) -> Any:
+        samples = padded_to_longest(samples, self.joins)
+        if self.collates:
+            return batch_of_samples(samples, self.joins)
+        return list(map(as_returned, samples)) if self.collation else samples
 
     def _of_mix(self, node: Node, rows: Any) -> Any:
         consumer = node.consumer
@@ -212,8 +231,9 @@ class Batched(Verb):
     def _from_columns(self, node: Node, rows: Columns) -> Any:
         names = node.consumer.names
         if rows.is_uneven:  # the renamings may yet leave out what differs
-            return collate([value for _, value in self._renaming(node, rows.samples(names))])
-        return self._renamed(node, rows.origins, rows.batch(names, node.consumer.makes_tensors))
+            return self._from_samples([row for _, row in self._renaming(node, rows.samples(names))])
+        batch = self._renamed(node, rows.origins, rows.batch(names, node.consumer.makes_tensors))
+        return batch_of_columns(batch, self.joins)
 
     def _renamed(self, node: Node, origins: np.ndarray, batch: Any) -> Any:
         # A key that the batch lacks is one that its first record lacks, so errors name that.
@@ -225,8 +245,9 @@ class Batched(Verb):
         return items
 
 
-def _with_true_mask(collation: Callable[[list[Any]], Any] | None, rows: list[Any]) -> Any:
-    return with_mask((collation or list)(rows), len(rows), len(rows), listed=collation is None)
+def _with_true_mask(verb: Batched, rows: list[Any]) -> Any:
+    batch = batch_of_samples(rows, verb.joins) if verb.collates else (verb.collation or list)(rows)
+    return with_mask(batch, len(rows), len(rows), listed=verb.collation is None)
 
 
 def _origins(rows: Any) -> np.ndarray:

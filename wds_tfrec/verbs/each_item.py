@@ -59,15 +59,7 @@ class EachItem(Verb):
         tally, origin = node.consumer.tally, None
 
         def draws() -> np.random.Generator:
-            rows = as_rows(origin)
-            if (rows[:, OFFSET] == UNKNOWN).any():
-                seed = node.consumer.own_seed(pass_, node.label)
-            else:
-                seed = node.consumer.seed_for(pass_, node.label)
-            # An epoch may hold the same record in many passes.
-            if (rows[:, PASS] != pass_.number).any():
-                seed = derive(seed, rows[:, PASS].tolist())
-            return np.random.default_rng(derive(seed, identity(rows)))
+            return generator_for(origin, node, pass_)
 
         for origin, value in items:
             watch = MaskWatch(self.name) if node.carries_mask else None
@@ -84,6 +76,19 @@ class EachItem(Verb):
                 yield from node.in_place_of(origin, pass_)
             else:
                 yield origin, watch.checked(result, has_same_rows=True) if watch else result
+
+
+def generator_for(origin: Origin, node: Node, pass_: Pass) -> np.random.Generator:
+    """What a function with `rng=True` draws from."""
+    rows = as_rows(origin)
+    if (rows[:, OFFSET] == UNKNOWN).any():
+        seed = node.consumer.own_seed(pass_, node.label)
+    else:
+        seed = node.consumer.seed_for(pass_, node.label)
+    # An epoch may hold the same record in many passes.
+    if (rows[:, PASS] != pass_.number).any():
+        seed = derive(seed, rows[:, PASS].tolist())
+    return np.random.default_rng(derive(seed, identity(rows)))
 
 
 def goes_on_after(error: Exception, origin: Origin, node: Node, handler: Handler) -> bool:

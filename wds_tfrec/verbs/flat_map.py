@@ -10,8 +10,10 @@ from ..plan.passes import Pass
 from ..stages.draws import EarlierDraws
 from ..stages.masks import MaskWatch
 from ..stages.origins import Item, Origin, recovered, repeats_in, rows_in
+from ..stages.restored_keys import with_key
 from ..stages.tally import Handler, is_strict
 from .base import Node, Traits
+from .each_item import generator_for
 from .makes_items import MakesItems, items_of_each
 
 
@@ -21,7 +23,8 @@ class FlatMap(MakesItems):
 
     name = "flat_map"
     handler: Handler
-    function: Callable[[Any], Iterable[Any]]
+    function: Callable[..., Iterable[Any]]
+    takes_rng: bool
     precedes_padding: bool = False  # set by compiling
 
     @property
@@ -42,9 +45,10 @@ class FlatMap(MakesItems):
 
         def samples() -> Iterator[Item]:
             for origin, value in inputs:
-                if not isinstance(origin, list):
-                    origin = self._as_one_sample(origin)
-                yield origin, watch.given(value) if node.carries_mask else value
+                arguments = [watch.given(value) if node.carries_mask else value]
+                if self.takes_rng:
+                    arguments.append(generator_for(origin, node, pass_))
+                yield origin if isinstance(origin, list) else self._as_one_sample(origin), arguments
 
         for origin, item in items_of_each(self._items, samples(), node, self.handler):
             yield origin, watch.checked(item, has_same_rows=False)
@@ -58,9 +62,10 @@ class FlatMap(MakesItems):
             )
         return batch[0].tolist() if len(batch) else recovered(None, 0, batch)
 
-    def _items(self, sample: Any) -> Iterator[Any]:
+    def _items(self, arguments: list[Any]) -> Iterator[Any]:
+        sample = arguments[0]
         key = sample.get("__key__") if isinstance(sample, dict) else None
-        items = self.function(sample)
+        items = self.function(*arguments)
         if items is None or isinstance(items, (Mapping, str, bytes)):
             raise TypeError(
                 f"flat_map's function must give a list of items or yield them, and this one "
@@ -68,4 +73,4 @@ class FlatMap(MakesItems):
             )
         for number, item in enumerate(items):
             has_key = isinstance(key, str | int) and isinstance(item, dict)
-            yield {**item, "__key__": f"{key}:{number}"} if has_key else item
+            yield with_key(dict(item), f"{key}:{number}") if has_key else item

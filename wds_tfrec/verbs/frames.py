@@ -15,6 +15,7 @@ from ..errors import ParseError
 from ..features.paths import flattened, required, value_at
 from ..plan.passes import Pass
 from ..stages.columns import tensor_rows
+from ..stages.joins import Joins
 from ..stages.meanings import Meaning, Meanings, Span, either, is_within
 from ..stages.origins import Item
 from ..stages.tally import Handler, is_strict
@@ -67,6 +68,9 @@ class Frames(MakesItems):
             return Meaning(Span.FRAME, self.name)
         # Steps that pad one value become whole frames.
         return either(map(before, self.offsets))._replace(span=Span.FRAME)
+
+    def joins_after(self, joins: Joins) -> Joins:
+        return joins.only(key for key, offsets in self.offsets.items() if offsets is None)
 
     def outputs(self, node: Node, pass_: Pass, inputs: Iterator[Any]) -> Iterator[Any]:
         cut = partial(self._frames, warn=node.consumer.tally.warn)

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..plan.passes import Pass
 from ..stages.draws import EarlierDraws
+from ..stages.joins import Joins
 from ..stages.origins import ITEM, NO_ITEM, Item
 from ..stages.tally import Handler
 from .base import Count, Node, Verb
@@ -34,6 +35,10 @@ class MakesItems(Verb):
 
     def draws_after(self, draws: EarlierDraws, takes_batches: bool) -> EarlierDraws:
         return draws.after_new_items()
+
+    def joins_after(self, joins: Joins) -> Joins:
+        """Packed rows are full, so they are stacked."""
+        return joins.only(()) if self.row_tokens else super().joins_after(joins)
 
     @abstractmethod
     def outputs(self, node: Node, pass_: Pass, inputs: Iterator[Any]) -> Iterator[Any]:

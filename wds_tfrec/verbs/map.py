@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..stages.draws import EarlierDraws
+from ..stages.restored_keys import with_key
 from ..stages.tally import is_strict
 from .base import Traits
 from .each_item import DROP, Draws, EachItem
@@ -35,5 +36,5 @@ class Map(EachItem):
         if result is None:
             return DROP
         if isinstance(value, dict) and isinstance(result, dict):
-            result["__key__"] = value.get("__key__")
+            return with_key(result, value.get("__key__"))
         return result

@@ -32,8 +32,9 @@ class MapDict(EachItem):
         return either(map(before, [key, *changed])).after_function() if changed else before(key)
 
     def apply(self, value: Any, draws: Draws) -> Any:
-        if not isinstance(value, dict):
+        if not isinstance(value, Mapping):
             raise TypeError(f"map_dict needs dict samples, not {type(value).__name__}")
+        value = value if isinstance(value, dict) else dict(value)
         for key, function in self.functions.items():
             if not (path := paths.find(value, key)):
                 raise KeyError(key)

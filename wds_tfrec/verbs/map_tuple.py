@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from ..stages.joins import Joins
 from ..stages.tally import is_strict
 from .base import Traits
 from .each_item import Draws, EachItem
@@ -24,6 +25,9 @@ class MapTuple(EachItem):
 
     def describe(self) -> str:
         return ""
+
+    def joins_after(self, joins: Joins) -> Joins:
+        return joins
 
     def apply(self, value: Any, draws: Draws) -> Any:
         if not isinstance(value, (tuple, list)):

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..features import paths
+from ..features.feature import OFFSETS_SUFFIX
 from ..features.parsers import WHOLE_SAMPLES
 from ..plan.passes import Pass
 from ..stages.columns import Columns
+from ..stages.joins import EndToEnd, Join, Joins
 from ..stages.meanings import Meaning, Meanings, either, is_within
-from ..stages.tally import is_strict
+from ..stages.tally import Handler, is_strict
 from .base import ColumnPath, Count, Node, Step, Traits, Verb
 from .each_item import Draws, EachItem, alternatives, first_found
 from .streams import Opened
@@ -25,6 +27,16 @@ class Rename(EachItem):
     keeps_values = True
     names: Mapping[str, Any]  # for each new key, the old ones to try
     keeps_others: bool
+
+    @staticmethod
+    def after(joins: Joins, handler: Handler, names: Mapping[str, Any], keep: bool) -> Rename:
+        """In a batch, the offsets of a ragged value move with it, unless they are named too."""
+        names, named = dict(names), {key for old in names.values() for key in alternatives(old)}
+        for new, old in list(names.items()) if joins.depth else ():
+            join = joins.first_of(alternatives(old))
+            if isinstance(join, EndToEnd) and join.offsets not in named:
+                names.setdefault(new + OFFSETS_SUFFIX, [join.offsets])
+        return Rename(handler, names, keep)
 
     @property
     def traits(self) -> Traits:
@@ -51,6 +63,28 @@ class Rename(EachItem):
             return either(found)
         stayed = before(key)  # a flat key such as "a/b" stays, also if a value is moved to "a"
         return either(found or [stayed])._replace(padded_by=either([*found, stayed]).padded_by)
+
+    def joins_after(self, joins: Joins) -> Joins:
+        by_place = dict[Any, Join]()
+        for key, join in joins.by_place.items():
+            if isinstance(join, EndToEnd):
+                offsets = self._keys_of(join.offsets) if joins.depth else []
+                for new in self._keys_of(key):
+                    own = new + OFFSETS_SUFFIX
+                    by_place[new] = EndToEnd(own if own in offsets or not offsets else offsets[0])
+            else:  # its key may be a path into a dict that moves
+                inner = [new + key[len(old) :] for old, new in self._moves if is_within(key, old)]
+                by_place |= dict.fromkeys([*self._keys_of(key), *inner], join)
+        return joins.holding(by_place)
+
+    @property
+    def _moves(self) -> list[tuple[str, str]]:
+        return [(old, new) for new, olds in self.names.items() for old in alternatives(olds)]
+
+    def _keys_of(self, key: Any) -> list[str]:
+        """Those under which a value ends up."""
+        stays = self.keeps_others and key not in self.names
+        return [new for old, new in self._moves if old == key] or [key] * stays
 
     def apply(self, value: Any, draws: Draws) -> Any:
         moved = {new: first_found(value, old) for new, old in self.names.items()}

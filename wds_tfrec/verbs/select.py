@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from ..stages.joins import Joins
 from ..stages.meanings import Meaning, Meanings
 from .base import Count, Traits
 from .each_item import DROP, Draws, EachItem
@@ -39,6 +40,9 @@ class Select(EachItem):
 
     def meaning_of(self, key: str, before: Meanings) -> Meaning:
         return before(key)
+
+    def joins_after(self, joins: Joins) -> Joins:
+        return joins
 
     def apply(self, value: Any, draws: Draws) -> Any:
         is_kept = self.predicate(value, draws()) if self.takes_rng else self.predicate(value)

@@ -5,21 +5,28 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..stages.collation import offsets_of_one
+from ..stages.joins import EndToEnd, Joins
 from ..stages.masks import MASK
 from ..stages.tally import is_strict
 from .base import ColumnPath, Draft, Step, Traits
-from .each_item import Draws, EachItem, first_found
+from .each_item import Draws, EachItem, alternatives, first_found
 
 
 @dataclass(frozen=True)
 class ToTuple(EachItem):
-    """Picks values from a dict. It treats a batch like a sample, so it suits the fast path."""
+    """Picks values from a dict. It treats a batch like a sample, so it suits the fast path.
+
+    A ragged value never loses its offsets: in a batch it is a pair with them, if they are not
+    picked too. They may be picked before there is a batch.
+    """
 
     name = "to_tuple"
     keeps_values = True
     keys: tuple[Any, ...]
     missing_is_error: bool
     none_is_error: bool
+    joins: Joins  # of its inputs
     keeps_mask: bool = False  # as the last item
 
     @property
@@ -32,14 +39,43 @@ class ToTuple(EachItem):
     def add_to(self, draft: Draft) -> None:
         draft.append(replace(self, keeps_mask=draft.carries_mask))
 
+    def joins_after(self, joins: Joins) -> Joins:
+        by_place, names = {}, list(map(alternatives, self.keys))
+        for place, keys in enumerate(names):
+            join = joins.first_of(keys)
+            if isinstance(join, EndToEnd):
+                join = EndToEnd(next((n for n, of in enumerate(names) if join.offsets in of), None))
+            if join:
+                by_place[place] = join
+        return joins.holding(by_place)
+
     def take_columns(self, path: ColumnPath, step: Step) -> bool:
         path.renamings.append(self)
         return self.missing_is_error and not self.traits.drops
 
     def apply(self, value: Any, draws: Draws) -> Any:
-        picked = [first_found(value, key, is_required=self.missing_is_error) for key in self.keys]
+        picked = self._with_offsets(value) if self.joins.by_place else self._picked(value)
         if self.none_is_error and any(part is None for part in picked):
             raise ValueError(f"to_tuple {self.keys} got {value.keys()}")
         if self.keeps_mask and MASK in value and MASK not in self.keys:
             picked.append(value[MASK])
         return tuple(picked)
+
+    def _picked(self, value: Any) -> list[Any]:
+        return [first_found(value, key, is_required=self.missing_is_error) for key in self.keys]
+
+    def _with_offsets(self, value: Any) -> list[Any]:
+        ragged = self.joins.ragged
+        if not self.joins.depth:
+            rows = {join.offsets: value[key] for key, join in ragged.items() if key in value}
+            stand_ins = {key: offsets_of_one(row) for key, row in rows.items() if self._names(key)}
+            return self._picked({**value, **stand_ins})
+        pairs = {
+            key: (value[key], value[join.offsets])
+            for key, join in ragged.items()
+            if key in value and join.offsets in value and not self._names(join.offsets)
+        }
+        return self._picked({**value, **pairs})
+
+    def _names(self, key: Any) -> bool:
+        return any(key in alternatives(each) for each in self.keys)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 from ..plan.passes import Pass
 from ..stages.collation import rows_of
 from ..stages.draws import EarlierDraws
+from ..stages.joins import NO_JOINS, Joins
 from ..stages.masks import mask_of
 from ..stages.origins import IS_REPEAT, Item, Origin, parts_of, recovered, repeats_in, rows_in
 from .base import Count, Draft, Node, Traits, Verb
@@ -23,6 +24,7 @@ class Unbatched(Verb):
 
     name = "unbatched"
     nesting = -1
+    joins: Joins = NO_JOINS  # of its inputs
     undoes: Batched | None = None  # set by compiling
 
     @property
@@ -49,6 +51,9 @@ class Unbatched(Verb):
     def draws_after(self, draws: EarlierDraws, takes_batches: bool) -> EarlierDraws:
         return draws if takes_batches else draws.after_hidden_stage()
 
+    def joins_after(self, joins: Joins) -> Joins:
+        return replace(joins, depth=max(joins.depth - 1, 0))
+
     def describe(self) -> str:
         return "unbatched"
 
@@ -73,7 +78,7 @@ class Unbatched(Verb):
         mask = mask_of(batch) if made and made.pad else None
         if made and made.collation is None and mask is not None and isinstance(batch[0], list):
             batch = batch[0]
-        values = batch if self._lists_samples(batch, origin) else list(rows_of(batch))
+        values = batch if self._lists_samples(batch, origin) else list(rows_of(batch, self.joins))
         if not (made and made.pad):
             return values
         if pass_.is_spare and not rows_in(origin):  # a later quota needs rows, even masked ones
@@ -90,12 +95,13 @@ class Unbatched(Verb):
             return False
         if self.undoes and self.undoes.collation is None:
             return True
-        if not all(isinstance(part, dict) for part in batch):
+        if not all(isinstance(part, Mapping) for part in batch):
             return False
         if not (self.undoes and batch):
             return True
         try:
-            return sum(1 for _ in rows_of(batch)) not in (rows_in(origin), self.undoes.size)
+            rows = sum(1 for _ in rows_of(batch, self.joins))
+            return rows not in (rows_in(origin), self.undoes.size)
         except (TypeError, ValueError):
             return True
 

@@ -26,10 +26,8 @@ static inline size_t first_slot(const Schema *schema, Span name, const uint64_t 
 
 static Scalar describe_scalar(const Column *column, int n) {
     bool is_int = column->kind == INTS;
-    if (column->size != 1 || column->unit || !(is_int || (column->kind == FLOATS && n == 4)))
-        return (Scalar){.nesting = UINT64_MAX};
-    uint8_t nesting[8] = {LENGTH_TAG(2), n + 4, LENGTH_TAG(column->kind), n + 2, LENGTH_TAG(1), n};
-    Scalar scalar = {.nesting = load64(nesting)};
+    if (!is_int && n != 4) return (Scalar){.expected = 1}; /* which nothing matches */
+    Scalar scalar = {0};
     for (int i = 0, shift = 64 - 8 * n; i < n; i++, shift += 8) {
         uint64_t bits = is_int ? column->high >> 7 * i & 0x7f : 0xff;
         scalar.value_bits |= bits << shift;
@@ -43,6 +41,13 @@ static void prepare_column(Column *column, size_t index) {
     load_tail(column->name, column->tail);
     column->name_size = span_size(column->name);
     column->index = index;
+    column->gives_ids = column->numbering.table || column->numbering.buckets;
+    bool is_single = column->size == 1 && !column->unit;
+    column->is_one_number = is_single && column->kind != BYTES;
+    column->is_one_id = is_single && column->gives_ids;
+    column->is_int_list = column->is_ragged && column->kind == INTS && column->unit == 1;
+    uint8_t nesting[8] = {LENGTH_TAG(2), 4, LENGTH_TAG(column->kind), 2, LENGTH_TAG(1), 0};
+    column->empty_nesting = load64(nesting);
     for (int n = 1; n <= 8; n++) column->scalars[n - 1] = describe_scalar(column, n);
 }
 
@@ -98,13 +103,13 @@ ALWAYS_INLINE void narrow(uint8_t *restrict out, size_t itemsize, const int64_t 
     }
 }
 
-/* This and copy_bytes store the values that fit in the row, and count them all. */
+/* Each `copy` stores the values that fit in the row, and counts them all. */
 ALWAYS_INLINE ptrdiff_t copy_ints_inline(const Column *column, const Values *values, uint8_t *row,
                                          bool may_spill) {
     int64_t chunk[CHUNK];
     size_t total = 0;
     for (size_t i = 0; i < values->count; i++)
-        for (Span run = values->runs[i]; span_size(run);) {
+        for (Span run = run_at(values, i); span_size(run);) {
             /* The decoder wants room to scribble in, and the next row is still to be written. */
             bool in_place = may_spill && column->itemsize == 8 && total < column->size;
             int64_t *out = in_place ? (int64_t *)row + total : chunk;
@@ -136,40 +141,90 @@ static ptrdiff_t (*copy_ints)(const Column *column, const Values *values, uint8_
 static ptrdiff_t copy_bytes(const Column *column, const Values *values, uint8_t *row) {
     size_t total = 0, room = column->size * column->itemsize;
     for (size_t i = 0; i < values->count; i++) {
-        size_t size = span_size(values->runs[i]);
+        size_t size = span_size(run_at(values, i));
         if (total < room) memcpy(row + total, values->runs[i].at, smaller(size, room - total));
         total += size;
     }
     return total % column->itemsize ? MALFORMED : (ptrdiff_t)(total / column->itemsize);
 }
 
+static ptrdiff_t copy_ids(const Column *column, const Values *values, uint8_t *row) {
+    for (size_t i = 0; i < values->count; i++) {
+        int64_t id = id_of(column->numbering, run_at(values, i));
+        if (id == UNKNOWN_WORD) return MALFORMED;
+        if (i < column->size) memcpy(row + i * sizeof id, &id, sizeof id);
+    }
+    return values->count;
+}
+
+static inline ptrdiff_t copy_values(const Column *column, const Values *values, uint8_t *row,
+                                    bool may_spill) {
+    if (column->kind == INTS) return copy_ints(column, values, row, may_spill);
+    return (column->gives_ids ? copy_ids : copy_bytes)(column, values, row);
+}
+
+/* Notes the values of a ragged row, and how many units they make. */
+static bool gather_runs(const Column *column, Output *output, size_t row, const Span *runs,
+                        size_t count) {
+    bool is_int = column->kind == INTS, are_words = column->text || column->gives_ids;
+    size_t total = 0, unit = column->unit * (is_int || are_words ? 1 : column->itemsize);
+    for (const Span *run = runs; run < runs + count; run++) {
+        ptrdiff_t added = are_words ? 1 : span_size(*run);
+        if (is_int) added = append_varints(&output->varints, *run);
+        if (is_int ? added == MALFORMED : !add_run(&output->runs, *run)) return false;
+        total += added;
+    }
+    if (!unit) return total == 1;
+    output->lengths[row] = unit == 1 ? total : total / unit;
+    return output->lengths[row] * unit == total;
+}
+
 static uint8_t *row_data(const Column *column, const Output *output, size_t row) {
     return output->data + row * column->size * column->itemsize;
 }
 
-static bool fill_absent(const Column *column, Output *output, size_t row) {
-    if (keeps_entries(column)) return true; /* its entry stays zeroed */
+static bool fill_absent(const Column *column, Output *output, size_t row, Values *values) {
+    if (!column->kind) return true; /* its entry stays zeroed */
     if (!column->fallback) return false;
-    memcpy(row_data(column, output, row), column->fallback, column->size * column->itemsize);
+    if (column->is_ragged) {
+        const uint8_t *message = (const uint8_t *)column->fallback;
+        values->kind = column->kind;
+        values->count = 0;
+        return add_feature((Span){message, message + column->fallback_size}, values) &&
+               values->kind == column->kind &&
+               gather_runs(column, output, row, values->runs, values->count);
+    }
+    uint8_t *data = row_data(column, output, row);
+    if (column->fallback_size == 8) memcpy(data, column->fallback, 8); /* which takes no call */
+    else memcpy(data, column->fallback, column->fallback_size);
     if (column->unit) output->lengths[row] = column->fallback_length;
     return true;
 }
 
+/* Fills the rows before this one that lacked the feature. False also if this one has had it. */
+static bool catch_up(const Column *column, Output *output, size_t row, Values *scratch) {
+    for (; output->rows_done < row; output->rows_done++)
+        if (!fill_absent(column, output, output->rows_done, scratch)) return false;
+    return output->rows_done == row;
+}
+
 static bool fill_entry(const Column *column, Output *output, size_t row, const Entry *entry,
                        bool may_spill, Values *values) {
-    if (keeps_entries(column)) {
+    if (!column->kind) {
         output->entries[row] = *entry;
         return true;
     }
     if (!read_feature(entry, values)) return false;
     bool untyped = values->kind <= BYTES && !values->count; /* in Python, [] */
-    if (untyped && column->fallback) return fill_absent(column, output, row);
+    if (untyped && column->fallback) return fill_absent(column, output, row, values);
     if (!untyped && values->kind != column->kind) return false;
+    if (column->is_ragged) return gather_runs(column, output, row, values->runs, values->count);
     uint8_t *data = row_data(column, output, row);
-    ptrdiff_t copied = column->kind == INTS ? copy_ints(column, values, data, may_spill)
-                                            : copy_bytes(column, values, data);
+    ptrdiff_t copied = copy_values(column, values, data, may_spill);
     if (copied == MALFORMED) return false;
     size_t count = copied;
+    if (!column->unit && !count && column->kind != BYTES)
+        return fill_absent(column, output, row, values);
     if (!column->unit) return count == column->size;
     if (count % column->unit || (count > column->size && !column->truncate)) return false;
     count = smaller(count, column->size);
@@ -179,41 +234,73 @@ static bool fill_entry(const Column *column, Output *output, size_t row, const E
     return true;
 }
 
-/* Fills from the front of `map` while entries are single numbers in the form that writers use:
-       0a size  0a name_size name  12 n+4  kind n+2  0a n  number
-   It does not branch on kind or length, and always stores 8 bytes, which may spill into rows
-   that are still to come. Returns how many columns it filled. */
-ALWAYS_INLINE size_t fill_scalars_with(uint64_t gather(uint64_t word, uint64_t bits, size_t n),
-                                       const Schema *shared, Span *map, Output *outputs,
-                                       size_t row) {
-    const Schema schema = *shared; /* a copy, which stores can't be suspected of changing */
+/* What the walk through one record needs beside it. */
+typedef struct {
+    Output *outputs;
+    Values *scratch;
+    size_t row;
+    bool may_spill;  /* whether enough rows follow, in which a store may scribble */
+    uintptr_t ahead; /* from this record to one that is due soon */
+} Walk;
+
+/* Shuffled records lie far apart, where the processor can't foresee them. Asking for a later one
+   bit by bit, as this one is walked, hides the wait best. The place may well be past its end. */
+static inline const uint8_t *later(const Walk *walk, const uint8_t *at) {
+    return (const uint8_t *)((uintptr_t)at + walk->ahead);
+}
+
+/* Fills from the front of `map` while entries are short, and have one run in the form that writers
+   use:
+       0a size  0a name_size name  12 n+4  kind n+2  0a n  run
+   For a single number it does not branch on kind or length, and always stores 8 bytes, which may
+   spill into rows that are still to come. */
+ALWAYS_INLINE bool fill_usual_with(uint64_t gather(uint64_t word, uint64_t bits, size_t n),
+                                   const Schema *shared, Span *map, const Walk *given) {
+    /* Copies, which stores can't be suspected of changing. */
+    const Schema schema = *shared;
+    const Walk walk = *given;
     const uint8_t *at = map->at, *end = map->end;
-    size_t filled = 0;
-    while (end - at >= 4) {
-        size_t size = at[1], name_size = at[3], n = size - name_size - 8;
-        if ((load32(at) & 0x80ff80ff) != 0x000a000a || n - 1 >= 8 || size + 2 > (size_t)(end - at))
+    for (const uint8_t *next; end - at >= 4; at = next) {
+        size_t size = at[1], name_size = at[3], n = size - name_size - 8, row = walk.row;
+        if ((load32(at) & 0x80ff80ff) != 0x000a000a || n > 127 || size + 2 > (size_t)(end - at))
             break;
-        const uint8_t *next = at + 2 + size;
+        next = at + 2 + size;
+        __builtin_prefetch(later(&walk, at), 0, 2);
         Span name = {at + 4, at + 4 + name_size};
-        uint64_t nesting = load64(name.end - 2) >> 16;
+        /* The 6 bytes after the name, less the run's size in each of their three places. */
+        uint64_t nesting = (load64(name.end - 2) >> 16) - n * 0x010001000100;
         const Column *column = find_column(&schema, name, false);
-        if (__builtin_expect(column != NULL, 1)) {
-            Output *output = &outputs[column->index];
+        if (__builtin_expect(!column, 0)) {
+            if (schema.is_complete || (nesting & 0xffff) != (LENGTH_TAG(2) | 4 << 8)) break;
+            continue;
+        }
+        if (nesting != column->empty_nesting) break;
+        Output *output = &walk.outputs[column->index];
+        if (__builtin_expect(output->rows_done != row, 0) &&
+            !catch_up(column, output, row, walk.scratch))
+            return false;
+        if (__builtin_expect(column->is_one_number, 1)) {
+            if (n - 1 >= 8) break;
             const Scalar *scalar = &column->scalars[n - 1];
             uint64_t word = load64(next - 8), value = gather(word, scalar->value_bits, n);
-            if (nesting != scalar->nesting || (word & scalar->checked) != scalar->expected ||
-                output->rows_done > row)
-                break;
-            output->rows_done = row + 1;
+            if ((word & scalar->checked) != scalar->expected) break;
             memcpy(output->data + row * column->itemsize, &value, 8);
-            filled++;
-        } else if (schema.is_complete || (nesting & 0xffff) != (LENGTH_TAG(2) | (n + 4) << 8)) {
+        } else if (column->is_one_id) {
+            int64_t id = id_of(column->numbering, (Span){next - n, next});
+            if (id == UNKNOWN_WORD) return false;
+            memcpy(output->data + row * sizeof id, &id, sizeof id);
+        } else if (column->is_int_list && n - 1 < SHORT_RUN && end - (next - n) >= SHORT_RUN) {
+            output->lengths[row] = append_few_varints(&output->varints, next - n, n);
+            if (output->lengths[row] == MALFORMED) return false;
+        } else if (column->is_ragged) {
+            if (!gather_runs(column, output, row, &(Span){next - n, next}, 1)) return false;
+        } else {
             break;
         }
-        at = next;
+        output->rows_done = row + 1;
     }
     map->at = at;
-    return filled;
+    return true;
 }
 
 static inline uint64_t gather_portable(uint64_t word, uint64_t bits, size_t n) {
@@ -221,8 +308,8 @@ static inline uint64_t gather_portable(uint64_t word, uint64_t bits, size_t n) {
     return (bytes & is_float) | (join_septets(bytes) & ~is_float);
 }
 
-static size_t fill_scalars_portable(const Schema *schema, Span *map, Output *outputs, size_t row) {
-    return fill_scalars_with(gather_portable, schema, map, outputs, row);
+static bool fill_usual_portable(const Schema *schema, Span *map, const Walk *walk) {
+    return fill_usual_with(gather_portable, schema, map, walk);
 }
 
 #ifdef __x86_64__
@@ -232,102 +319,75 @@ BMI2 static inline uint64_t gather_bmi2(uint64_t word, uint64_t bits, size_t n) 
     return __builtin_ia32_pext_di(word, bits);
 }
 
-BMI2 static size_t fill_scalars_bmi2(const Schema *schema, Span *map, Output *outputs, size_t row) {
-    return fill_scalars_with(gather_bmi2, schema, map, outputs, row);
+BMI2 static bool fill_usual_bmi2(const Schema *schema, Span *map, const Walk *walk) {
+    return fill_usual_with(gather_bmi2, schema, map, walk);
 }
 #endif
 
-static size_t (*fill_scalars)(const Schema *schema, Span *map, Output *outputs, size_t row);
+static bool (*fill_usual)(const Schema *schema, Span *map, const Walk *walk);
 
 void choose_column_code(bool portable) {
-    fill_scalars = fill_scalars_portable;
+    fill_usual = fill_usual_portable;
     copy_ints = copy_ints_portable;
 #ifdef __x86_64__
     if (!portable && __builtin_cpu_supports("avx2")) copy_ints = copy_ints_avx2;
     /* Before Zen 3, AMD's pext is microcode, and slower than shifting. */
     bool is_slow = __builtin_cpu_is("amdfam15h") || __builtin_cpu_is("amdfam17h");
-    if (!portable && __builtin_cpu_supports("bmi2") && !is_slow) fill_scalars = fill_scalars_bmi2;
+    if (!portable && __builtin_cpu_supports("bmi2") && !is_slow) fill_usual = fill_usual_bmi2;
 #endif
 }
 
-static bool fill_row(const Schema *schema, Span payload, Output *outputs, size_t row,
-                     bool may_spill, Values *scratch) {
+static bool fill_row(const Schema *schema, Span payload, const Walk *walk) {
     Entries entries = {.rest = payload};
     Entry entry;
-    size_t filled = 0;
     int found = next_map(&entries);
     bool any = false;
     while (found == FOUND) {
         const uint8_t *start = entries.map.at;
-        if (may_spill && !entries.is_list)
-            filled += fill_scalars(schema, &entries.map, outputs, row);
+        if (walk->may_spill && !entries.is_list && !fill_usual(schema, &entries.map, walk))
+            return false;
         any |= entries.map.at != start;
         if ((found = next_entry(&entries, &entry)) != FOUND) break;
         any = true;
+        prefetch((Span){later(walk, entry.message.at), later(walk, entry.message.end)});
         const Column *column = find_column(schema, entry.name, entry.is_list);
         if (!column && schema->is_complete) return false;
         if (!column) continue;
-        Output *output = &outputs[column->index];
-        if (output->rows_done > row || !fill_entry(column, output, row, &entry, may_spill, scratch))
+        Output *output = &walk->outputs[column->index];
+        if (!catch_up(column, output, walk->row, walk->scratch) ||
+            !fill_entry(column, output, walk->row, &entry, walk->may_spill, walk->scratch))
             return false;
-        output->rows_done = row + 1;
-        filled++;
+        output->rows_done = walk->row + 1;
     }
-    if (found == MALFORMED || !(any || may_be_empty_example(payload))) return false;
-    for (size_t i = 0; filled < schema->count && i < schema->count; i++)
-        if (outputs[i].rows_done <= row && !fill_absent(&schema->columns[i], &outputs[i], row))
-            return false;
-    return true;
+    return found != MALFORMED && (any || may_be_empty_example(payload));
+}
+
+/* A table writes to more places than the processor follows by itself. */
+static void prefetch_outputs(const Schema *schema, const Output *outputs, size_t row) {
+    for (size_t i = 0; i < schema->count; i++)
+        if (schema->columns[i].size == 1)
+            __builtin_prefetch(outputs[i].data + row * schema->columns[i].itemsize, 1);
 }
 
 bool fill_columns(const Schema *schema, const Payloads *records, Output *outputs, Values *scratch) {
     size_t rows = records->count;
     for (size_t row = 0; row < rows; row++) {
-        /* Shuffled records lie far apart, where the processor can't foresee them. */
-        if (row + 2 < rows) prefetch(records->spans[row + 2]);
-        Span payload = records->spans[row];
-        if (!fill_row(schema, payload, outputs, row, row + 8 <= rows, scratch)) return false;
+        Span payload = records->spans[row], soon = records->spans[smaller(row + 2, rows - 1)];
+        uintptr_t ahead = (uintptr_t)soon.at - (uintptr_t)payload.at;
+        Walk walk = {outputs, scratch, row, row + 8 <= rows, ahead};
+        if (row % 8 == 0 && row + 16 < rows) prefetch_outputs(schema, outputs, row + 16);
+        if (!fill_row(schema, payload, &walk)) return false;
     }
+    for (size_t i = 0; i < schema->count; i++)
+        if (!catch_up(&schema->columns[i], &outputs[i], rows, scratch)) return false;
     return true;
 }
 
-typedef enum { UNUSABLE, STORED, DEFAULT } Found;
-
-static Found read_ragged(const Column *column, const Entry *entry, Values *values) {
-    if (!entry->message.at) return column->fallback ? DEFAULT : UNUSABLE;
-    if (!read_feature(entry, values)) return UNUSABLE;
-    if (values->kind <= BYTES && !values->count) return column->fallback ? DEFAULT : STORED;
-    return values->kind == column->kind ? STORED : UNUSABLE;
-}
-
-bool measure_ragged(const Column *column, Output *output, size_t rows, Values *scratch) {
-    bool is_int = column->kind == INTS;
-    size_t unit = is_int ? column->unit : column->unit * column->itemsize;
-    for (size_t row = 0; row < rows; row++) {
-        Found found = read_ragged(column, &output->entries[row], scratch);
-        size_t count = 0;
-        for (size_t i = 0; found == STORED && i < scratch->count; i++)
-            count += is_int ? count_varints(scratch->runs[i]) : span_size(scratch->runs[i]);
-        if (found == UNUSABLE || count % unit) return false;
-        output->lengths[row] = found == STORED ? (int64_t)(count / unit) : column->fallback_length;
-    }
-    return true;
-}
-
-bool fill_ragged(const Column *column, Output *output, size_t rows, Values *scratch) {
-    Column sized = *column;
-    uint8_t *data = output->data;
-    for (size_t row = 0; row < rows; row++, data += sized.size * sized.itemsize) {
-        sized.size = output->lengths[row] * column->unit;
-        Found found = read_ragged(column, &output->entries[row], scratch);
-        if (found == UNUSABLE) return false;
-        if (found == DEFAULT) {
-            memcpy(data, column->fallback, sized.size * sized.itemsize);
-            continue;
-        }
-        ptrdiff_t copied = column->kind == INTS ? copy_ints(&sized, scratch, data, false)
-                                                : copy_bytes(&sized, scratch, data);
-        if (copied != (ptrdiff_t)sized.size) return false;
-    }
-    return true;
+bool fill_ragged(const Column *column, Output *output) {
+    Column whole = *column;
+    whole.size = output->size;
+    const uint8_t *varints = output->varints.bytes;
+    if (varints && !add_run(&output->runs, (Span){varints, varints + output->varints.size}))
+        return false;
+    return copy_values(&whole, &output->runs, output->data, false) == (ptrdiff_t)whole.size;
 }

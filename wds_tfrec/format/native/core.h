@@ -69,6 +69,10 @@ PyObject *entry_value(const Entry *entry, Values *scratch);
 /* columns.c */
 void choose_column_code(bool portable);
 
+/* words.c */
+extern PyTypeObject WordTableType;
+PyObject *word_ids(PyObject *module, PyObject *args);
+
 /* schema.c */
 extern PyTypeObject SchemaType;
 

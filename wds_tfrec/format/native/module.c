@@ -57,6 +57,7 @@ static PyMethodDef methods[] = {
     {"walk_frames", walk_frames, METH_VARARGS},
     {"find_frame", find_frame, METH_VARARGS},
     {"decode_example", decode_example, METH_VARARGS},
+    {"word_ids", word_ids, METH_VARARGS},
     {"use_portable_code", use_portable_code, METH_O},
     {NULL},
 };
@@ -65,7 +66,8 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_core", NULL, -1, metho
 
 PyMODINIT_FUNC PyInit__core(void) {
     PyObject *module = import_numpy() ? PyModule_Create(&definition) : NULL;
-    if (module && (choose_code(module, false) < 0 || PyModule_AddType(module, &SchemaType) < 0))
+    if (module && (choose_code(module, false) < 0 || PyModule_AddType(module, &SchemaType) < 0 ||
+                   PyModule_AddType(module, &WordTableType) < 0))
         Py_CLEAR(module);
     return module;
 }

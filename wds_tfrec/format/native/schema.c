@@ -2,24 +2,29 @@
 #include "columns.h"
 
 static bool read_column(PyObject *spec, Column *column) {
-    PyObject *name, *padding, *fallback;
+    PyObject *name, *padding, *fallback, *table, *text_type;
     int is_list, kind, truncate, is_ragged;
     Py_ssize_t itemsize, size, unit;
-    long long low, high, fallback_length;
-    if (!PyArg_ParseTuple(spec, "SpinnLLnpSOLp", &name, &is_list, &kind, &itemsize, &size, &low,
+    long long low, high, fallback_length, buckets;
+    Numbering numbering;
+    if (!PyArg_ParseTuple(spec, "SpinnLLnpSOLpLOO", &name, &is_list, &kind, &itemsize, &size, &low,
                           &high, &unit, &truncate, &padding, &fallback, &fallback_length,
-                          &is_ragged))
+                          &is_ragged, &buckets, &table, &text_type) ||
+        !read_numbering(table, buckets, &numbering))
         return false;
-    bool has_fallback = fallback != Py_None;
-    if (is_ragged && (!kind || unit < 1 || itemsize < 1 || size != fallback_length * unit)) {
-        PyErr_SetString(PyExc_ValueError, "a ragged column needs a kind, a unit and its size");
-        return false;
-    }
-    if ((unit && !is_ragged && Py_SIZE(padding) != size * itemsize) ||
-        (has_fallback && PyBytes_Size(fallback) != size * itemsize)) {
-        PyErr_SetString(PyExc_ValueError, "padding and fallback must be the bytes of one row");
-        return false;
-    }
+    bool has_fallback = fallback != Py_None, is_text = text_type != Py_None;
+    const char *fault = NULL;
+    if (has_fallback && !PyBytes_Check(fallback))
+        fault = "a fallback is bytes";
+    else if (is_text ? !is_ragged || kind != BYTES || unit > 1
+                     : is_ragged && (!kind || unit < 1 || itemsize < 1))
+        fault = "a ragged column needs a kind and a unit, and text needs a ragged column of bytes";
+    else if ((numbering.table || buckets) && (kind != BYTES || itemsize != sizeof(int64_t)))
+        fault = "ids are int64, and are made of bytes";
+    else if (!is_ragged && ((unit && Py_SIZE(padding) != size * itemsize) ||
+                            (has_fallback && Py_SIZE(fallback) != size * itemsize)))
+        fault = "padding and fallback must be the bytes of one row";
+    if (fault) return PyErr_Format(PyExc_ValueError, "%s", fault);
     const uint8_t *text = (const uint8_t *)PyBytes_AS_STRING(name);
     *column = (Column){
         .name = {text, text + Py_SIZE(name)},
@@ -34,7 +39,10 @@ static bool read_column(PyObject *spec, Column *column) {
         .is_ragged = is_ragged,
         .padding = PyBytes_AS_STRING(padding),
         .fallback = has_fallback ? PyBytes_AS_STRING(fallback) : NULL,
+        .fallback_size = has_fallback ? Py_SIZE(fallback) : 0,
         .fallback_length = fallback_length,
+        .numbering = numbering,
+        .text = is_text ? (PyTypeObject *)text_type : NULL,
     };
     return true;
 }
@@ -80,12 +88,12 @@ static bool point_at(PyObject *array, size_t nbytes, Output *output) {
 
 /* Gives a column its memory, and returns its item of the result. */
 static PyObject *open_output(const Column *column, PyObject *array, size_t rows, Output *output) {
-    if (keeps_entries(column)) {
-        if (!(output->entries = calloc(rows + 1, sizeof(Entry)))) return PyErr_NoMemory();
-        if (!column->kind) return PyList_New(0);
-    } else if (!point_at(array, rows * column->size * column->itemsize, output)) {
-        return NULL;
+    if (!column->kind) {
+        output->entries = calloc(rows + 1, sizeof(Entry));
+        return output->entries ? PyList_New(0) : PyErr_NoMemory();
     }
+    if (!column->is_ragged && !point_at(array, rows * column->size * column->itemsize, output))
+        return NULL;
     if (!column->unit) return Py_NewRef(Py_None);
     void *lengths = NULL;
     PyObject *result = new_array(rows, int64_dtype, &lengths);
@@ -103,21 +111,73 @@ static bool append_values(const Entry *entries, size_t rows, PyObject *list, Val
     return true;
 }
 
-/* Turns `result` from the lengths into the values and the lengths. */
-static bool finish_ragged(const Column *column, PyObject *make_array, size_t rows, Output *output,
-                          PyObject **result, Values *scratch) {
+/* NULL with no exception set means that it is not UTF-8. */
+static PyObject *text_of(const Column *column, Span run) {
+    const char *start = (const char *)run.at;
+    if (column->text != &PyUnicode_Type) return PyBytes_FromStringAndSize(start, span_size(run));
+    PyObject *text = PyUnicode_DecodeUTF8(start, span_size(run), NULL);
+    if (!text && PyErr_ExceptionMatches(PyExc_UnicodeDecodeError)) PyErr_Clear();
+    return text;
+}
+
+static PyObject *texts_of(const Column *column, const Values *runs, size_t first, size_t count) {
+    PyObject *list = PyList_New(count);
+    for (size_t i = 0; list && i < count; i++) {
+        PyObject *text = text_of(column, run_at(runs, first + i));
+        if (text) PyList_SET_ITEM(list, i, text);
+        else Py_CLEAR(list);
+    }
+    return list;
+}
+
+static PyObject *text_column(const Column *column, const Output *output, size_t rows) {
+    if (!column->unit) return texts_of(column, &output->runs, 0, rows);
+    PyObject *list = PyList_New(rows);
+    for (size_t row = 0, first = 0; list && row < rows; first += output->lengths[row++]) {
+        PyObject *texts = texts_of(column, &output->runs, first, output->lengths[row]);
+        if (texts) PyList_SET_ITEM(list, row, texts);
+        else Py_CLEAR(list);
+    }
+    return list;
+}
+
+static bool is_ragged_array(const Column *column) { return column->is_ragged && !column->text; }
+
+/* Gives a ragged column its memory, and returns that with the lengths. */
+static PyObject *open_ragged(const Column *column, PyObject *make_array, PyObject *lengths,
+                             size_t rows, Output *output) {
     size_t total = 0;
     for (size_t row = 0; row < rows; row++) total += output->lengths[row];
+    output->size = total * column->unit;
     PyObject *array = PyObject_CallFunction(make_array, "n", (Py_ssize_t)total);
-    bool filled = array && point_at(array, total * column->unit * column->itemsize, output);
-    if (filled) {
-        PyThreadState *thread = PyEval_SaveThread();
-        filled = fill_ragged(column, output, rows, scratch);
-        PyEval_RestoreThread(thread);
-    }
-    if (filled) Py_SETREF(*result, PyTuple_Pack(2, array, *result));
+    bool is_open = array && point_at(array, output->size * column->itemsize, output);
+    PyObject *pair = is_open ? PyTuple_Pack(2, array, lengths) : NULL;
     Py_XDECREF(array);
-    return filled && *result;
+    return pair;
+}
+
+/* What is left to do once the records have been walked, and all sizes are known. */
+static bool finish_results(Schema *self, PyObject *arrays, size_t rows, bool is_long,
+                           Output *outputs, PyObject *results, Values *scratch) {
+    bool has_ragged = false, filled = true;
+    for (size_t i = 0; filled && i < self->count; i++) {
+        const Column *column = &self->columns[i];
+        PyObject *result = PyList_GET_ITEM(results, i);
+        if (!column->kind) filled = append_values(outputs[i].entries, rows, result, scratch);
+        if (!column->is_ragged) continue;
+        has_ragged |= is_ragged_array(column);
+        result = column->text
+                     ? text_column(column, &outputs[i], rows)
+                     : open_ragged(column, PyTuple_GET_ITEM(arrays, i), result, rows, &outputs[i]);
+        filled = result && PyList_SetItem(results, i, result) == 0;
+    }
+    if (!filled || !has_ragged) return filled;
+    PyThreadState *thread = is_long ? PyEval_SaveThread() : NULL;
+    for (size_t i = 0; filled && i < self->count; i++)
+        if (is_ragged_array(&self->columns[i]))
+            filled = fill_ragged(&self->columns[i], &outputs[i]);
+    if (thread) PyEval_RestoreThread(thread);
+    return filled;
 }
 
 static bool fill_results(Schema *self, Payloads *records, PyObject *arrays, Output *outputs,
@@ -133,17 +193,8 @@ static bool fill_results(Schema *self, Payloads *records, PyObject *arrays, Outp
     bool is_long = rows > 1 || records->nbytes > 1 << 16;
     PyThreadState *thread = is_long ? PyEval_SaveThread() : NULL;
     bool filled = fill_columns(self, records, outputs, scratch);
-    for (size_t i = 0; filled && i < self->count; i++)
-        if (self->columns[i].is_ragged)
-            filled = measure_ragged(&self->columns[i], &outputs[i], rows, scratch);
     if (thread) PyEval_RestoreThread(thread);
-    for (size_t i = 0; filled && i < self->count; i++)
-        if (self->columns[i].is_ragged)
-            filled = finish_ragged(&self->columns[i], PyTuple_GET_ITEM(arrays, i), rows,
-                                   &outputs[i], &PyList_GET_ITEM(results, i), scratch);
-        else if (outputs[i].entries)
-            filled = append_values(outputs[i].entries, rows, PyList_GET_ITEM(results, i), scratch);
-    return filled;
+    return filled && finish_results(self, arrays, rows, is_long, outputs, results, scratch);
 }
 
 static PyObject *schema_fill(Schema *self, PyObject *args) {
@@ -162,7 +213,11 @@ static PyObject *schema_fill(Schema *self, PyObject *args) {
             Py_CLEAR(results);
         close_payloads(&payloads);
     }
-    for (size_t i = 0; i < self->count; i++) free(outputs[i].entries);
+    for (size_t i = 0; i < self->count; i++) {
+        free(outputs[i].entries);
+        free(outputs[i].runs.runs);
+        free(outputs[i].varints.bytes);
+    }
     free(outputs);
     free(scratch.runs);
     return results || PyErr_Occurred() ? results : Py_NewRef(Py_None);

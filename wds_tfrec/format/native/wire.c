@@ -103,15 +103,12 @@ bool may_be_empty_example(Span payload) {
     return true;
 }
 
-static bool add_run(Values *values, Span run) {
-    if (values->count == values->capacity) {
-        size_t capacity = 2 * values->capacity + 16;
-        Span *runs = realloc(values->runs, capacity * sizeof(Span));
-        if (!runs) return false;
-        values->runs = runs;
-        values->capacity = capacity;
-    }
-    values->runs[values->count++] = run;
+bool grow_values(Values *values) {
+    size_t capacity = 2 * values->capacity + 16;
+    Span *runs = realloc(values->runs, capacity * sizeof(Span));
+    if (!runs) return false;
+    values->runs = runs;
+    values->capacity = capacity;
     return true;
 }
 

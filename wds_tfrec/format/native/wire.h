@@ -80,6 +80,13 @@ int next_entry(Entries *entries, Entry *entry);
 bool add_feature(Span feature, Values *values);
 bool read_feature(const Entry *entry, Values *values);
 bool may_be_empty_example(Span payload);
+bool grow_values(Values *values);
+
+static inline bool add_run(Values *values, Span run) {
+    if (values->count == values->capacity && !grow_values(values)) return false;
+    values->runs[values->count++] = run;
+    return true;
+}
 
 /* varint.c and crc32c.c. Each `choose` picks the code that runs, and returns its name. */
 const char *choose_varints(bool portable);

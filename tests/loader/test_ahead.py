@@ -205,8 +205,9 @@ def test_only_workers_need_shared_memory(urls, monkeypatch):
 
     for name in "_new_shared", "share_memory_":
         monkeypatch.setattr(torch.UntypedStorage, name, refuse)
-    dataset = wt.TFRecordDataset(urls, features=ID)
-    for items in dataset, *(wt.Loader(dataset, num_threads=n) for n in (1, 2)):
+    dataset, indexed = wt.TFRecordDataset(urls, features=ID), wt.IndexedDataset(urls)
+    indexed.set_epoch(1)
+    for items in dataset, indexed, *(wt.Loader(dataset, num_threads=n) for n in (1, 2)):
         assert flat(steps(items)) == list(range(400))
     with pytest.raises(OSError, match="/dev/shm.*num_workers=0"):
         list(wt.Loader(dataset, num_workers=1))

@@ -12,7 +12,7 @@ import secrets
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from functools import partial
-from time import sleep
+from time import monotonic, sleep
 from typing import Any
 
 import numpy as np
@@ -168,7 +168,11 @@ def _unpacked(
 def _hurry(end: Callable[[], None], processes: list[Any], background: Background) -> None:
     """Only the loader's thread may touch DataLoader's iterator, so this goes by the processes."""
     end()
-    has_lost_one = any(each.exitcode for each in processes)
-    if processes and (has_lost_one or not background.join(_PATIENCE_SECONDS)):
-        for process in processes:
-            process.terminate()
+    deadline = monotonic() + _PATIENCE_SECONDS
+    while (running := [each for each in processes if each.is_alive()]) and not background.join(
+        0.05
+    ):
+        if monotonic() > deadline or any(each.exitcode for each in processes):
+            for process in running:
+                process.terminate()
+            return

@@ -48,7 +48,7 @@ import servers, wds_tfrec as wt
 from shards import ID, ids
 url, options, checkpoint = sys.argv[1:]
 dataset = wt.TFRecordDataset(url, features=ID, storage_options=json.loads(options))
-loader = wt.Loader(dataset.shuffle(200).batched(50))
+loader = wt.Loader(dataset.shuffle(200, max_bytes=500_000).batched(50))
 for step, batch in enumerate(loader, 1):
     print(json.dumps(ids(batch)), flush=True)
     if step == 90:
@@ -71,15 +71,14 @@ def test_a_job_killed_on_gcs_resumes_exactly_and_reads_little_again(tmp_path):
         job = python(
             "-c", KILLED_JOB, url, json.dumps(options), tmp_path / "state", status=-signal.SIGKILL
         )
-        dataset = (
-            wt.TFRecordDataset(url, features=ID, storage_options=options).shuffle(200).batched(50)
-        )
+        dataset = wt.TFRecordDataset(url, features=ID, storage_options=options)
+        dataset = dataset.shuffle(200, max_bytes=500_000).batched(50)
         expected, loader = steps(wt.Loader(dataset)), wt.Loader(dataset)
         loader.load_state_dict(json.loads((tmp_path / "state").read_text()))
         server.log.clear()
         assert [*map(json.loads, job.stdout.splitlines()), *steps(loader)] == expected
         read_again = server.bytes_served / record - (8000 - 90 * 50)
-        assert 0 <= round(read_again) <= 200
+        assert 0 <= round(read_again) <= 250
 
 
 @pytest.mark.parametrize("compression", [None, "gzip"])

@@ -1,8 +1,11 @@
 """Counting shards that cache_dir holds."""
 
+import gzip
 import shutil
 
 import pytest
+import wire
+from compressing import payloads
 from servers import HttpServer
 
 import wds_tfrec as wt
@@ -27,3 +30,18 @@ def test_a_replaced_object_is_counted_and_read_anew(tmp_path, new_ids):
             assert not server.log  # counting has filled the cache
         shutil.rmtree(tmp_path / "c")
         assert len(wt.TFRecordDataset(f"{server.url}/s", **options)) == len(new_ids)
+
+
+def test_an_offline_node_indexes_its_copies_and_shuffles_them_alike(tmp_path):
+    (tmp_path / "s").write_bytes(gzip.compress(wire.shard(payloads(0, 1_000_000))))
+
+    def order(url):
+        options = {"parse": "raw", "cache_dir": tmp_path / "c", "retries": 0}
+        dataset = wt.TFRecordDataset(url, **options).shuffle(50, max_bytes=200_000)
+        return [sample["__key__"] for sample in dataset]
+
+    with HttpServer(tmp_path) as server:
+        online = order(f"{server.url}/s")
+        server.fault_rate, server.faults = 1, [503]
+        with pytest.warns(UserWarning, match="used unchecked"):
+            assert order(f"{server.url}/s") == online

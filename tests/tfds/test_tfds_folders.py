@@ -13,6 +13,7 @@ import torch
 import webdataset as wds
 
 import wds_tfrec as wt
+from wds_tfrec.cli import main
 
 TEXTS = [f"größe {i}" for i in range(4)]
 
@@ -125,6 +126,34 @@ def test_from_a_bucket(zoo, names, tmp_path):
         assert any((tmp_path / "cache").iterdir())
         features = wt.tfds_features(f"{url}/1.0.0/features.json", storage_options=options)
         assert features.class_names == {"label": names}
+
+
+def test_a_manifest_of_the_folder_serves_every_split(zoo, tmp_path, monkeypatch):
+    monkeypatch.chdir(zoo)
+    assert main(["index", "*.tfrecord-*", "-o", f"{tmp_path}/m.json"]) == 0
+    with servers.HttpServer(zoo) as server:
+        for split in "train", "train[1:3]", "test+train[:2]":
+            dataset = wt.from_tfds(server.url, split, index=tmp_path / "m.json").shuffle(5)
+            server.log.clear()
+            assert "indexed" in repr(dataset) and len(dataset) == len(texts(zoo, split))
+            assert server.bytes_served < 100
+            assert sorted(sample["text"] for sample in dataset) == sorted(texts(zoo, split))
+    shard = next(zoo.glob("*train*00001-of*"))
+    shard.write_bytes(shard.read_bytes() * 2)
+    assert main(["index", "*.tfrecord-*", "-o", f"{tmp_path}/m.json"]) == 0
+    with pytest.raises(
+        ValueError, match=f"{shard.name}' 4 records, and the folder's description 2"
+    ):
+        wt.from_tfds(zoo, "train", index=tmp_path / "m.json")
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_a_short_epoch_needs_no_index_of_shards_that_tfds_has_shuffled(zoo, monkeypatch, is_sorted):
+    monkeypatch.setattr("wds_tfrec.dataset.source.FEW_SHARDS", 1)
+    edit_info(zoo, disableShuffling=is_sorted)
+    with servers.HttpServer(zoo) as server:
+        plan = repr(wt.from_tfds(server.url, "train").shuffle(5).with_epoch(1))
+    assert ("indexed" in plan) == is_sorted
 
 
 def test_compressed_shards(zoo):

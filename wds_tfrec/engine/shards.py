@@ -322,6 +322,7 @@ class ShardReader:
         if len(extent.offsets) <= 1 or shard in self._not_stale:
             return
         url = catalog.urls[shard]
+        catalog.storage.forget(url)  # the fault may be that of a cached copy
         scan = scan_shard(catalog.storage, url, self.max_record_size)
         sound = getattr(scan.damage[0], "record", 0) if scan.damage else len(scan.offsets)
         found = scan.offsets[: sound : extent.stride][: len(extent.offsets)]

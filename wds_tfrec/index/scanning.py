@@ -22,7 +22,7 @@ from .cache import Cache, Entry, cache_folder
 from .counter import Job, Stop, Workers, in_parallel, run
 from .points import CLOSEST, Points, spacing_for
 from .shard import ShardIndex
-from .versions import Stamp, stamps_of, version_of
+from .versions import Stamp, stamps_of, stored_size, version_of
 
 
 class _UncountableError(ValueError, TypeError):
@@ -46,10 +46,6 @@ def scan_shard(
 ) -> ShardScan:
     """Given a `spacing`, it also finds the restart points of a gzip or zlib shard."""
     finder = PointFinder(spacing) if spacing else None
-    # A cached copy may be of an older object, whose count would be stored for the new one. The
-    # count of a command is never stored, and its copy is what will be read.
-    if not url.startswith("pipe:"):
-        storage.forget(url)
     try:
         with (
             (stop or Stop()).closing(storage.open(url)) as stream,
@@ -168,10 +164,12 @@ class _Records(Job[_Counted]):
         return index._replace(points=points._replace(file=path))
 
     def _spacing(self, task: int) -> int:
-        stamp, options = self._stamps[task], self._options
-        return (
-            CLOSEST if options.every_record else spacing_for(stamp and stamp.size, options.shards)
-        )
+        """It decides the order, so a node that has only a cached copy must find the same."""
+        if self._options.every_record:
+            return CLOSEST
+        stamp = self._stamps[task]
+        size = stamp.size if stamp else stored_size(self._storage, self._urls[task])
+        return spacing_for(size, self._options.shards)
 
     def _side_file(self, task: int, points: Points) -> Path | None:
         """Another job may still read the one with another spacing."""
@@ -179,6 +177,8 @@ class _Records(Job[_Counted]):
 
     def _scanned(self, task: int, stop: Stop) -> _Counted:
         url, options = self._urls[task], self._options
+        if self._stamps[task]:  # or an older object's copy could have its count stored for this one
+            self._storage.forget(url)
         scan = scan_shard(self._storage, url, options.max_record_size, stop, self._spacing(task))
         if scan.damage and options.strict:
             raise scan.damage[0]

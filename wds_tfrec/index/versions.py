@@ -7,6 +7,7 @@ serves manifests and states.
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -46,3 +47,12 @@ def version_of(storage: Storage, url: str) -> str | None:
     except OSError:  # reading will report it
         return None
     return ends and f"{ends[0]}:{hashlib.blake2b(ends[1] + ends[2], digest_size=8).hexdigest()}"
+
+
+def stored_size(storage: Storage, url: str) -> int | None:
+    """From a cached copy too. None where there is no telling."""
+    if not url.startswith("pipe:"):
+        with contextlib.suppress(OSError), storage.open(url, stop=1) as stream:
+            stream.read(1)
+            return stream.size
+    return None

@@ -138,6 +138,9 @@ def test_a_source_that_is_out_of_reach_is_asked_once_and_its_copies_serve(server
     storage = Storage(cache_dir=cache, retries=0)
     with pytest.warns(UserWarning, match="used unchecked"):
         assert [read(storage, url) for url in urls] == [CONTENT] * 3
+    for ask in (storage.version, storage.serves_ranges):
+        with pytest.raises(OSError, match="out of reach"):
+            ask(urls[1])
     assert len(server.log) == 1
 
 

@@ -102,7 +102,7 @@ class Client:
 
         async with self._queue:
             # Not an executor: Python waits for those at exit, even for a call that has stalled.
-            threading.Thread(target=run, name="wds_tfrec-request", daemon=True).start()
+            threading.Thread(target=run, name="fsspecIO-request", daemon=True).start()
             return await asyncio.wait_for(asyncio.wrap_future(result), self._timeout)
 
 

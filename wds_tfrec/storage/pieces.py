@@ -77,7 +77,8 @@ class Pieces:
     def write(self, stamp: Stamp, start: int, chunks: list[Chunk], is_whole_read: bool) -> None:
         """Keeps the pages that the chunks fill, if there is room. Another version is dropped."""
         cache = self._entry.cache
-        if not self._is_held(stamp) and not self._create(stamp, is_whole_read):
+        is_new = not self._is_held(stamp)
+        if is_new and not self._create(stamp, is_whole_read):
             return
         # At any time the file may be evicted, completed, or replaced by that of another version.
         with contextlib.suppress(FileNotFoundError), self._opened("r+", fcntl.LOCK_SH) as file:
@@ -87,6 +88,8 @@ class Pieces:
             # Where the bytes are counted, no listing may come between the charge and the write.
             with cache.locked() if cache.size < math.inf else contextlib.nullcontext():
                 if not cache.make_room(sum(map(len, chunks)), for_whole_shard=is_whole_read):
+                    if is_new:
+                        cache.remove(self._path)
                     return
                 file.seek(start)
                 for chunk in chunks:

@@ -14,6 +14,7 @@ from .links import Link
 from .remote_streams import RemoteStream
 from .resumed_streams import ResumedStream
 from .streams import AHEAD_BYTES, Chunk, Ends, FileStream, RangesUnsupportedError, Stream, open_copy
+from .urls import shown
 from .versions import Versions
 
 Chunks = list[Chunk]
@@ -55,8 +56,14 @@ class Remote:
         return self.link.traffic.start(self.link.children(prefix)).result()
 
     def probe(self) -> Download:
+        async def ask() -> Download:
+            # A node without a network, which lives on its copies, waits out the retries only once.
+            if await self._has_copy() and self.entries[0].cache.is_offline:
+                raise OSError(f"{shown(self.link.url)}: its source is out of reach.")
+            return await first_byte(self.link)
+
         self.link.client()
-        return self.link.traffic.start(first_byte(self.link)).result()
+        return self.link.traffic.start(ask()).result()
 
     def exists(self) -> bool:
         try:

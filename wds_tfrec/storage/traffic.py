@@ -45,8 +45,8 @@ class Traffic:
         self._is_woken = False
         self._running: set[asyncio.Task[Any]] = set()  # the loop holds them only weakly
         self._parked: dict[object, Reply] = {}
-        # Not the loop's own threads, on which host names are looked up.
-        self._disk = ThreadPoolExecutor(DISK_THREADS, "wds_tfrec-cache")
+        # They last as long as the I/O thread. Its own helpers must be free to look up host names.
+        self._disk = ThreadPoolExecutor(DISK_THREADS, "fsspecIO-cache")
 
     def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         """For any thread. Cancelling the future abandons the work."""

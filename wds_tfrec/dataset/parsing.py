@@ -25,7 +25,7 @@ from ..stages.sizes import nbytes_of
 from ..verbs.streams import Consumer, Opened, replayed
 from .records import goes_on_after
 
-_JOB_BYTES, _LEAST_JOB_BYTES = 4 << 20, 32 << 10
+_JOB_BYTES, _LEAST_JOB_BYTES = 8 << 20, 32 << 10
 _MOST_JOB_BATCHES, _MOST_JOB_RECORDS = 32, 4096
 _FEW_PICTURES = 4
 
@@ -143,7 +143,7 @@ class Parsing:
             yield Job(partial(parse, records), self._cost(records))
             del records  # they may hold on to a whole window
             # Small batches are parsed several at once, and `batched` slices them apart.
-            cost = batch * max(row_bytes, self._parsed_row_bytes / 2, 1)
+            cost = batch * max(row_bytes, self._parsed_row_bytes, 1)
             fitting = 1 if fast.parser.heavy else int(self._job_bytes / cost) or 1
             batches = min(fitting, most, 2 * batches)  # a slow stream should not start late
             due = batch - given % batch

@@ -39,7 +39,7 @@ from .shards import Mark, Piece, ShardReader
 STOP, LIMIT = WIDTH, WIDTH + 1
 ANYWHERE, END_OF_SHARD = -1, -2
 
-CHUNK_BYTES = 4 << 20  # is what a job should read
+CHUNK_BYTES = 8 << 20  # is what a job should read
 _AHEAD_OF_A_DISK = 64 << 20
 
 

@@ -7,13 +7,16 @@ import functools
 import gzip
 import io
 import itertools
+import os
 import random
 import sys
+import tempfile
 import time
 import zlib
 from pathlib import Path
 
 import compressing
+import numpy as np
 import wire
 from code_paths import PATHS, records_of, running_on
 
@@ -23,8 +26,9 @@ from wds_tfrec.features.dtypes import NAMES, TEXT
 from wds_tfrec.features.parsers import WHOLE_SAMPLES
 from wds_tfrec.features.ragged import Ragged
 from wds_tfrec.features.words import vocabulary_of, word_ids
-from wds_tfrec.format import NATIVE, RecordReader, parse_example
+from wds_tfrec.format import NATIVE, RecordReader, Records, extents, parse_example
 from wds_tfrec.format.point_finder import PointFinder
+from wds_tfrec.format.records import LEAD
 from wds_tfrec.format.restart_points import BEGINNING, inflate_range
 from wds_tfrec.index.points import Points, PointTable
 
@@ -81,6 +85,40 @@ def framing(rng):
         return [item if isinstance(item, bytes) else str(item) for _, _, item in found]
 
     assert_paths_agree(check)
+
+
+def framing_extents(rng):
+    """Any extents of a damaged shard, from a file or from memory, give only sound records."""
+    payloads = [rng.randbytes(rng.choice([0, 3, 50, 700, 40_000])) for _ in range(rng.randrange(9))]
+    starts = [*itertools.accumulate((len(payload) + 16 for payload in payloads), initial=0)]
+    data = mutate(rng, wire.shard(payloads)) if rng.random() < 0.6 else wire.shard(payloads)
+    table, bodies = np.zeros((rng.randrange(1, 5), extents.WIDTH), np.int64), []
+    for row in table:
+        offset = rng.choice([*starts, rng.randrange(len(data) + 9)])
+        length = rng.choice([0, 15, 16, 100, len(data), len(data) + 1])
+        start = LEAD + sum(table[:, extents.LENGTH])
+        bodies.append((start, data[offset : offset + length]))
+        skip, count = rng.choice([0, 0, 1, 3]), rng.choice([0, 1, 2, 1 << 40])
+        row[extents.OFFSET : extents.FOUND] = offset, skip, count, length, start, len(bodies[-1][1])
+    is_local, limit = rng.random() < 0.5, rng.choice([600, 1 << 31])
+
+    def check():
+        own, chunk = table.copy(), np.zeros(LEAD + sum(table[:, extents.LENGTH]), np.uint8)
+        for start, body in [] if is_local else bodies:
+            chunk[start : start + len(body)] = np.frombuffer(body, np.uint8)
+        records = extents.framed(own, chunk, limit, True, files if is_local else None)
+        assert len(records) == own[:, extents.FOUND].sum()
+        for payload, offset in zip(records, records.places()[:, 2].tolist(), strict=True):
+            assert data[offset : offset + len(payload) + 16] == wire.frame(payload)
+        twice = Records.concat([records[1:], records]).take(np.arange(len(records))[::-2].copy())
+        assert list(twice.compacted()) == [*list(records)[1:], *records][: len(records)][::-2]
+        return [own.tolist(), records.table.tolist()]
+
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(data)
+        file.flush()
+        files = (extents.local_file(file.name, len(data), os.stat(file.name).st_mtime_ns),)
+        assert_paths_agree(check)
 
 
 def examples(rng):
@@ -281,7 +319,7 @@ def finding_points(rng):
 
 
 TARGETS = [framing, examples, columns, tables, vocabularies, tensors]
-TARGETS += [restart_points, finding_points]
+TARGETS += [framing_extents, restart_points, finding_points]
 
 
 def run(target, seed):

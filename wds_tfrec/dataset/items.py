@@ -283,7 +283,7 @@ class ItemSupply:
     ) -> Iterator[tuple[Load, Iterator[Rows | Lost]]]:
         jobs = partial(self._reader.jobs, pass_=pass_, makes_items=self._is_ours)
         most_bytes = self._reader.blocks.fetcher.worth_ahead(self._most_bytes)
-        for load, pieces in in_turn(loads, jobs, self._executor, most_bytes):
+        for load, pieces in in_turn(loads, partial(map, jobs), self._executor, most_bytes):
             yield load, self._checked(pieces, pass_)
 
     def _checked(self, pieces: Iterator[Made | Lost], pass_: Pass) -> Iterator[Rows]:

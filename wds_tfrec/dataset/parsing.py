@@ -70,7 +70,7 @@ class Parsing:
         draws = self._consumer.seed_for(pass_, "record")
 
         def parse(records: Records) -> Iterator[Item]:
-            origins = origins_of(records.places(), pass_, draws)
+            origins = origins_of(records, pass_, draws)
             seeds = picture_seeds(origins).tolist() if parser.random else [0] * len(origins)
             for origin, payload, seed in zip(origins.tolist(), records, seeds, strict=True):
                 yield origin, sample_of(parser, payload, seed, origin, names)
@@ -108,7 +108,7 @@ class Parsing:
             return together or parser.columns(records, seeds)
 
         def parse(records: Records) -> list[Columns | Item]:
-            origins = origins_of(records.places(), pass_, draws)
+            origins = origins_of(records, pass_, draws)
             seeds = picture_seeds(origins) if parser.random else None
             try:
                 return [Columns(columns(records, seeds), origins)]

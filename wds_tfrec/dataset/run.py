@@ -64,7 +64,10 @@ class Run:
         self.schedule, self._layout = schedule, schedule.layout
         self.tally = Tally(warn, schedule.recipe.max_skips)
         self._executor, self.budget = Executor(threads, depth), budget_of(schedule, prefetch_bytes)
-        self._makes_tensors = arrays == "torch" or not schedule.program.collates_last
+        program = schedule.program
+        self._makes_tensors = (
+            arrays == "torch" or program.runs_user_code or not program.collates_last
+        )
         self._sources: list[OrderedStream] = []
 
     def __iter__(self) -> Iterator[Item]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
 
@@ -30,14 +29,15 @@ class Locator:
         self._job_bytes = max(int(min(job_bytes, CHUNK_BYTES)), 1)
         self._reached: dict[tuple[int, int], int] = {}  # where earlier slices of blocks ended
 
-    def jobs(self, runs: Runs) -> Iterator[Job]:
-        """The runs must be in the stored order, and their records come in that order."""
-        runs, marks, fetcher = self._in_record_numbers(runs), self._marks, self._fetcher
+    def jobs(self, loads: list[Runs]) -> list[list[Job]]:
+        """For each load, whose runs must be in the stored order. Its records come in that order."""
+        marks, fetcher, loads = self._marks, self._fetcher, [*map(self._in_record_numbers, loads)]
+        runs, load_of = np.concatenate(loads), np.arange(len(loads)).repeat([*map(len, loads)])
         shards, firsts = runs[:, run.SHARD], runs[:, run.FIRST]
         stops = firsts + runs[:, run.COUNT]
         starts, ends = marks.offsets_near(shards, firsts), marks.offsets_near(shards, stops)
         sizes = np.maximum(ends - starts, 0)
-        job_of = (sizes.cumsum() - sizes) // self._job_bytes
+        job_of = self._job_numbers(sizes, load_of)
         is_fold = self._subset and self._subset.has_gaps and not fetcher.is_local
         joins = starts[1:] - ends[:-1] <= (_GAP_IN_A_REMOTE_FOLD if is_fold else _GAP)
         strides = np.maximum(marks.strides[shards[1:]], marks.point_strides[shards[1:]])
@@ -51,13 +51,23 @@ class Locator:
             for compressed in filter(None, map(fetcher.shards.compressed, set(shards.tolist()))):
                 compressed.request_table()
         cuts = np.flatnonzero(np.diff(job_of[bounds[:-1]], prepend=-1, append=-1))
+        jobs = [list[Job]() for _ in loads]
         for start, stop in pairwise(cuts.tolist()):
             own, part = bounds[start : stop + 1], extents[start:stop]
             wanted = Wanted(part, partial(_visit, runs, own), partial(_among, part, runs, own))
             if (part[:, LENGTH] < part[:, LIMIT]).any():
-                yield Job(partial(self._sliced, wanted), int(sizes[own[0] : own[-1]].sum()))
+                job = Job(partial(self._sliced, wanted), int(sizes[own[0] : own[-1]].sum()))
             else:
-                yield fetcher.job(wanted, int(part[:, LENGTH].sum()))
+                job = fetcher.job(wanted, int(part[:, LENGTH].sum()))
+            jobs[load_of[own[0]]].append(job)
+        return jobs
+
+    def _job_numbers(self, sizes: np.ndarray, load_of: np.ndarray) -> np.ndarray:
+        """For each run. The jobs of a load are about alike in size."""
+        totals = np.bincount(load_of, sizes).astype(np.int64)
+        counts = totals // self._job_bytes + 1
+        within = sizes.cumsum() - sizes - (totals.cumsum() - totals)[load_of]
+        return (counts.cumsum() - counts)[load_of] + within // (totals // counts + 1)[load_of]
 
     def _in_record_numbers(self, runs: Runs) -> Runs:
         if self._subset is None:

@@ -41,6 +41,23 @@ def payloads(records: Records, /) -> list[bytes]:
 def join(pieces: list[bytes], target: np.ndarray, /) -> None:
     """Copies them end to end, without the GIL."""
 
+def copy_table(
+    table: np.ndarray,
+    chunks: list[Chunk],
+    out: np.ndarray,
+    kept: list[Chunk],
+    places: np.ndarray = ...,
+    /,
+) -> None:
+    """All rows, or those at `places`. The chunks that they use are added to `kept`."""
+
+def payload_bytes(table: np.ndarray, /) -> int: ...
+def origins(table: np.ndarray, first_repeat: int, own_pass: int, seed: int, /) -> np.ndarray:
+    """The rows that stages/origins.py describes, end to end."""
+
+def permutation(capsule: Any, size: int, /) -> np.ndarray:
+    """What `RandomState.permutation` gives with the bit generator of this capsule."""
+
 def frame_extents(
     extents: Extents,
     chunk: Chunk,

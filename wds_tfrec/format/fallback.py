@@ -1,4 +1,4 @@
-"""What `_core.pyi` describes, but for Schema, on protobuf and crc32c."""
+"""What `_core.pyi` describes, but for Schema and permutation, on protobuf and crc32c."""
 
 from __future__ import annotations
 
@@ -28,6 +28,26 @@ def payloads(records: Any) -> list[bytes]:
 
 def join(pieces: list[bytes], target: np.ndarray) -> None:
     target.data[:] = b"".join(pieces)
+
+
+def copy_table(
+    table: np.ndarray, chunks: list[Any], out: np.ndarray, kept: list[Any], places: Any = None
+) -> None:
+    out[:] = table if places is None else table[places]
+    used, numbers = np.unique(out[:, 4], return_inverse=True)
+    out[:, 4] = numbers + len(kept)
+    kept.extend(chunks[number] for number in used.tolist())
+
+
+def payload_bytes(table: np.ndarray) -> int:
+    return int(table[:, 3].sum())
+
+
+def origins(table: np.ndarray, first_repeat: int, own_pass: int, seed: int) -> np.ndarray:
+    passes, shards = np.divmod(table[:, 0], 1 << 24)
+    draws = (passes - own_pass) << 32 ^ seed - (seed >> 63 << 64)  # as a signed number
+    rest = np.full(len(table), -1), passes, passes >= first_repeat, draws
+    return np.column_stack([shards, table[:, 1:4], *rest]).ravel()
 
 
 def _checksum_follows(data: memoryview, start: int, end: int) -> bool:

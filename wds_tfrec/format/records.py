@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, compress
 from typing import overload
 
 import numpy as np
@@ -42,13 +41,18 @@ class Records:
     def concat(parts: Sequence[Records]) -> Records:
         if len(parts) <= 1:
             return parts[0] if parts else Records.of([])
-        table = np.concatenate([part.table for part in parts])
-        firsts = [*accumulate((len(part.chunks) for part in parts[:-1]), initial=0)]
-        table[:, CHUNK] += np.array(firsts).repeat([len(part.table) for part in parts])
-        return _with_used_chunks(table, [chunk for part in parts for chunk in part.chunks])
+        table, chunks, start = np.empty((sum(map(len, parts)), WIDTH), np.int64), list[Chunk](), 0
+        for part in parts:
+            stop = start + len(part.table)
+            loops.copy_table(part.table, part.chunks, table[start:stop], chunks)
+            start = stop
+        return Records(table, chunks)
 
     def take(self, places: np.ndarray) -> Records:
-        return _with_used_chunks(self.table.take(places, axis=0), self.chunks)
+        table, chunks = np.empty((len(places), WIDTH), np.int64), list[Chunk]()
+        places = np.ascontiguousarray(places, np.int64)
+        loops.copy_table(self.table, self.chunks, table, chunks, places)
+        return Records(table, chunks)
 
     def __len__(self) -> int:
         return len(self.table)
@@ -72,7 +76,7 @@ class Records:
     @property
     def nbytes(self) -> int:
         if self._nbytes < 0:
-            self._nbytes = int(np.add.reduce(self.table[:, SIZE]))
+            self._nbytes = loops.payload_bytes(self.table)
         return self._nbytes
 
     @property
@@ -105,13 +109,3 @@ class Records:
 def new_chunk(size: int) -> np.ndarray:
     """With room for so many bytes after `LEAD`."""
     return empty((LEAD + size,), _BYTE)
-
-
-def _with_used_chunks(table: np.ndarray, chunks: list[Chunk]) -> Records:
-    """Changes the table."""
-    is_used = np.zeros(len(chunks), bool)
-    is_used[table[:, CHUNK]] = True
-    if np.count_nonzero(is_used) < len(chunks):
-        table[:, CHUNK] = (is_used.cumsum() - 1)[table[:, CHUNK]]
-        chunks = list(compress(chunks, is_used.tolist()))
-    return Records(table, chunks)

@@ -6,6 +6,8 @@ import hashlib
 
 import numpy as np
 
+from ..format.core import NATIVE, loops
+
 
 def derive(*parts: object) -> int:
     """A 64-bit seed from plain ints, strings, bytes and tuples of them."""
@@ -18,7 +20,10 @@ def digest_of(numbers: np.ndarray) -> str:
 
 def permutation(seed: int, size: int) -> np.ndarray:
     # NumPy keeps the streams of RandomState and PCG64 fixed for good, but not that of Generator.
-    return np.random.RandomState(np.random.PCG64(seed)).permutation(size)
+    bits = np.random.PCG64(seed)
+    if NATIVE:  # the same, several times faster
+        return loops.permutation(bits.capsule, size)
+    return np.random.RandomState(bits).permutation(size)
 
 
 def record_seeds(seed: int | np.ndarray, shards: np.ndarray, numbers: np.ndarray) -> np.ndarray:

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..engine.shards import PASS_SHIFT
+from ..format import Records
+from ..format.core import loops
 from ..plan.passes import STAND_IN, Pass
 from ..plan.seeds import derive, record_seeds
 
@@ -24,19 +25,12 @@ NO_ITEM = -1  # the sample is a whole record
 NO_ROWS = np.empty((0, WIDTH), np.int64)
 
 
-def origins_of(places: np.ndarray, pass_: Pass, seed: int) -> np.ndarray:
-    """From `Records.places()`, and the pass's seed for pictures."""
-    columns = np.empty((WIDTH, len(places)), np.int64)  # NumPy is slow on short rows
-    columns[:ITEM] = places.T
-    np.right_shift(columns[SHARD], PASS_SHIFT, out=columns[PASS])
-    columns[SHARD] &= (1 << PASS_SHIFT) - 1
-    columns[ITEM] = NO_ITEM
-    np.greater_equal(columns[PASS], 0 if pass_.is_spare else STAND_IN, out=columns[IS_REPEAT])
-    # An epoch may hold a record in many passes, and each needs a seed of its own.
-    draws = np.subtract(columns[PASS], pass_.number, out=columns[DRAW])
-    draws <<= 32
-    draws ^= seed - (seed >> 63 << 64)  # as a signed number
-    return columns.T
+def origins_of(records: Records, pass_: Pass, seed: int) -> np.ndarray:
+    """`seed` is the pass's for pictures. An epoch may hold a record in many passes over the data,
+    so DRAW differs between those too.
+    """
+    first_repeat = 0 if pass_.is_spare else STAND_IN
+    return loops.origins(records.table, first_repeat, pass_.number, seed).reshape(-1, WIDTH)
 
 
 def as_rows(origin: Origin) -> np.ndarray:

@@ -54,6 +54,12 @@ void close_payloads(Payloads *payloads);
 PyObject *copy_payloads(PyObject *module, PyObject *records);
 PyObject *join_pieces(PyObject *module, PyObject *args);
 
+/* tables.c */
+PyObject *copy_table(PyObject *module, PyObject *args);
+PyObject *payload_bytes(PyObject *module, PyObject *table);
+PyObject *origins(PyObject *module, PyObject *args);
+PyObject *permutation(PyObject *module, PyObject *args);
+
 /* extents.c */
 PyObject *frame_extents(PyObject *module, PyObject *args);
 PyObject *announce_extents(PyObject *module, PyObject *args);

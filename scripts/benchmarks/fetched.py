@@ -22,6 +22,7 @@ _CASES = [  # the data, its suffix, and whether a manifest gives the counts
     ("sorted-eight", "tfrecord", True),
     ("sorted-by-class", "tfrecord", True),
     ("sorted-eight", "tfrecord", False),
+    ("sorted-one", "gz", True),
     ("sorted-eight", "gz", True),
     ("sorted-by-class", "gz", True),
 ]
@@ -40,7 +41,8 @@ def fetched(options: Namespace) -> tuple[str, list[Row]]:
     return (
         "Bytes that a loopback server sent, manifests included, against the size of the shards of "
         f"`mixing`, for shuffled epochs on {RANKS} ranks x {WORKERS} workers. The consumers run "
-        "one after another in one process, and each rank builds its dataset once for a job."
+        "one after another in one process, and each rank builds its dataset once for a job. "
+        "With `counts=`, the host has read the shards once before, to index them."
     ), rows
 
 
@@ -49,6 +51,8 @@ def cases() -> list[list[float]]:
     found = []
     for case in _CASES:
         with http_server(CACHE / case[0]) as server, tempfile.TemporaryDirectory() as cache:
+            if not case[2]:
+                list(_job(server, *case, 1, None))  # which indexes the shards, once for this host
             found.append([*_job(server, *case, 1, None), *_job(server, *case, 2, cache)])
     return found
 

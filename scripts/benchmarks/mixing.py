@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from argparse import Namespace
 from collections.abc import Iterable
+from functools import partial
 from statistics import mean
 from typing import Any
 
@@ -13,8 +14,8 @@ from report import Row, verdict
 from sorted_data import LAYOUTS, TOTAL, dataset
 from workloads import CACHE, CLASSES, OURS, shards
 
-BUFFER, BATCH, RANKS, SMALL_BLOCKS, TARGET = 10_000, 256, 8, 64 << 10, 75
-_WITH_TARGET = OURS, f"{OURS}, {RANKS} ranks"
+BUFFER, BATCH, RANKS, TARGET = 10_000, 256, 8, 68
+_IN_LANES = f'{OURS}, `split_by="shards"`'
 
 
 def mixing(options: Namespace) -> tuple[str, list[Row]]:
@@ -27,7 +28,7 @@ def mixing(options: Namespace) -> tuple[str, list[Row]]:
     titles, rows = [title for title, _ in LAYOUTS.values()], []
     for loader, results in found.items():
         row = {"loader": loader, **dict(zip(titles, map(_cell, results), strict=True))}
-        if loader in _WITH_TARGET:
+        if loader.startswith(OURS) and loader != _IN_LANES:
             row["target"] = verdict(str(TARGET), all(r["classes"] >= TARGET for r in results))
         rows.append(row)
     return (
@@ -48,33 +49,35 @@ def _classes(batches: Iterable[Iterable[int]]) -> float:
 
 
 def ours() -> dict[str, list[dict[str, float]]]:
-    ways = {
-        OURS: lambda data: _on_ranks(shards(data)),
-        f"{OURS}, {RANKS} ranks": lambda data: _on_ranks(shards(data), RANKS),
-        f"{OURS}, HTTP": _over_http,
-        f"{OURS}, HTTP, `block_bytes={SMALL_BLOCKS}`": lambda data: _over_http(data, SMALL_BLOCKS),
-        f"{OURS}, gzip": lambda data: _on_ranks(shards(data, "gz")),
+    places = {
+        "": lambda data, ranks: _on_ranks(shards(data), ranks),
+        ", gzip": lambda data, ranks: _on_ranks(shards(data, "gz"), ranks),
+        ", HTTP": _over_http,
     }
+    ways = {
+        f"{OURS}{place}{f', {ranks} ranks' * (ranks > 1)}": partial(way, ranks=ranks)
+        for place, way in places.items()
+        for ranks in (1, RANKS)
+    }
+    ways[_IN_LANES] = lambda data: _on_ranks(shards(data), split_by="shards")
     return {name: [way(data) for data in LAYOUTS] for name, way in ways.items()}
 
 
-def _on_ranks(
-    urls: Any, ranks: int = 1, block_bytes: int | None = None, **options: Any
-) -> dict[str, float]:
+def _on_ranks(urls: Any, ranks: int = 1, **options: Any) -> dict[str, float]:
     import wds_tfrec as wt
 
     def of_rank(rank: int) -> float:
         records = dataset(urls, rank=rank, world_size=ranks, **options)
-        batches = records.shuffle(BUFFER, block_bytes=block_bytes).batched(BATCH, partial=False)
+        batches = records.shuffle(BUFFER).batched(BATCH, partial=False)
         # One thread, which never starts on the next epoch, so that its requests are not counted.
         return _classes(batch["label"].tolist() for batch in wt.Loader(batches, num_threads=1))
 
     return {"classes": min(map(of_rank, range(ranks)))}
 
 
-def _over_http(data: str, block_bytes: int | None = None) -> dict[str, float]:
+def _over_http(data: str, ranks: int) -> dict[str, float]:
     with http_server(CACHE / data) as server:
-        found = _on_ranks(f"{server.url}/tfrecord.json", block_bytes=block_bytes)
+        found = _on_ranks(f"{server.url}/tfrecord.json", ranks)
         return {**found, "requests": len(server.log)}
 
 

@@ -179,6 +179,7 @@ def test_a_stored_file_of_counts_keeps_its_meaning(data, tmp_path, monkeypatch):
     assert flat(steps(items.counted("item-counts-1.json"))) == sorted(stored)
     items.counted(tmp_path / "fresh")
     fresh = json.loads((tmp_path / "fresh").read_text())
+    assert all(shard.pop("version") for shard in fresh["shards"])
     assert fresh.pop("fingerprint") and fresh == json.loads(Path("item-counts-1.json").read_text())
 
 
@@ -216,7 +217,7 @@ def test_processes_count_the_same_blocks(counted, tmp_path, monkeypatch):
     alone = json.loads((tmp_path / "counts").read_text())["shards"]
     os.remove(tmp_path / "counts")
     monkeypatch.setattr("wds_tfrec.dataset.counting._WORTH_PROCESSES", 0)
-    monkeypatch.setattr("wds_tfrec.dataset.counting.usable_cores", lambda: 2)
+    monkeypatch.setattr("wds_tfrec.dataset.counting.cores_of_a_rank", lambda: 2)
     here = os.getpid()
     counted(lambda sample: parts(sample) if os.getpid() != here else 1 / 0)
     assert json.loads((tmp_path / "counts").read_text())["shards"] == alone

@@ -211,9 +211,9 @@ def test_the_buffer_after_a_counted_filter_holds_encoded_records(tmp_path, compr
     assert "runs as: read > shuffle(10000) > parse > counted(select)" in repr(dataset)
     calls.count, batches = 0, iter(dataset)
     first = next(batches)
-    assert 10 < calls.count < 600  # the buffer is full, and some blocks have been checked
+    assert 10 < calls.count < 1000  # the buffer is full, and some blocks have been checked
     assert sorted(flat(steps([first, *batches]))) == list(range(1, 6000, 2))
-    assert calls.count < 3600
+    assert calls.count < 4000
 
 
 def test_a_filter_that_counts_itself_leaves_an_earlier_shuffle_its_records(tmp_path):
@@ -246,7 +246,7 @@ def test_without_a_list_of_kept_records_that_it_can_trust_the_filter_finds_them(
     odd_ones(paths, Calls()).counted(file)
     content = json.loads(file.read_text())
     if change == "kept":
-        del content["shards"][0]["kept"]  # as in a file of an earlier release
+        del content["shards"][0]["kept"], content["shards"][0]["checks"]  # as once released
         file.write_text(json.dumps(content))
     data = wt.TFRecordDataset(paths, features=ID)
     even = data.select(lambda sample: sample["id"] % 2 == 0)  # whose counts are the same
@@ -265,3 +265,18 @@ def test_a_filter_that_changes_unseen_is_an_error_after_the_buffer_too(tmp_path,
     hidden.count = limit
     with pytest.raises(wt.DataError, match="a function has changed"):
         list(dataset)
+
+
+@pytest.mark.parametrize("relabelled", [[1500], [700, 2999]])
+def test_a_record_that_was_relabelled_in_place_is_not_left_out_in_silence(tmp_path, relabelled):
+    def counted(kept):
+        with wt.TFRecordWriter(tmp_path / "a") as writer:
+            for number in range(3000):
+                writer.write({"id": int(number in kept)})
+        data = wt.TFRecordDataset(tmp_path / "a", features=ID)
+        return data.select(lambda sample: sample["id"]).counted(tmp_path / "c").shuffle(100)
+
+    kept = set(range(1001, 2000, 2))
+    assert len(counted(kept)) == 500
+    with pytest.raises(wt.DataError, match="were counted"):
+        list(counted({*kept, *relabelled}))

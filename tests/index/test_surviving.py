@@ -71,7 +71,7 @@ def data(tmp_path):
 @pytest.fixture
 def in_processes(monkeypatch):
     monkeypatch.setattr("wds_tfrec.dataset.counting._WORTH_PROCESSES", 0)
-    monkeypatch.setattr("wds_tfrec.dataset.counting.usable_cores", lambda: 2)
+    monkeypatch.setattr("wds_tfrec.dataset.counting.cores_of_a_rank", lambda: 2)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 from legs import run_leg
@@ -84,3 +86,13 @@ def test_a_store_that_is_down_does_not_keep_a_state_from_being_saved(tmp_path, s
     state = loader.state_dict()
     server.fault_rate = 0
     assert sorted(flat(steps(before + run_leg(make, 1, state)[0][0]))) == list(range(1000, 1200))
+
+
+def test_a_state_can_be_saved_while_python_exits(tmp_path, server):
+    publish(tmp_path / "a")
+    program = f"""if True:
+        import atexit, wds_tfrec as wt
+        next(iter(loader := wt.Loader(wt.TFRecordDataset("{server.url}/a/m.json"))))
+        atexit.register(lambda: print(loader.state_dict()["received"]))
+    """
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[1]\n"

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..backends.cores import usable_cores
+from ..backends.cores import cores_of_a_rank
 from ..compile.program import Head
 from ..compile.recipe import Recipe
 from ..engine.blocks import BlockReader
@@ -265,8 +265,10 @@ class _CheckingEmptyBlocks(Job[bool]):
         cache = Cache()
         if functions and self._shards:
             kind = _kind_of_count(recipe, head, functions)
-            cache = Cache.of_host("checked", kind, counts.digest, recipe.catalog.fingerprint)
-        self.entries = [cache.entry(shard) for shard in self._shards]
+            cache = Cache.of_host("checked", kind, counts.digest)
+        stamps = stamps_of(recipe.catalog.storage, recipe.catalog.urls if cache.folder else [])
+        stamp = name_for(stamps)
+        self.entries = [cache.entry(shard, stamp) for shard in self._shards]
 
     def work(self, task: int, stop: Stop) -> bool:
         shard = self._shards[task]
@@ -298,5 +300,5 @@ def _workers_for(recipe: Recipe, head: Head) -> Workers:
     # Work for each sample holds the GIL, and a user's function may not bear threads.
     if isinstance(head.fast, str) or head.runs_user_code or not head.gives_columns:
         # A fork has none of torch's threads to wait for.
-        return Workers(usable_cores(), prepare_fork=partial(torch.set_num_threads, 1))
-    return Workers(usable_cores())
+        return Workers(cores_of_a_rank(), prepare_fork=partial(torch.set_num_threads, 1))
+    return Workers(cores_of_a_rank())

@@ -21,7 +21,7 @@ from ..errors import StaleError
 from ..format import Records
 from ..index.items import FIRST as FIRST_RECORD
 from ..index.items import SHARD as ITS_SHARD
-from ..index.items import ItemCounts
+from ..index.items import ItemCounts, check_of
 from ..plan.blocks import Load
 from ..plan.passes import Pass
 from ..plan.runs import COUNT, FIRST, PASS, SHARD, Runs, Visit, visit_of
@@ -56,7 +56,7 @@ class ItemReader:
         names: list[str],
         seed_for: Callable[..., int],
     ) -> None:
-        self._recipe, self._head, self._counts = recipe, head, counts
+        self._recipe, self._head, self._counts, self._seed_for = recipe, head, counts, seed_for
         self._run_head = partial(make_block, recipe, head, names=names, seed_for=seed_for)
         self.shards, self.blocks = shards, BlockReader(shards, recipe.catalog.subset, counts.seed)
         self._rests: dict[tuple[int, int, Pass], _Rest] = {}
@@ -203,10 +203,10 @@ class ItemReader:
         counted, parts = self._counts.shards[shard], [p for p in block if isinstance(p, Records)]
         records = Records.concat(parts)
         numbers = records.places()[:, 1]
-        is_sound = len(parts) == len(block) and len(records) > 0
-        is_known = counted.kept is not None and self._counts.is_current
-        is_known = is_known and is_sound and numbers[-1] < counted.records[-1]
-        if is_known and (shard + number + pass_.number) % _CHECKED_ONE_IN:
+        is_known = False
+        if counted.checks and self._counts.is_current and len(parts) == len(block):
+            is_known = counted.checks[number] == check_of(records)
+        if is_known and self._seed_for(pass_, "check", shard, number) % _CHECKED_ONE_IN:
             are_kept, tally = counted.are_kept(numbers), self._new_tally()
             tally.counts.update(records=len(records), bytes=records.nbytes)
         else:

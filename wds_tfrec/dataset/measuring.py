@@ -20,7 +20,7 @@ from ..format import Records
 from ..format.frames import OVERHEAD
 from ..index import Catalog
 from ..index.counter import Stop
-from ..index.items import COUNT, LENGTH, ShardItems, kept_as_text
+from ..index.items import COUNT, LENGTH, ShardItems, check_of, kept_as_text
 from ..plan.passes import Pass
 from ..plan.runs import UNCOUNTED, Visit
 from ..plan.seeds import derive
@@ -103,7 +103,8 @@ class _Blocks:
         self._recipe, self._head, self._stop = recipe, head, stop
         self.wanted, self.total = max(head.least_items * 3 // 2, _ITEMS_A_BLOCK), 0  # items
         self._items, self._nbytes, self._left_out = list[int](), 0, Counter[str]()
-        self._kept, self._tally = list[np.ndarray](), Tally(warnings.warn, recipe.max_skips)
+        self._kept, self._checks = list[np.ndarray](), list[int]()
+        self._tally = Tally(warnings.warn, recipe.max_skips)
 
     def sound(self, pieces: Iterable[Piece]) -> Iterator[Records]:
         """Takes damage to the handler."""
@@ -127,6 +128,7 @@ class _Blocks:
             self._left_out += tally.losses
         if self._head.is_filter:
             self._kept.append(record_numbers(items))
+            self._checks.append(check_of(records))
         self._items.append(len(items))
         self.total += len(items)
         self._nbytes += _memory(items, records.nbytes)
@@ -136,7 +138,8 @@ class _Blocks:
         counted = ShardItems(records, offsets, self._items, item_bytes, left_out)
         # A handler must meet each error again when it is read, so then the head must run.
         if self._kept and not self._tally.counts["counted_skips"]:
-            return counted._replace(kept=kept_as_text(records, np.concatenate(self._kept)))
+            kept = kept_as_text(records, np.concatenate(self._kept))
+            return counted._replace(kept=kept, checks=self._checks)
         return counted
 
 

@@ -22,9 +22,11 @@ from .cache import Cache, name_for
 from .catalog import Catalog
 from .files import name_facts
 from .items import SHARD, WIDTH, ItemCounts, ShardItems
+from .versions import some_of, versions_of
 
 FORMAT = "wds_tfrec counts"
 _VERSION, _SCATTERED_VERSION = 1, 2  # the first has only gained fields that a reader may ignore
+_CHECKED = "records", "offsets", "items", "extents"
 
 
 class CountsFile:
@@ -72,6 +74,7 @@ class CountsFile:
             self._refuse("was counted for another slice, fold or split of these shards")
         shards = [ShardItems(*map(each.get, ShardItems._fields)) for each in blocks]
         is_current = fingerprint is not None and fingerprint == content.get("fingerprint")
+        is_current = is_current and (is_scattered or self._has_same_versions(entries))
         return ItemCounts(
             shards,
             content.get("fingerprint"),
@@ -107,8 +110,12 @@ class CountsFile:
         head = {"format": FORMAT, "version": _VERSION, "verbs": self._made_by}
         head |= {"subset": _describe_subset(self._catalog), "fingerprint": counts.fingerprint}
         shards, facts = counts.shards, _facts(self._catalog)
+        versions = versions_of(self._catalog.storage, self._catalog.urls)
+        facts = [one | {"version": version} for one, version in zip(facts, versions, strict=True)]
         if sum(len(shard.kept or "") for shard in shards) > MAX_JSON_BYTES // 2:
-            shards = [shard._replace(kept=None) for shard in shards]  # it only saves work
+            shards = [
+                shard._replace(kept=None, checks=None) for shard in shards
+            ]  # it only saves work
         blocks = list(map(_stored, shards))
         if counts.seed is None:
             lists = {"shards": [one | other for one, other in zip(facts, blocks, strict=True)]}
@@ -139,6 +146,13 @@ class CountsFile:
                         f"was counted for other data: the {fact} of {name!r} is "
                         f"{value!r}, and was {entry[fact]!r}"
                     )
+
+    def _has_same_versions(self, entries: list[Any]) -> bool:
+        """It looks at some shards that have empty blocks. Reading checks all other blocks."""
+        pairs = zip(self._catalog.urls, entries, strict=True)
+        noted = {url: entry.get("version") for url, entry in pairs if 0 in entry["items"]}
+        found = versions_of(self._catalog.storage, urls := some_of(list(noted)))
+        return all(noted[url] in (None, version) for url, version in zip(urls, found, strict=True))
 
     def _refuse(self, reason: str) -> NoReturn:
         raise ValueError(f"{shown(self._url)} {reason}. Delete it to count again, or name another.")
@@ -172,7 +186,7 @@ def _describe_subset(catalog: Catalog) -> str | None:
 
 def _check_of(seed: Any, parts: list[Any]) -> str:
     """Nothing else would show that an extent or a part is missing."""
-    return name_for(seed, [[part.get(field) for field in ShardItems._fields] for part in parts])
+    return name_for(seed, [[part.get(field) for field in _CHECKED] for part in parts])
 
 
 def _is_sound(entry: Any, scattered_over: int) -> bool:
@@ -189,7 +203,7 @@ def _is_sound(entry: Any, scattered_over: int) -> bool:
         and len(shard.records) == len(shard.items) + 1
         and all(len(each) in (0, len(shard.records)) for each in borders)
         and all(a < b for each in (shard.records, *borders) for a, b in pairwise(each))
-        and (shard.kept is None or _fits_its_bits(shard))
+        and (shard.kept is shard.checks is None or _fits_its_bits(shard))
         and (_fits_its_extents(shard, scattered_over) if scattered_over else shard.extents is None)
     )
 
@@ -204,7 +218,8 @@ def _fits_its_bits(shard: ShardItems) -> bool:
     except (TypeError, ValueError):
         return False
     starts = np.array(shard.records) - shard.records[0]
-    if len(octets) != -(-starts[-1] // 8):
+    has_checks = _are_counts(shard.checks) and len(shard.checks or ()) == len(shard.items)
+    if not has_checks or len(octets) != -(-starts[-1] // 8):
         return False
     kept = np.flatnonzero(np.unpackbits(octets))
     return np.diff(kept.searchsorted(starts)).tolist() == shard.items

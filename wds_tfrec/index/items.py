@@ -8,6 +8,7 @@ They are listed in parts, which a plan takes for shards.
 from __future__ import annotations
 
 import base64
+import zlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..forking import cached_property
+from ..format import Records
 from ..plan import runs as run
 from ..plan.runs import Runs
 from ..plan.seeds import derive
@@ -37,6 +39,7 @@ class ShardItems(NamedTuple):
     left_out: dict[str, int] | None = None  # the counters of the blocks that gave no item
     inflated: list[int] | None = None  # the offsets in a compressed shard
     kept: str | None = None  # by a filter: a bit for each record from the first on, in base 64
+    checks: list[int] | None = None  # of each block's records, for which alone those bits hold
     extents: Sequence[Sequence[int]] | None = None  # of each scattered block, row after row
 
     @property
@@ -51,6 +54,11 @@ class ShardItems(NamedTuple):
         first, last = (int(place) // 24 for place in places[[0, -1]])  # four letters each
         octets = base64.b64decode(self.kept[4 * first : 4 * last + 4])
         return np.unpackbits(np.frombuffer(octets, np.uint8))[places - 24 * first] > 0
+
+
+def check_of(records: Records) -> int:
+    """For `ShardItems.checks`."""
+    return zlib.crc32(b"".join(records))
 
 
 def kept_as_text(records: list[int], kept: np.ndarray) -> str:
@@ -68,7 +76,7 @@ class ItemCounts:
     fingerprint: str | None  # of the functions that were counted, if they had one
     cure: str  # for a block that gives another number
     seed: int | None = None  # of the order within scattered blocks; None if they are not
-    is_current: bool = True  # whether the chain's functions are known to be the ones counted
+    is_current: bool = True  # whether the functions and the data seem to be those that were counted
 
     @cached_property
     def edges(self) -> list[np.ndarray]:

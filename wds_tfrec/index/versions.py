@@ -10,11 +10,13 @@ from __future__ import annotations
 import contextlib
 import hashlib
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from ..storage import Storage, local_path
 from .counter import in_parallel
 
+_MOST_SAMPLES = 32
 _END_BYTES = 1 << 10  # the end holds a checksum of the last record, or of all that is compressed
 
 
@@ -56,3 +58,16 @@ def stored_size(storage: Storage, url: str) -> int | None:
             stream.read(1)
             return stream.size
     return None
+
+
+def versions_of(storage: Storage, urls: Sequence[str]) -> list[str | None]:
+    look = partial(version_of, storage)
+    if not all(map(local_path, urls)):
+        with contextlib.suppress(RuntimeError):  # no thread starts once Python is exiting
+            return list(in_parallel(look, urls, "Finding shards"))
+    return list(map(look, urls))
+
+
+def some_of(urls: Sequence[str]) -> Sequence[str]:
+    """As many as each start of a job can afford to look at."""
+    return urls[:: -(-len(urls) // _MOST_SAMPLES) or 1]

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from ..compile.recipe import Recipe
-from ..index import Catalog, in_parallel
+from ..index import Catalog
 from ..index.counts_file import describe_counts
 from ..index.files import file_identity
-from ..index.versions import version_of
+from ..index.versions import some_of, versions_of
 from ..plan.seeds import derive
 from .refusing import refuse
 
-_MOST_SAMPLES, _DIGITS = 32, 128  # the digits are for all samples together
+_DIGITS = 128  # for all sampled versions together
 _UNKNOWN = "-"
 
 
@@ -71,9 +71,8 @@ def _remote(recipe: Recipe) -> dict[str, Recipe]:
 
 def _content_of(catalog: Catalog) -> _Content:
     if catalog not in _contents:
-        urls = catalog.urls[:: -(-len(catalog.urls) // _MOST_SAMPLES)]
-        found = in_parallel(lambda url: version_of(catalog.storage, url), urls, "Finding shards")
-        digits = min(_DIGITS // len(urls), 16)
+        found = versions_of(catalog.storage, some_of(catalog.urls))
+        digits = min(_DIGITS // len(found), 16)
         listed = [shard.version for shard in catalog.extents or ()] if catalog.is_given else [None]
         _contents[catalog] = _Content(
             _digest([*map(file_identity, catalog.urls), describe_counts(catalog)]),

@@ -229,6 +229,17 @@ def test_sorted_classes_are_mixed_from_gzip_and_from_a_store(tmp_path, kind):
             assert np.mean([len({n // 400 for n in batch}) for batch in batches]) >= 68
 
 
+def test_a_long_download_for_an_index_is_announced_and_made_once(tmp_path, monkeypatch):
+    monkeypatch.setattr("wds_tfrec.index.scanning._LONG_DOWNLOAD", 1000)
+    write(tmp_path, lambda number: 0, 1000)
+    with HttpServer(tmp_path) as server:
+        with pytest.warns(UserWarning, match="downloads them once.*wds-tfrec index"):
+            assert len(wt.TFRecordDataset(f"{server.url}/s-000").shuffle(9)) == 1000
+        server.log.clear()
+        assert len(wt.TFRecordDataset(f"{server.url}/s-000").shuffle(9)) == 1000
+        assert server.bytes_served < 100
+
+
 def test_many_remote_shards_are_not_indexed_and_are_read_in_many_lanes(tmp_path):
     write(tmp_path, lambda number: number // 100, 20_000)
     with HttpServer(tmp_path) as server:

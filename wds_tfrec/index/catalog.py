@@ -146,6 +146,7 @@ class Catalog:
         For that it reads all shards, if the given counts lack offsets.
         """
         scan = partial(count_shards, self.storage, self.urls, max_record_size=max_record_size)
+        scan = partial(scan, is_unasked=self.is_given or not self.has_counts)
         if not self.is_given and (self.extents is None or to_seek > self._has_same_offsets):
             warn_of_counting_a_mounted_bucket(self.urls)
             self.extents = scan(strict=strict, same_offsets=to_seek)

@@ -7,6 +7,7 @@ import functools
 import hashlib
 import json
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +24,12 @@ from .counter import Job, Stop, Workers, in_parallel, run
 from .points import CLOSEST, Points, spacing_for
 from .shard import ShardIndex
 from .versions import Stamp, stamps_of, stored_size, version_of
+
+_LONG_DOWNLOAD = 16 << 30
+_DOWNLOADING = (
+    "These shards need an index, so each host downloads them once before the first batch. To spare "
+    "that, write a manifest with `wds-tfrec index URLS -o train.json`, and pass that as the URLs."
+)
 
 
 class _UncountableError(ValueError, TypeError):
@@ -88,16 +95,18 @@ def count_shards(
     max_record_size: int = MAX_RECORD_SIZE,
     same_offsets: bool = False,
     every_record: bool = False,
+    is_unasked: bool = False,
     note_damage: Callable[[Exception], None] = lambda error: None,
 ) -> list[ShardIndex]:
     """Raises at damage if `strict`. Otherwise it takes record numbers, as it does in reading.
 
-    With `same_offsets`, every host gets the same ones, whatever its cache held.
+    With `same_offsets`, every host gets the same ones, whatever its cache held. If it
+    `is_unasked` for, a long download gets a warning.
     """
     for path in filter(None, map(local_path, urls)):
         if Path(path).is_fifo():
             raise _UncountableError(f"Counting would use up the pipe {path!r}. Pass counts=.")
-    options = _Options(len(urls), strict, max_record_size, same_offsets, every_record)
+    options = _Options(len(urls), strict, max_record_size, same_offsets, every_record, is_unasked)
     distinct = list(dict.fromkeys(urls))
     counted = dict(zip(distinct, run(_Records(storage, distinct, options), Workers()), strict=True))
     for _, damage in counted.values():
@@ -112,6 +121,7 @@ class _Options(NamedTuple):
     max_record_size: int
     same_offsets: bool
     every_record: bool
+    is_unasked: bool
 
 
 class _Counted(NamedTuple):
@@ -177,8 +187,11 @@ class _Records(Job[_Counted]):
 
     def _scanned(self, task: int, stop: Stop) -> _Counted:
         url, options = self._urls[task], self._options
-        if self._stamps[task]:  # or an older object's copy could have its count stored for this one
-            self._storage.forget(url)
+        if stamp := self._stamps[task]:
+            self._storage.forget(url)  # an older object's copy would get its count stored
+            is_long = (stamp.size or 0) * options.shards > _LONG_DOWNLOAD and not local_path(url)
+            if is_long and options.is_unasked:
+                warnings.warn(_DOWNLOADING, stacklevel=1)
         scan = scan_shard(self._storage, url, options.max_record_size, stop, self._spacing(task))
         if scan.damage and options.strict:
             raise scan.damage[0]

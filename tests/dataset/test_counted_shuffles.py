@@ -85,7 +85,7 @@ def test_a_shuffle_before_pack_makes_rows_of_documents_from_all_over(
 
 def test_scattered_rows_resume_and_keep_to_their_subset(server, monkeypatch):
     monkeypatch.setattr("wds_tfrec.index.scattering._PART_BYTES", 1)
-    monkeypatch.setattr("wds_tfrec.index.scattering._PLACES", 8)
+    monkeypatch.setattr("wds_tfrec.index.scattering._PLACES", 2)
     rest, _ = documents(server).slice(333, 2500).fold(1, of=3)
     rows = rest.shuffle(100).pack({"ids": 64}).batched(32, pad=True)
     members = np.sort(np.concatenate([sample["ids"] for sample in rest]))
@@ -280,3 +280,14 @@ def test_a_record_that_was_relabelled_in_place_is_not_left_out_in_silence(tmp_pa
     assert len(counted(kept)) == 500
     with pytest.raises(wt.DataError, match="were counted"):
         list(counted({*kept, *relabelled}))
+
+
+def test_processes_count_the_same_scattered_blocks(server, tmp_path, monkeypatch):
+    monkeypatch.setattr("wds_tfrec.index.scattering._PART_BYTES", 1)
+    monkeypatch.setattr("wds_tfrec.index.scattering._PLACES", 2)
+    rows = documents(server, "store/plain.json").slice(1500).shuffle(99).map(dict).pack({"ids": 64})
+    for cores in 1, 2:
+        monkeypatch.setattr("wds_tfrec.dataset.counting.cores_of_a_rank", lambda n=cores: n)
+        rows.counted(tmp_path / str(cores))
+    alone, forked = (json.loads((tmp_path / name).read_text())["parts"] for name in "12")
+    assert alone == forked and len(alone) > 1

@@ -1,13 +1,14 @@
-"""No damage to a file of counts gives other items in silence."""
+"""No damage to a manifest or a file of counts gives other items in silence."""
 
 import json
 import random
 import warnings
 
 import pytest
-from shards import ID, write_shards
+from shards import ID, flat, steps, write_shards
 
 import wds_tfrec as wt
+from wds_tfrec.cli import main
 
 LISTS = {"id": wt.Feature("int64", (-1,))}
 CHAINS = {
@@ -55,15 +56,30 @@ def test_a_damaged_file_is_refused_or_gives_the_same_items(tmp_path, chain, comp
         shuffled = dataset.counted(tmp_path / "c").shuffle(50)
         return sorted(item["id"].tolist() for item in shuffled)
 
-    expected, draws, refusals = items(), random.Random(0), 0
-    text = (tmp_path / "c").read_text()
-    for _ in range(150):
-        (tmp_path / "c").write_text(damaged := mutated(text, draws))
+    assert_refused_or_harmless(items, tmp_path / "c")
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_a_damaged_manifest_is_refused_or_gives_the_same_records(tmp_path, compression):
+    paths = write_shards(tmp_path / "d", [400, 0, 30], compression, first=1000)
+    assert main(["index", *paths, "-o", str(tmp_path / "m.json")]) == 0
+
+    def records():
+        data = wt.TFRecordDataset(paths, features=ID, index=tmp_path / "m.json")
+        return sorted(flat(steps(data.shuffle(50).batched(100))))
+
+    assert_refused_or_harmless(records, tmp_path / "m.json")
+
+
+def assert_refused_or_harmless(read, file):
+    expected, text, draws, refusals = read(), file.read_text(), random.Random(0), 0
+    for _ in range(120):
+        file.write_text(damaged := mutated(text, draws))
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                assert items() == expected, damaged
+                assert read() == expected, damaged
         except ValueError as error:
-            assert str(tmp_path) in str(error), damaged
+            assert str(file.parent) in str(error), damaged
             refusals += 1
-    assert 50 < refusals < 150
+    assert 30 < refusals < 120

@@ -91,3 +91,18 @@ def test_an_error_in_making_jobs_comes_after_the_results_before_it(threads):
     with closing(Executor(threads, 2)) as executor, pytest.raises(KeyError, match="no more"):
         found.extend(executor.ahead(jobs(), 100))
     assert found == list(range(5))
+
+
+@pytest.mark.parametrize("threads", [2, 3])
+def test_one_thread_rests_unless_the_work_is_urgent(threads):
+    is_urgent = threading.Event()
+
+    def threads_that_work(count):
+        met = threading.Barrier(count)
+        works = [lambda: met.wait(20) * 0 or threading.get_ident()] * (12 * count)
+        return len(set(executor.together(works)))
+
+    with closing(Executor(threads, 2, is_urgent)) as executor:
+        assert threads_that_work(threads - 1) == threads - 1
+        is_urgent.set()
+        assert threads_that_work(threads) == threads

@@ -97,9 +97,9 @@ def test_a_shard_that_is_replaced_is_never_blended(tmp_path, server, chain, way)
         found += flat(steps(batches))
     except StaleError as error:
         assert "changed while it was being read" in str(error)
-    else:  # a stream that holds the old file open may finish it
-        assert (way, chain) == ("renamed", "in order")
-        assert found == list(numbers)
+    else:  # the old file was held open, or had been read whole
+        assert (way, chain) in [("renamed", "in order"), ("remote", "counted")]
+        assert sorted(found) == list(numbers)
 
 
 def test_short_epochs_do_not_go_on_in_another_version(tmp_path):

@@ -166,6 +166,7 @@ class OrderedStream:
                 self._tally.close_up(self._label)
                 rows = rows.take(np.flatnonzero(are_own))
             yield rows
+            del rows  # they may be a whole window
 
     def _from_lanes(
         self, part: Lanes, pass_: Pass, kept: Callable[[Iterator[Any]], Iterator[Rows]]

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import count
+from threading import Event
 
 import numpy as np
 
@@ -59,11 +60,13 @@ class Run:
         depth: int = 2,
         prefetch_bytes: float | None = None,
         arrays: str = "torch",
+        is_urgent: Event | None = None,
         warn: Callable[[str], None] = warnings.warn,
     ) -> None:
         self.schedule, self._layout = schedule, schedule.layout
         self.tally = Tally(warn, schedule.recipe.max_skips)
-        self._executor, self.budget = Executor(threads, depth), budget_of(schedule, prefetch_bytes)
+        self._executor = Executor(threads, depth, is_urgent)
+        self.budget = budget_of(schedule, prefetch_bytes)
         program = schedule.program
         self._makes_tensors = (
             arrays == "torch" or program.runs_user_code or not program.collates_last

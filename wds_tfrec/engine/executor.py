@@ -14,7 +14,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import islice
 from queue import SimpleQueue
-from threading import Lock, Thread
+from threading import Event, Lock, Thread
 from typing import Any, NamedTuple, TypeVar
 
 from .budget import growing
@@ -94,8 +94,8 @@ def _do(job: Job) -> Any:
     return job.work()
 
 
-def _serve(queue: SimpleQueue[_Task | None]) -> None:
-    while task := queue.get():
+def _serve(queue: SimpleQueue[_Task | None], is_needed: Event | None) -> None:
+    while (not is_needed or is_needed.wait()) and (task := queue.get()):
         task.run()
         del task  # its result may be large
 
@@ -103,10 +103,12 @@ def _serve(queue: SimpleQueue[_Task | None]) -> None:
 class Executor:
     """The consumer is one of the `threads`: it takes on jobs when it would otherwise wait.
 
-    So no more threads run than were asked for, and none pushes the consumer off its core.
+    So no more threads run than were asked for, and none pushes the consumer off its core. While
+    `is_urgent` is clear, one of them rests and leaves its core to the training loop.
     """
 
-    def __init__(self, threads: int = 1, depth: int = 1) -> None:
+    def __init__(self, threads: int = 1, depth: int = 1, is_urgent: Event | None = None) -> None:
+        self._is_urgent = is_urgent
         self.threads, self._started = max(threads, 1), 0
         self._queue: SimpleQueue[_Task | None] = SimpleQueue()
         self._starting = Lock()
@@ -183,6 +185,8 @@ class Executor:
         self._give_up(list(self._offered))
         for _ in range(self._started):
             self._queue.put(None)
+        if self._is_urgent:
+            self._is_urgent.set()
 
     def _give_up(self, tasks: Iterable[_Task]) -> None:
         """A stream that is left early must not keep what it has read ahead."""
@@ -192,6 +196,8 @@ class Executor:
 
     def _offer(self, task: _Task) -> _Task:
         self._offered[task] = None
+        if self.threads == 2 and self._is_urgent and not self._is_urgent.is_set():
+            return task  # the one other thread rests
         if requests := [request for request in task.requests if not request.done()]:
             for request in requests:  # `run` declines all but the last
                 request.add_done_callback(lambda _: self._queue.put(task))
@@ -202,7 +208,8 @@ class Executor:
                 self._started += 1
                 # Daemons, since one that waits on a stalled source must not hold up the exit.
                 name = f"wds_tfrec_{self._started}"
-                Thread(target=_serve, args=(self._queue,), name=name, daemon=True).start()
+                arguments = self._queue, self._is_urgent if self._started == 1 else None
+                Thread(target=_serve, args=arguments, name=name, daemon=True).start()
         return task
 
     def _result_of_first(self, held: deque[_Task]) -> Any:

@@ -35,7 +35,11 @@ class Background:
         hurry: Callable[[Background], None],
         most_bytes: float,
         most_batches: int,
+        is_urgent: threading.Event | None = None,
     ) -> None:
+        """`is_urgent` is set from when the queue runs low until it is full again."""
+        self._is_urgent, self._low_bytes = is_urgent or threading.Event(), 0.0
+        self._is_urgent.set()
         self._hurry, self._process = hurry, os.getpid()
         self._most_bytes, self._most_batches, self._room = most_bytes, most_batches, 0.0
         # Each side writes its own total, so the lock is needed only to sleep and to wake.
@@ -100,6 +104,8 @@ class Background:
         return not self._thread.is_alive()
 
     def _wait_for_a_parcel(self) -> None:
+        if not self._is_urgent.is_set():
+            self._is_urgent.set()
         with self._changed:
             self._is_awaited = True
             self._changed.wait_for(lambda: self._ready or self._is_closed)
@@ -126,6 +132,7 @@ class Background:
                         break
         except BaseException as error:
             end = error
+        self._is_urgent.set()  # a thread that rests would never end
         self._put(end, 0)
 
     def _put(self, parcel: Parcel | BaseException | None, nbytes: int) -> None:
@@ -139,7 +146,11 @@ class Background:
         """For two more such batches: one is in hand, to see whether it is the last."""
         held = self._bytes_made - self._bytes_taken
         if held + 2 * nbytes <= self._room and len(self._ready) < self._most_batches:
+            if held < self._low_bytes and not self._is_urgent.is_set():
+                self._is_urgent.set()
             return
+        self._low_bytes = held / 4
+        self._is_urgent.clear()
         excess = held + 2 * nbytes - self._room
         wanted = min(max(excess, min(held / 2, _BATCHES_A_WAKING * nbytes)), held)
         wake_at, start = self._bytes_made - held + wanted, perf_counter()

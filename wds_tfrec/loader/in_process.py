@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
+from threading import Event
 from typing import Any
 
 import numpy as np
@@ -71,14 +72,16 @@ class InProcess:
         pin: Pin | None,
     ) -> Generator[Parcel, None, None]:
         def start(state: State) -> Background:
-            maker = new_maker()
+            maker, is_urgent = new_maker(), Event()
             settings = maker.settings
             parcels = _converted(
-                maker.parcels(rank, state), compile_recipe(recipe), settings.arrays
+                maker.parcels(rank, state, is_urgent), compile_recipe(recipe), settings.arrays
             )
             marked = with_last_marked(_finished(parcels, pin))
             most_batches = max(_MOST_BATCHES, settings.depth)
-            return Background(marked, partial(_hurry, maker), budget.batches, most_batches)
+            return Background(
+                marked, partial(_hurry, maker), budget.batches, most_batches, is_urgent
+            )
 
         def identity(state: State) -> tuple[Any, ...]:
             fresh = state if any(state.received) else replace(state, received=(), last=())

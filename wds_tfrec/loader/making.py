@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterator
+from threading import Event
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -36,7 +37,9 @@ class Maker:
         if self._run:
             self._run.close_sources()
 
-    def parcels(self, rank: Rank, state: State) -> Generator[Parcel, None, None]:
+    def parcels(
+        self, rank: Rank, state: State, is_urgent: Event | None = None
+    ) -> Generator[Parcel, None, None]:
         layout, warnings = current_layout(rank), list[str]()
         run = None
 
@@ -56,7 +59,7 @@ class Maker:
             yield None, note()
         try:
             if self.is_ours:
-                options = self.settings._asdict()
+                options = {**self.settings._asdict(), "is_urgent": is_urgent}
                 run = self._run = self._dataset._run(layout, state, warn=warnings.append, **options)
             for origin, batch in run or self._foreign(rank, state):
                 yield batch, note(True, origin)

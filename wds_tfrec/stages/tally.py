@@ -119,10 +119,10 @@ class Tally:
         seconds, end = self.seconds, object()
         while True:
             start, upstream = perf_counter(), self._timed
-            item: Any = next(items, end)
+            item: list[Any] = [next(items, end)]
             own = perf_counter() - start - (self._timed - upstream)
             self._timed += own
             seconds[name] = seconds.get(name, 0.0) + own
-            if item is end:
+            if item[0] is end:
                 return
-            yield item
+            yield item.pop()  # and not kept, since it may be a whole window

@@ -74,12 +74,15 @@ class Field:
                 raise ParseError("a list has another length")
             return {self.key: result}
         if self.column.is_ragged:
-            return self._from_ragged(Ragged.end_to_end(self._cast(result[0]), result[1]))
+            values, lengths = result
+            if lengths is None:
+                return {self.key: values}
+            return self._from_ragged(Ragged.end_to_end(self._cast(values), lengths))
         return self.from_values([self.value(stored, b"") for stored in result])
 
     def new_values(self, length: int) -> np.ndarray:
-        """For the compiled parser to put the lists of all rows in."""
-        assert self.feature.shape
+        """For the compiled parser to put the values of all rows in."""
+        assert self.feature.shape is not None
         return empty((length, *self.feature.shape[1:]), _filled_dtype(self.feature))
 
     def _unpadded(self, stored: Any, payload: bytes) -> Any:
@@ -151,6 +154,8 @@ class Field:
         if kind == columns.INTS:
             low, high = dtypes.integer_range(feature.dtype)
             column = column._replace(low=low, high=min(high, column.high))
+        if feature.vocabulary and not shape:  # words are looked up much sooner together
+            return column._replace(is_ragged=True, fallback=_stored_default(feature))
         if -1 in shape:
             column = column._replace(unit=math.prod(shape[1:]))
             if not self._padding:

@@ -23,7 +23,7 @@ class Schema:
         The result has, for a padded column, its lengths, and for a column with no kind its values
         as `decode_example` gives them, None where absent. Returns None if it can't do all rows.
         A ragged column takes a function from its total length to an array, and gives that array
-        and the lengths; or, if it is of text, just a list.
+        and the lengths, which are None without a unit. One of text gives just a list.
         """
 
 class WordTable:

@@ -22,11 +22,10 @@ class Column(NamedTuple):
     fallback: bytes | None = None  # the row for an absent feature
     fallback_length: int = 0
     # Rows of any number of units lie end to end, with no padding. `fallback` is then a Feature
-    # message, which is read in place of the absent one.
+    # message, which is read in place of the absent one. Without a unit, each row is one word.
     is_ragged: bool = False
     # With either, each bytes value becomes an int64 id.
     buckets: int = 0
     vocabulary: Any = None  # a WordTable
-    # `bytes` or `str`, for a ragged column of such objects: a list for each row, or without a
-    # unit exactly one.
+    # `bytes` or `str`, for a ragged column of such objects.
     text: type | None = None

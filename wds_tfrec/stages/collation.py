@@ -52,7 +52,7 @@ def collate(samples: Sequence[Any], name: str = "") -> Any:
 
 def batch_of_samples(samples: Sequence[Any], joins: Joins) -> Any:
     """`collate`, for samples that have been through `padded_to_longest`."""
-    if joins.depth or not (joins.ragged and _has_parts(samples[0], "")):
+    if joins.depth or not (joins.ragged and isinstance(samples[0], (Mapping, tuple))):
         return collate(samples)
     columns = _like(samples[0], _transposed(samples, ""))
     return batch_of_columns(columns, joins.only(joins.ragged))

@@ -45,7 +45,7 @@ class Columns:
         return Columns.concat([self, other])
 
     def __mul__(self, times: int) -> Columns:
-        return Columns.concat([self] * times)
+        return self.take(np.tile(np.arange(len(self)), times))
 
     @staticmethod
     def concat(parts: list[Columns]) -> Columns:

@@ -272,7 +272,7 @@ def _due_first(rows: Any) -> tuple[Any, int]:
         is_repeat = rows.origins[:, IS_REPEAT]
         due = len(rows) - int(is_repeat.sum())
         if is_repeat[:due].any():
-            rows = Columns.concat([rows[n : n + 1] for n in np.argsort(is_repeat, kind="stable")])
+            rows = rows.take(np.argsort(is_repeat, kind="stable"))
         return rows, due
     if any(0 < repeats_in(origin) < rows_in(origin) for origin, _ in rows):
         raise ValueError(

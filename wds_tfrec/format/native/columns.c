@@ -44,7 +44,7 @@ static void prepare_column(Column *column, size_t index) {
     column->gives_ids = column->numbering.table || column->numbering.buckets;
     bool is_single = column->size == 1 && !column->unit;
     column->is_one_number = is_single && column->kind != BYTES;
-    column->is_one_id = is_single && column->gives_ids;
+    column->is_one_hash = is_single && column->gives_ids && !column->numbering.table;
     column->is_int_list = column->is_ragged && column->kind == INTS && column->unit == 1;
     uint8_t nesting[8] = {LENGTH_TAG(2), 4, LENGTH_TAG(column->kind), 2, LENGTH_TAG(1), 0};
     column->empty_nesting = load64(nesting);
@@ -149,12 +149,9 @@ static ptrdiff_t copy_bytes(const Column *column, const Values *values, uint8_t 
 }
 
 static ptrdiff_t copy_ids(const Column *column, const Values *values, uint8_t *row) {
-    for (size_t i = 0; i < values->count; i++) {
-        int64_t id = id_of(column->numbering, run_at(values, i));
-        if (id == UNKNOWN_WORD) return MALFORMED;
-        if (i < column->size) memcpy(row + i * sizeof id, &id, sizeof id);
-    }
-    return values->count;
+    int64_t *ids = (int64_t *)row;
+    bool found = find_ids(column->numbering, values->runs, values->count, ids, column->size);
+    return found ? (ptrdiff_t)values->count : MALFORMED;
 }
 
 static inline ptrdiff_t copy_values(const Column *column, const Values *values, uint8_t *row,
@@ -285,9 +282,8 @@ ALWAYS_INLINE bool fill_usual_with(uint64_t gather(uint64_t word, uint64_t bits,
             uint64_t word = load64(next - 8), value = gather(word, scalar->value_bits, n);
             if ((word & scalar->checked) != scalar->expected) break;
             memcpy(output->data + row * column->itemsize, &value, 8);
-        } else if (column->is_one_id) {
-            int64_t id = id_of(column->numbering, (Span){next - n, next});
-            if (id == UNKNOWN_WORD) return false;
+        } else if (column->is_one_hash) {
+            uint64_t id = bucket_of(column->numbering, fingerprint((Span){next - n, next}));
             memcpy(output->data + row * sizeof id, &id, sizeof id);
         } else if (column->is_int_list && n - 1 < SHORT_RUN && end - (next - n) >= SHORT_RUN) {
             output->lengths[row] = append_few_varints(&output->varints, next - n, n);

@@ -15,7 +15,7 @@ typedef struct {
     /* Derived by prepare_schema. */
     uint64_t tail[2]; /* the name's last 16 bytes, zero-filled */
     size_t name_size, index;
-    bool gives_ids, is_one_number, is_one_id, is_int_list;
+    bool gives_ids, is_one_number, is_one_hash, is_int_list;
     uint64_t empty_nesting; /* the 6 bytes between its name and a run of no bytes */
     Scalar scalars[8]; /* for sizes of 1 to 8 bytes */
 

@@ -13,11 +13,12 @@ static bool read_column(PyObject *spec, Column *column) {
         !read_numbering(table, buckets, &numbering))
         return false;
     bool has_fallback = fallback != Py_None, is_text = text_type != Py_None;
+    Py_ssize_t least_unit = numbering.table ? 0 : 1;
     const char *fault = NULL;
     if (has_fallback && !PyBytes_Check(fallback))
         fault = "a fallback is bytes";
     else if (is_text ? !is_ragged || kind != BYTES || unit > 1
-                     : is_ragged && (!kind || unit < 1 || itemsize < 1))
+                     : is_ragged && (!kind || unit < least_unit || itemsize < 1))
         fault = "a ragged column needs a kind and a unit, and text needs a ragged column of bytes";
     else if ((numbering.table || buckets) && (kind != BYTES || itemsize != sizeof(int64_t)))
         fault = "ids are int64, and are made of bytes";
@@ -147,8 +148,8 @@ static bool is_ragged_array(const Column *column) { return column->is_ragged && 
 static PyObject *open_ragged(const Column *column, PyObject *make_array, PyObject *lengths,
                              size_t rows, Output *output) {
     size_t total = 0;
-    for (size_t row = 0; row < rows; row++) total += output->lengths[row];
-    output->size = total * column->unit;
+    for (size_t row = 0; row < rows; row++) total += column->unit ? output->lengths[row] : 1;
+    output->size = column->unit ? total * column->unit : total;
     PyObject *array = PyObject_CallFunction(make_array, "n", (Py_ssize_t)total);
     bool is_open = array && point_at(array, output->size * column->itemsize, output);
     PyObject *pair = is_open ? PyTuple_Pack(2, array, lengths) : NULL;

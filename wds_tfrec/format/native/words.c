@@ -2,7 +2,7 @@
 
 #include <structmember.h>
 
-enum { MOST_WORDS = 1 << 30, AHEAD = 16 };
+enum { MOST_WORDS = 1 << 30, AHEAD = 16, GROUP = 32, UNKNOWN_WORD = -1 };
 
 static inline Span word_at(const WordTable *table, size_t place) {
     return (Span){table->text + table->borders[place], table->text + table->borders[place + 1]};
@@ -12,7 +12,8 @@ static inline uint32_t mark_of(const WordTable *table, uint64_t hash) {
     return hash >> 32 & ~table->mask;
 }
 
-uint32_t *slot_of(const WordTable *table, Span word, uint64_t hash) {
+/* The slot that holds the word, or the empty one that would. */
+static uint32_t *slot_of(const WordTable *table, Span word, uint64_t hash) {
     for (size_t i = hash;; i++) {
         uint32_t *slot = &table->slots[i & table->mask];
         if (!*slot) return slot;
@@ -35,6 +36,47 @@ static Py_ssize_t enter_words(WordTable *table) {
         *slot = mark_of(table, hash) | (place + 1);
     }
     return -1;
+}
+
+static inline int64_t id_of(Numbering numbering, Span word, uint64_t hash) {
+    const WordTable *table = numbering.table;
+    uint32_t place = table ? *slot_of(table, word, hash) & table->mask : 0;
+    if (place) return place - 1;
+    if (!numbering.buckets) return UNKNOWN_WORD;
+    return (table ? table->count : 0) + bucket_of(numbering, hash);
+}
+
+/* A look-up in a large table waits for memory three times: for the slot, the borders and the text.
+   So a group of words takes each of these steps together. */
+static void fetch_group(const WordTable *table, const uint64_t *hashes, size_t count) {
+    uint32_t places[GROUP];
+    for (size_t i = 0; i < count; i++) __builtin_prefetch(&table->slots[hashes[i] & table->mask]);
+    for (size_t i = 0; i < count; i++) {
+        uint32_t slot = table->slots[hashes[i] & table->mask];
+        if ((slot & ~table->mask) != mark_of(table, hashes[i]))
+            slot = table->slots[(hashes[i] + 1) & table->mask];
+        places[i] = slot ? (slot & table->mask) - 1 : 0;
+        __builtin_prefetch(&table->borders[places[i]]);
+    }
+    for (size_t i = 0; i < count; i++) __builtin_prefetch(table->text + table->borders[places[i]]);
+}
+
+bool find_ids(Numbering numbering, const Span *words, size_t count, int64_t *ids, size_t room) {
+    uint64_t hashes[GROUP];
+    for (size_t first = 0; first < count; first += GROUP) {
+        size_t size = count - first < GROUP ? count - first : GROUP;
+        for (size_t i = first; i < first + size; i++) {
+            if (i + GROUP < count) __builtin_prefetch(words[i + GROUP].at);
+            hashes[i - first] = fingerprint(words[i]);
+        }
+        if (numbering.table) fetch_group(numbering.table, hashes, size);
+        for (size_t i = first; i < first + size; i++) {
+            int64_t id = id_of(numbering, words[i], hashes[i - first]);
+            if (id == UNKNOWN_WORD) return false;
+            if (i < room) ids[i] = id;
+        }
+    }
+    return true;
 }
 
 static void table_dealloc(WordTable *self) {
@@ -101,10 +143,14 @@ PyObject *word_ids(PyObject *module, PyObject *args) {
     PyObject *array = new_array(PyTuple_GET_SIZE(words), int64_dtype, &data);
     int64_t *ids = data;
     for (Py_ssize_t i = 0; array && i < PyTuple_GET_SIZE(words); i++) {
-        char *word;
+        char *text;
         Py_ssize_t size;
-        if (PyBytes_AsStringAndSize(PyTuple_GET_ITEM(words, i), &word, &size) < 0) Py_CLEAR(array);
-        else ids[i] = id_of(numbering, (Span){(uint8_t *)word, (uint8_t *)word + size});
+        if (PyBytes_AsStringAndSize(PyTuple_GET_ITEM(words, i), &text, &size) < 0) {
+            Py_CLEAR(array);
+            break;
+        }
+        Span word = {(uint8_t *)text, (uint8_t *)text + size};
+        ids[i] = id_of(numbering, word, fingerprint(word));
     }
     return array;
 }

@@ -24,21 +24,12 @@ typedef struct {
     uint64_t inverse; /* 2**64 / buckets, since dividing would take longer than hashing */
 } Numbering;
 
-enum { UNKNOWN_WORD = -1 };
-
-/* The slot that holds the word, or the empty one that would. */
-uint32_t *slot_of(const WordTable *table, Span word, uint64_t hash);
 bool read_numbering(PyObject *table, long long buckets, Numbering *numbering);
+/* Stores the ids of the first `room` words. False if any word at all has none. */
+bool find_ids(Numbering numbering, const Span *words, size_t count, int64_t *ids, size_t room);
 
-static inline int64_t id_of(Numbering numbering, Span word) {
-    uint64_t hash = fingerprint(word), known = 0;
-    if (numbering.table) {
-        uint32_t place = *slot_of(numbering.table, word, hash) & numbering.table->mask;
-        if (place) return place - 1;
-        if (!numbering.buckets) return UNKNOWN_WORD;
-        known = numbering.table->count;
-    }
+static inline uint64_t bucket_of(Numbering numbering, uint64_t hash) {
     uint64_t quotient = (unsigned __int128)hash * numbering.inverse >> 64; /* or 1 too few */
     uint64_t rest = hash - quotient * numbering.buckets;
-    return known + (rest < numbering.buckets ? rest : rest - numbering.buckets);
+    return rest < numbering.buckets ? rest : rest - numbering.buckets;
 }

@@ -212,5 +212,8 @@ def test_a_table_is_told_where_ids_and_ragged_lists_fit(declare):
     lines = {line.split('"')[1]: line for line in source.splitlines() if "Feature" in line}
     assert {key for key in lines if "hash_buckets" in lines[key]} == {"site", "code", "tags"}
     assert {key for key in lines if "ragged=True" in lines[key]} == {"tags", "history"}
-    assert "its 30 or more categories, add hash_buckets=1_000" in lines["site"]
+    assert lines["code"].endswith("hash_buckets=100")
+    assert lines["site"].endswith("hash_buckets=1_000_000")  # new ones kept coming
     assert np.array_equal([s["price"] for s in samples[:2]], [np.nan, 0.5], equal_nan=True)
+    wider, _ = declare({**row(n), "country": "ab"[n % 2]} for n in range(100))
+    assert '"id": wt.Feature("str"),  # to embed it' in wider

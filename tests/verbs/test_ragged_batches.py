@@ -181,6 +181,13 @@ def test_a_tuple_keeps_the_offsets(data, keys):
         assert found == list(range(43))
 
 
+@pytest.mark.parametrize("keys", ["id items/offsets", "items items/offsets items/offsets"])
+def test_a_sample_has_no_offsets_of_its_own(data, keys):
+    with pytest.raises(ValueError, match="takes 'items/offsets' once, and only with 'items'"):
+        data.to_tuple(keys)
+    assert next(iter(data.batched(2).to_tuple(keys)))[1].tolist() == [0, 2, 4]
+
+
 @pytest.mark.parametrize("pad", [False, True])
 def test_unbatched_gives_the_lists_back(data, pad):
     samples = data.batched(6, pad=pad).unbatched()
@@ -245,3 +252,11 @@ print(next(iter(wt.Loader(data.pad_to({{"items": 4}}).batched(8), device="xla"))
     *errors, shape = python("-c", source, **XLA).stdout.splitlines()
     assert ["SPMD" in error and "pad_to" in error for error in errors] == [True, True]
     assert shape == "torch.Size([8, 4])"
+
+
+def test_statistics_name_the_record_of_a_bad_value(data):
+    def spoiled(sample):
+        return {**sample, "boxes": sample["boxes"] * (np.nan if sample["id"] == 4 else 1)}
+
+    with pytest.raises(wt.DataError, match="record 4,.*holds nan"):
+        wt.statistics(data.map(spoiled).batched(6), "boxes")

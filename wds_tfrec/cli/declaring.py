@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from ..errors import printable
 from ..format.example import LIST_PREFIX
 from ..images.pixels import RESCALED
@@ -27,7 +25,7 @@ _FEWEST_FOR_LENGTH = 20  # In a smaller sample, lists may well be equally long b
 
 def declare(survey: Survey, is_complete: bool) -> str:
     """Python source. Text from the data appears only inside string literals."""
-    lines, shapes = [], survey.stated_shapes()
+    lines, shapes, categorical = [], survey.stated_shapes(), survey.categorical()
     for profile in survey.in_order():
         key = profile.name
         if profile.is_list and (
@@ -42,7 +40,11 @@ def declare(survey: Survey, is_complete: bool) -> str:
         else:
             is_optional = profile.present < survey.examples
             call, remark = _declare_one(
-                profile, raw_array(profile, shapes), is_optional, is_complete
+                profile,
+                raw_array(profile, shapes),
+                is_optional,
+                is_complete,
+                profile in categorical,
             )
             lines.append(f"{literal(key)}: {call}," + (f"  # {remark}" if remark else ""))
     if all(line.startswith("#") for line in lines):
@@ -56,7 +58,7 @@ def literal(text: str) -> str:
 
 
 def _declare_one(
-    profile: Profile, raw: RawArray | None, is_optional: bool, is_complete: bool
+    profile: Profile, raw: RawArray | None, is_optional: bool, is_complete: bool, embeds: bool
 ) -> tuple[str, str]:
     (dtype,), content, length = profile.kinds, profile.content, profile.lengths.only
     if is_objects := profile.name.startswith(_OBJECTS) and not profile.is_list:
@@ -92,8 +94,13 @@ def _declare_one(
         default = "[]" if profile.is_list or shape else _stand_in(profile, dtype)
         if default == "[]" and not profile.is_list:
             shape = (-1,)
+    remarks = [remark]
+    # These lose or reshape what is stored, so they are only suggested.
     if not (encoding or profile.is_list or content.file_formats):
-        remark = "; ".join(filter(None, [remark, *_ways_to_a_model(profile, dtype, shape)]))
+        if embeds:
+            remarks.append(f"to embed it, add hash_buckets={profile.categories.buckets:_}")
+        if shape == (-1,) and (embeds or dtype in ("int64", "float32")):
+            remarks.append("to batch it, add ragged=True or .pad_to({key: length})")
     parts = [
         literal(dtype),
         "" if shape == () else str(shape),
@@ -101,18 +108,7 @@ def _declare_one(
         encoding and f"encoding={literal(encoding)}",
         "sequence=True" if profile.is_list else "",
     ]
-    return f"wt.Feature({', '.join(filter(None, parts))})", remark
-
-
-def _ways_to_a_model(profile: Profile, dtype: str, shape: tuple[int, ...] | None) -> Iterator[str]:
-    """These lose or reshape what is stored, so they are only suggested."""
-    categories = profile.categories.count if dtype in ("bytes", "str") else 0
-    if categories:
-        # The next power of ten at which few of them share a bucket.
-        buckets = 10 ** (len(str(categories)) + 1)
-        yield f"to embed its {categories:,} or more categories, add hash_buckets={buckets:_}"
-    if shape == (-1,) and (categories or dtype in ("int64", "float32")):
-        yield "to batch it, add ragged=True or .pad_to({key: length})"
+    return f"wt.Feature({', '.join(filter(None, parts))})", "; ".join(filter(None, remarks))
 
 
 def _stand_in(profile: Profile, dtype: str) -> str:

@@ -18,7 +18,7 @@ from .guessing import guess_dtype, guess_dtype_of_width
 _WORK_PER_VALUE, _WORK_PER_COLUMN = 300, 6000
 _LONGEST_DIGEST = 32  # Bytes values up to this size are more likely hashes than arrays.
 _LONGEST_CATEGORY, _MOST_CATEGORIES = 64, 1 << 16
-_FEWEST_REPEATS = 10
+_FEWEST_REPEATS, _FEWEST_IN_A_TABLE = 10, 4
 _SIDES = [re.compile(rf"(^|[/_])({name})$") for name in ("height", "width", "depth|channels")]
 
 
@@ -35,11 +35,20 @@ class Categories:
             self._seen += len(values)
 
     @property
-    def count(self) -> int:
-        """How many were seen, or 0 if the values are no categories."""
+    def are_words(self) -> bool:
+        return self._are_short and len(self._distinct) > 1
+
+    @property
+    def come_again(self) -> bool:
+        repeats = self._seen - len(self._distinct)
+        return self.are_words and repeats >= max(_FEWEST_REPEATS, self._seen // 100)
+
+    @property
+    def buckets(self) -> int:
+        """A power of ten at which few share one. If new ones kept coming, many more may follow."""
         distinct = len(self._distinct)
-        come_again = self._seen - distinct >= max(_FEWEST_REPEATS, self._seen // 100)
-        return distinct if self._are_short and come_again and distinct > 1 else 0
+        have_ended = 10 * distinct <= self._seen and distinct < _MOST_CATEGORIES
+        return 10 ** max(len(str(distinct)) + 1, 0 if have_ended else 6)
 
 
 class Profile:
@@ -130,6 +139,13 @@ class Survey:
 
     def in_order(self) -> list[Profile]:
         return [self.profiles[key] for key in sorted(self.profiles)]
+
+    def categorical(self) -> list[Profile]:
+        """In a table of categories, those with too many to come again in a sample count too."""
+        found = [profile for profile in self.in_order() if profile.categories.come_again]
+        if len(found) < _FEWEST_IN_A_TABLE:
+            return found
+        return [profile for profile in self.in_order() if profile.categories.are_words]
 
     def stated_shapes(self) -> list[list[int]]:
         """What features such as "shape", or "height" and "width", say in all records."""

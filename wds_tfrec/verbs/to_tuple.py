@@ -47,7 +47,14 @@ class ToTuple(EachItem):
                 join = EndToEnd(next((n for n, of in enumerate(names) if join.offsets in of), None))
             if join:
                 by_place[place] = join
-        return joins.holding(by_place)
+        picked = joins.holding(by_place)
+        filled = {join.offsets for join in picked.ragged.values()}
+        for key, join in () if joins.depth else joins.ragged.items():
+            if any(join.offsets in keys for n, keys in enumerate(names) if n not in filled):
+                raise ValueError(
+                    f"Before batched, to_tuple takes {join.offsets!r} once, and only with {key!r}."
+                )
+        return picked
 
     def take_columns(self, path: ColumnPath, step: Step) -> bool:
         path.renamings.append(self)

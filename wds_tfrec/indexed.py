@@ -53,9 +53,9 @@ class IndexedDataset(Dataset[Any]):
         # Whether one was set, and which.
         self._epoch = SharedNumbers(False, 0)
         shards = self._catalog.urls
-        extents = dict(zip(shards, self._catalog.extents or (), strict=False))
-        self._catalog.extents, self._catalog.given = None, ()  # or offsets would be held twice
-        found = list(in_parallel(lambda url: self._located(url, extents.get(url)), shards))
+        indexes = dict(zip(shards, self._catalog.indexes or (), strict=False))
+        self._catalog.indexes, self._catalog.given = None, ()  # or offsets would be held twice
+        found = list(in_parallel(lambda url: self._located(url, indexes.get(url)), shards))
         self._bounds, self._compressed = (
             [bounds for bounds, _ in found],
             [each for _, each in found],

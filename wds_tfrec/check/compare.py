@@ -158,8 +158,8 @@ def _expected(seen: Observation) -> dict[int, tuple[str, np.ndarray]]:
     places = range(rank, len(words), ranks) if have_one_list else range(len(words))
 
     def count() -> list[range]:
-        if catalog.extents:
-            return [range(catalog.extents[place].records) for place in places]
+        if catalog.indexes:
+            return [range(catalog.indexes[place].records) for place in places]
         urls = [catalog.urls[place] for place in places]
         return [range(e.records) for e in count_shards(catalog.storage, urls, strict=False)]
 

@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
         path = output_path(arguments.output, (".json",), urls)
         _check_files(path, urls)
         try:
-            extents = count_shards(
+            indexes = count_shards(
                 storage,
                 urls,
                 strict=not arguments.skip_damaged,
@@ -57,7 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
         except DataError as error:
             raise ValueError(f"{error}. --skip-damaged counts past damage.") from None
         queries = list(in_parallel(lambda url: Query.of(storage, url), urls))
-    write_manifest(path, urls, extents, queries=queries)
+    write_manifest(path, urls, indexes, queries=queries)
     if any(query.needs_more for query in queries):
         warnings.warn(
             "The shards' URLs need a part of their query that may be a secret, and so is not in "
@@ -66,7 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
         )
     for problem in damage:
         warnings.warn(f"{problem} (counted as one record)", stacklevel=1)
-    records = sum(extent.records for extent in extents)
+    records = sum(shard.records for shard in indexes)
     if arguments.json:
         print_json({"output": path, "shards": len(urls), "records": records, "damage": damage})
     else:

@@ -94,7 +94,7 @@ def _read(catalog: Catalog) -> Iterator[list[bytes]]:
         with RecordReader(catalog.storage.open(url), name) as reader:
             while records := reader.read():
                 yield list(records)
-        if catalog.extents and reader.number != (expected := catalog.extents[place].records):
+        if catalog.indexes and reader.number != (expected := catalog.indexes[place].records):
             found = (
                 f"the shard has {counted(reader.number, 'record')}, but its count is {expected:,}"
             )
@@ -139,7 +139,7 @@ class _Output:
         each, larger = divmod(total, len(self.paths))
         side_file = SideFile(staging, self.manifest)
         with _progress("Writing", total) as bar:
-            extents = [
+            indexes = [
                 self._write(
                     staging, side_file, path, itertools.islice(payloads, each + (n < larger)), bar
                 )
@@ -148,7 +148,7 @@ class _Output:
         for _ in payloads:  # there are none, unless reading to the end shows a count to be wrong
             pass
         side_file.finish()
-        staging.add(self.manifest, manifest_text(self.manifest, self.paths, extents).encode())
+        staging.add(self.manifest, manifest_text(self.manifest, self.paths, indexes).encode())
 
     def _write(
         self, staging: Staging, side_file: SideFile, path: str, payloads: Iterable[bytes], bar: Any

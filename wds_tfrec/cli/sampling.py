@@ -67,8 +67,8 @@ class Sample:
         urls = self.catalog.urls
         if self.is_complete:
             return self.records, "exact"
-        if self.catalog.extents:
-            return sum(extent.records for extent in self.catalog.extents), "exact"
+        if self.catalog.indexes:
+            return sum(shard.records for shard in self.catalog.indexes), "exact"
         if self.catalog.is_local and self._counted_bytes and not self.damage:
             measured = urls[:: ceil_div(len(urls), _SHARDS_MEASURED)]
             size = sum(os.path.getsize(local_path(url) or "") for url in measured) / len(measured)

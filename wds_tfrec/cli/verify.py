@@ -41,8 +41,8 @@ def run(arguments: argparse.Namespace) -> int:
         with tqdm(unit="B", unit_scale=True, leave=False, disable=None) as bar:
 
             def check(place: int) -> tuple[int, list[DataError]]:
-                extent = catalog.extents[place] if catalog.extents else None
-                return _check_shard(storage, catalog.urls[place], extent, counted_by, bar.update)
+                index = catalog.indexes[place] if catalog.indexes else None
+                return _check_shard(storage, catalog.urls[place], index, counted_by, bar.update)
 
             bar.set_description_str(f"Verified 0 of {present:,} shards")
             pool = ThreadPoolExecutor(min(32, (os.cpu_count() or 1) + 4))
@@ -71,7 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _check_shard(
     storage: Storage,
     url: str,
-    extent: ShardIndex | None,
+    index: ShardIndex | None,
     counted_by: str,
     advance: Callable[[int], object],
 ) -> tuple[int, list[DataError]]:
@@ -92,22 +92,22 @@ def _check_shard(
                     continue
                 sound += len(records)
                 advance(records.nbytes)
-                has_moved = has_moved or bool(extent and _has_moved(records.places(), extent))
+                has_moved = has_moved or bool(index and _has_moved(records.places(), index))
     except OSError as error:
         reason = error.strerror or str(error).removeprefix(f"{printable(name)}: ")
         return sound, [*errors, DataError(f"can't be read: {reason}", name)]
-    if extent and reader.number != extent.records:
-        found = f"has {counted(reader.number, 'record')}, but {counted_by} says {extent.records:,}"
+    if index and reader.number != index.records:
+        found = f"has {counted(reader.number, 'record')}, but {counted_by} says {index.records:,}"
         errors.append(DataError(f"{found}; {_TFDS_CURE if counted_by == INFO else _CURE}", name))
     elif has_moved:
         errors.append(DataError(f"its records are not where the manifest says; {_CURE}", name))
     return sound, errors
 
 
-def _has_moved(places: Any, extent: ShardIndex) -> bool:
-    marked = places[places[:, 1] % extent.stride == 0].tolist()
+def _has_moved(places: Any, index: ShardIndex) -> bool:
+    marked = places[places[:, 1] % index.stride == 0].tolist()
     return any(
-        number // extent.stride < len(extent.offsets)
-        and extent.offsets[number // extent.stride] != offset
+        number // index.stride < len(index.offsets)
+        and index.offsets[number // index.stride] != offset
         for _, number, offset, _ in marked
     )

@@ -62,7 +62,7 @@ def catalog_of_blocks(recipe: Recipe, counts: ItemCounts) -> Catalog:
     """For their reader. They say where to seek, so most need nothing of the records' index."""
     catalog = recipe.catalog
     if counts.seed is None:
-        has_points = any(shard.points for shard in catalog.extents or ())
+        has_points = any(shard.points for shard in catalog.indexes or ())
         return catalog if has_points else catalog.uncounted()
     is_wanted = catalog.is_compressed or (catalog.is_given and not catalog.lacks_offsets)
     return catalog if is_wanted and _is_indexed(recipe) else catalog.uncounted()

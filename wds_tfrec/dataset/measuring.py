@@ -146,7 +146,7 @@ class _Blocks:
 def _whole(catalog: Catalog, shard: int) -> Visit:
     if catalog.subset:
         return Visit(shard, range(catalog.subset.counts[shard]))
-    return Visit(shard, range(catalog.extents[shard].records if catalog.extents else UNCOUNTED))
+    return Visit(shard, range(catalog.indexes[shard].records if catalog.indexes else UNCOUNTED))
 
 
 def _take(feed: BlockFeed, count: int, most_bytes: int) -> Records:

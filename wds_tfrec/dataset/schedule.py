@@ -107,7 +107,7 @@ class Schedule:
     @cached_property
     def is_counted(self) -> bool:
         may_seek = self.recipe.by_records and any(self.state.received)
-        return self.needs_counts or may_seek or self.recipe.catalog.extents is not None
+        return self.needs_counts or may_seek or self.recipe.catalog.indexes is not None
 
     # The plan.
 

@@ -57,7 +57,7 @@ class Fetcher:
 
     def __init__(self, shards: ShardReader) -> None:
         self.shards, self.is_local = shards, shards.catalog.is_local
-        self.inflates = any(extent.points for extent in shards.catalog.extents or ())
+        self.inflates = any(index.points for index in shards.catalog.indexes or ())
 
     def worth_ahead(self, most_bytes: float) -> float:
         return min(most_bytes, _AHEAD_OF_A_DISK) if self.is_local else most_bytes

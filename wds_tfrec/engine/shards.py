@@ -102,7 +102,7 @@ class ShardReader:
 
     def compressed(self, shard: int) -> CompressedShard | None:
         """None unless the shard has restart points. It may be counted while it is read."""
-        index, known = self._extent(shard), self._compressed.get(shard)
+        index, known = self._index(shard), self._compressed.get(shard)
         if not index.points:
             return None
         if not known or known.points is not index.points:
@@ -113,7 +113,7 @@ class ShardReader:
         return known
 
     def count(self, shard: int) -> int:
-        return self._extent(shard).records
+        return self._index(shard).records
 
     def fetch(self, shard: int, start: int, stop: int) -> Future[list[bytes]]:
         """Closing the reader cancels it."""
@@ -143,7 +143,7 @@ class ShardReader:
         """Adds which records were lost, and keeps a damaged shard out of the cache."""
         storage, url = self.storage, self.catalog.urls[visit.shard]
         numbers, done, is_damaged = visit.numbers, 0, False
-        is_counted = self.catalog.extents and len(numbers) <= self._extent(visit.shard).records
+        is_counted = self.catalog.indexes and len(numbers) <= self._index(visit.shard).records
         with closing(pieces):
             for piece in pieces:
                 if isinstance(piece, DataError):
@@ -169,7 +169,7 @@ class ShardReader:
             shard, numbers, _ = visit
             if subset is None:
                 yield visit
-            elif not subset.counts[shard] and self._extent(shard).records:
+            elif not subset.counts[shard] and self._index(shard).records:
                 continue
             elif isinstance(numbers, range) and not subset.has_gaps:
                 first = int(subset.record_numbers(shard, np.array(0))) if numbers.stop else 0
@@ -178,15 +178,15 @@ class ShardReader:
             else:
                 yield visit._replace(numbers=subset.record_numbers(shard, np.asarray(numbers, int)))
 
-    def _extent(self, shard: int) -> ShardIndex:
-        return self.catalog.extents[shard] if self.catalog.extents else ShardIndex(UNCOUNTED)
+    def _index(self, shard: int) -> ShardIndex:
+        return self.catalog.indexes[shard] if self.catalog.indexes else ShardIndex(UNCOUNTED)
 
     def _open(self, visit: Visit, mark: Mark | None = None, ahead: int = AHEAD_BYTES) -> _Opened:
         if mark is None:
-            extent, (first, stop) = self._extent(visit.shard), ends_of(visit)
-            mark = Mark(*extent.mark_before(first), extent.offset_from(stop) or None)
+            index, (first, stop) = self._index(visit.shard), ends_of(visit)
+            mark = Mark(*index.mark_before(first), index.offset_from(stop) or None)
             # An .idx file does not say whether its offsets are those of an inflated stream.
-            if mark.offset and extent.compression is None and not self._is_plain(visit):
+            if mark.offset and index.compression is None and not self._is_plain(visit):
                 mark = Mark(0, 0, None)
         return self._open_at(visit, mark, ahead)
 
@@ -243,8 +243,8 @@ class ShardReader:
 
     def _read(self, reader: RecordReader, visit: Visit) -> Generator[Piece, None, Visit | None]:
         """Returns what is left of the visit, if it must start again from a known offset."""
-        extent, (first, stop) = self._extent(visit.shard), ends_of(visit)
-        has_marks = len(extent.offsets) > 1 and (extent.points or reader.compression == "none")
+        index, (first, stop) = self._index(visit.shard), ends_of(visit)
+        has_marks = len(index.offsets) > 1 and (index.points or reader.compression == "none")
         reader.skip(first - reader.number)
         last = None
         while reader.number < stop:
@@ -262,11 +262,11 @@ class ShardReader:
                 continue
             if not len(records):
                 break
-            mark = start // extent.stride + 1
-            if has_marks and mark < len(extent.offsets):
-                due, offset = mark * extent.stride - start, extent.offsets[mark]
-                passed = records.places()[due :: extent.stride, 2][: len(extent.offsets) - mark]
-                if (passed != extent.offsets[mark : mark + len(passed)]).any():
+            mark = start // index.stride + 1
+            if has_marks and mark < len(index.offsets):
+                due, offset = mark * index.stride - start, index.offsets[mark]
+                passed = records.places()[due :: index.stride, 2][: len(index.offsets) - mark]
+                if (passed != index.offsets[mark : mark + len(passed)]).any():
                     self._refuse_if_stale(visit.shard)
                 if reader.first_damage or not _ends_at(records, due, offset):
                     self._refuse_if_stale(visit.shard)
@@ -277,29 +277,29 @@ class ShardReader:
                         yield _among(records[: np.searchsorted(offsets, offset)], visit)
                         rest = visit.numbers[bisect_left(visit.numbers, start + due) :]
                         return visit._replace(numbers=rest) if len(rest) else None
-            if reader.number == extent.records:
+            if reader.number == index.records:
                 # It waits for the check of the count, so that no saved state lies beyond that.
                 records, last = records[:-1], records[-1:]
             yield _among(records, visit)
         yield from self._check_count(reader, visit, stop)
-        if has_marks and extent.offsets[1] <= 2 * CLOSE_MARKS and reader.number == stop:
+        if has_marks and index.offsets[1] <= 2 * CLOSE_MARKS and reader.number == stop:
             self._check_next_mark(reader, visit.shard)
         if last is not None:
             yield _among(last, visit)
         return None
 
     def _check_next_mark(self, reader: RecordReader, shard: int) -> None:
-        extent = self._extent(shard)
-        reader.skip(-reader.number % extent.stride)
-        if (offset := extent.offset_from(reader.number)) is None:
-            is_as_due = reader.number == extent.records
+        index = self._index(shard)
+        reader.skip(-reader.number % index.stride)
+        if (offset := index.offset_from(reader.number)) is None:
+            is_as_due = reader.number == index.records
         else:
-            is_as_due = reader.offset == offset and not reader.number % extent.stride
+            is_as_due = reader.offset == offset and not reader.number % index.stride
         if not is_as_due:
             self._refuse_if_stale(shard)
 
     def _check_count(self, reader: RecordReader, visit: Visit, stop: int) -> Iterator[DataError]:
-        count, damage = self._extent(visit.shard).records, reader.first_damage
+        count, damage = self._index(visit.shard).records, reader.first_damage
         if count == UNCOUNTED:
             return
         stop = min(stop, count)  # a visit may have begun before the shard was counted
@@ -318,19 +318,19 @@ class ShardReader:
 
     def _refuse_if_stale(self, shard: int) -> None:
         """Tells damage from offsets that describe another file. No handler may skip the latter."""
-        extent, catalog = self._extent(shard), self.catalog
-        if len(extent.offsets) <= 1 or shard in self._not_stale:
+        index, catalog = self._index(shard), self.catalog
+        if len(index.offsets) <= 1 or shard in self._not_stale:
             return
         url = catalog.urls[shard]
         catalog.storage.forget(url)  # the fault may be that of a cached copy
         scan = scan_shard(catalog.storage, url, self.max_record_size)
         sound = getattr(scan.damage[0], "record", 0) if scan.damage else len(scan.offsets)
-        found = scan.offsets[: sound : extent.stride][: len(extent.offsets)]
-        is_shorter = not scan.damage and scan.end <= extent.offsets[-1]
-        is_compressed = extent.compression == "none" != scan.compression and not scan.damage
-        has_moved = (found != extent.offsets[: len(found)]).any()
-        if extent.points and not scan.damage:  # the same records may have been compressed anew
-            has_moved |= extent.version != version_of(catalog.storage, url)
+        found = scan.offsets[: sound : index.stride][: len(index.offsets)]
+        is_shorter = not scan.damage and scan.end <= index.offsets[-1]
+        is_compressed = index.compression == "none" != scan.compression and not scan.damage
+        has_moved = (found != index.offsets[: len(found)]).any()
+        if index.points and not scan.damage:  # the same records may have been compressed anew
+            has_moved |= index.version != version_of(catalog.storage, url)
         if is_shorter or is_compressed or has_moved:
             raise StaleError(
                 "the manifest or index is stale: the shard has been rewritten since, and its "

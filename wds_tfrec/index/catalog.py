@@ -39,13 +39,13 @@ class Catalog:
         self,
         storage: Storage,
         urls: list[str],
-        extents: list[ShardIndex] | None = None,
+        indexes: list[ShardIndex] | None = None,
         *,
         scan: bool = False,
         subset: Subset | None = None,
     ) -> None:
-        self.storage, self.urls, self.extents, self.subset = storage, urls, extents, subset
-        self.is_given, self.given = extents is not None, extents or ()
+        self.storage, self.urls, self.indexes, self.subset = storage, urls, indexes, subset
+        self.is_given, self.given = indexes is not None, indexes or ()
         self.is_shuffled = False  # as it is stored, so that any one shard is a fair sample
         self._has_same_offsets = False  # as every other host has
         self._has_checked_empty_shards = False
@@ -58,14 +58,14 @@ class Catalog:
     def build(cls, storage: Storage, urls: Any, counts: Any = None, index: Any = None) -> Catalog:
         if counts is not None and index is not None:
             raise ValueError("counts= and index= both give the counts: pass only one.")
-        urls, extents = _with_manifests_opened(storage, storage.expand(urls))
+        urls, indexes = _with_manifests_opened(storage, storage.expand(urls))
         if isinstance(counts, str) and counts == "scan":
             return cls(storage, urls, scan=True)
         if counts is not None:
-            extents = _from_counts(urls, counts)
+            indexes = _from_counts(urls, counts)
         elif index is not None:
-            extents = _from_index(storage, urls, index)
-        return cls(storage, urls, extents)
+            indexes = _from_index(storage, urls, index)
+        return cls(storage, urls, indexes)
 
     @classmethod
     def of_parts(
@@ -73,14 +73,14 @@ class Catalog:
     ) -> Catalog:
         """From (URL, the shard's record count, the records to use) for each shard."""
         urls, counts = [url for url, _, _ in parts], [records for _, records, _ in parts]
-        extents = _from_counts(urls, counts) if index is None else _from_index(storage, urls, index)
-        for url, count, extent in zip(urls, counts, extents, strict=True):
-            if extent.records != count:
+        indexes = _from_counts(urls, counts) if index is None else _from_index(storage, urls, index)
+        for url, count, shard in zip(urls, counts, indexes, strict=True):
+            if shard.records != count:
                 raise ValueError(
-                    f"index= gives {redact(url)!r} {extent.records:,} records, and the folder's "
+                    f"index= gives {redact(url)!r} {shard.records:,} records, and the folder's "
                     f"description {count:,}. Write it anew with `wds-tfrec index`."
                 )
-        return cls(storage, urls, extents, subset=Subset([part for _, _, part in parts]))
+        return cls(storage, urls, indexes, subset=Subset([part for _, _, part in parts]))
 
     def uncounted(self) -> Catalog:
         """The whole shards, for a reader that holds them against no count."""
@@ -88,9 +88,9 @@ class Catalog:
 
     def narrowed(self, narrowing: Narrowing) -> Catalog:
         """It needs to be counted already."""
-        assert self.extents is not None
+        assert self.indexes is not None
         catalog = copy.copy(self)
-        subset = self.subset or Subset([range(extent.records) for extent in self.extents])
+        subset = self.subset or Subset([range(shard.records) for shard in self.indexes])
         catalog.subset = subset.narrowed(narrowing)
         catalog.has_counts, catalog.cuts = True, {}
         vars(catalog).pop("fingerprint", None)
@@ -147,24 +147,24 @@ class Catalog:
         """
         scan = partial(count_shards, self.storage, self.urls, max_record_size=max_record_size)
         scan = partial(scan, is_unasked=self.is_given or not self.has_counts)
-        if not self.is_given and (self.extents is None or to_seek > self._has_same_offsets):
+        if not self.is_given and (self.indexes is None or to_seek > self._has_same_offsets):
             warn_of_counting_a_mounted_bucket(self.urls)
-            self.extents = scan(strict=strict, same_offsets=to_seek)
+            self.indexes = scan(strict=strict, same_offsets=to_seek)
         elif to_seek > self._has_same_offsets and self.lacks_offsets:
-            assert self.extents is not None
-            pairs = zip(self.extents, scan(strict=False, same_offsets=True), strict=True)
+            assert self.indexes is not None
+            pairs = zip(self.indexes, scan(strict=False, same_offsets=True), strict=True)
             # A wrong count is kept, and so is reported when that shard is read.
-            self.extents = [new if new.records == old.records else old for old, new in pairs]
+            self.indexes = [new if new.records == old.records else old for old, new in pairs]
         self._has_same_offsets |= to_seek
         if self.subset:
             return self.subset.counts
-        return np.array([extent.records for extent in self.extents or ()], np.int64)
+        return np.array([shard.records for shard in self.indexes or ()], np.int64)
 
     def check_empty_shards(self, handler: Callable[[Exception], object]) -> None:
         """Takes each given count of 0 that is wrong to the handler, once."""
         if self.is_given and not (self._has_checked_empty_shards or self.has_pipes):
-            pairs = zip(self.urls, self.extents or (), strict=True)
-            empty = [url for url, extent in pairs if not extent.records]
+            pairs = zip(self.urls, self.indexes or (), strict=True)
+            empty = [url for url, shard in pairs if not shard.records]
             empty = [url for url in empty if not local_path(url) or _file_size(url)]
             for error in wrongly_empty(self.storage, empty):
                 handler(error)
@@ -173,11 +173,11 @@ class Catalog:
     @cached_property
     def marks(self) -> Marks | None:
         """None unless a reader can seek in every shard."""
-        assert self.extents is not None and self._has_same_offsets
+        assert self.indexes is not None and self._has_same_offsets
         if self.has_pipes:
             return None
-        marks = Marks.of(self.extents, self.sizes)
-        return None if marks and self._has_useless_offsets(self.extents) else marks
+        marks = Marks.of(self.indexes, self.sizes)
+        return None if marks and self._has_useless_offsets(self.indexes) else marks
 
     @property
     def obstacle_to_seeking(self) -> str:
@@ -200,12 +200,12 @@ class Catalog:
     @cached_property
     def lacks_offsets(self) -> bool:
         """Whether counts were given, but not all that it takes to seek."""
-        has_gaps = any(extent.records and not extent.offsets for extent in self.given)
+        has_gaps = any(shard.records and not shard.offsets for shard in self.given)
         return has_gaps or self._has_useless_offsets(self.given)
 
-    def _has_useless_offsets(self, extents: Sequence[ShardIndex]) -> bool:
+    def _has_useless_offsets(self, indexes: Sequence[ShardIndex]) -> bool:
         """An .idx file does not say whether its shard is compressed."""
-        is_unsure = any(extent.offsets and not extent.compression for extent in extents)
+        is_unsure = any(shard.offsets and not shard.compression for shard in indexes)
         with contextlib.suppress(OSError, DataError):  # reading will report it
             return is_unsure and self.is_compressed
         return False
@@ -218,9 +218,9 @@ class Catalog:
         if self.is_local:
             probed = -(-len(self.urls) // 16)
             facts += [_local_facts(url, place % probed == 0) for place, url in enumerate(self.urls)]
-        elif self.is_given and self.extents:
+        elif self.is_given and self.indexes:
             facts += [
-                [file_identity(u), e.records] for u, e in zip(self.urls, self.extents, strict=True)
+                [file_identity(u), s.records] for u, s in zip(self.urls, self.indexes, strict=True)
             ]
         else:
             facts += map(identity, self.urls)
@@ -271,7 +271,7 @@ def _with_manifests_opened(
         )
     manifests = [Manifest.read(storage, url) for url in urls]
     located = [url for manifest in manifests for url in manifest.locate(storage)]
-    return located, [extent for manifest in manifests for extent in manifest.extents]
+    return located, [shard for manifest in manifests for shard in manifest.indexes]
 
 
 def _from_counts(urls: list[str], counts: Any) -> list[ShardIndex]:
@@ -291,7 +291,7 @@ def _from_counts(urls: list[str], counts: Any) -> list[ShardIndex]:
 def _from_index(storage: Storage, urls: list[str], index: Any) -> list[ShardIndex]:
     files = [os.fspath(index(url)) for url in urls] if callable(index) else storage.expand(index)
     if len(files) == 1 and _is_manifest(files[0]):
-        return Manifest.read(storage, files[0]).extents_for(urls)
+        return Manifest.read(storage, files[0]).indexes_for(urls)
     if len(files) != len(urls):
         raise ValueError(f"index= names {len(files)} files for {len(urls)} shards.")
     return list(

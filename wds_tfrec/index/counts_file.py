@@ -160,14 +160,14 @@ class CountsFile:
 
 def describe_counts(catalog: Catalog) -> list[Any]:
     """Which records of its shards a catalog has, as far as the user has said."""
-    given = [shard.records for shard in catalog.extents or ()] if catalog.is_given else None
+    given = [shard.records for shard in catalog.indexes or ()] if catalog.is_given else None
     return [given, _describe_subset(catalog)]
 
 
 def _facts(catalog: Catalog) -> list[dict[str, Any]]:
     """What stays the same when shards are copied to another disk or to a bucket."""
     unknown = [None] * len(catalog.urls)
-    counts = [e.records for e in catalog.extents or ()] if catalog.is_given else unknown
+    counts = [e.records for e in catalog.indexes or ()] if catalog.is_given else unknown
     return [
         {**name_facts(url), "size": size, "count": count}
         for url, size, count in zip(catalog.urls, catalog.sizes or unknown, counts, strict=True)

@@ -30,22 +30,22 @@ _VERSION, _VERSION_WITH_POINTS = 1, 2
 def write_manifest(
     path: str | os.PathLike[str],
     urls: Sequence[str],
-    extents: Sequence[ShardIndex],
+    indexes: Sequence[ShardIndex],
     *,
     queries: Sequence[Query] = (),
 ) -> None:
     """And its side file, if the shards have restart points."""
-    extents = list(extents)
+    indexes = list(indexes)
     with Staging(Access.of_sources(urls)) as staging:
         side_file = SideFile(staging, os.fspath(path))
-        for shard, extent in enumerate(extents):
-            if extent.points:
-                section = CompressedShard(Storage(), urls[shard], extent).section()
-                points = side_file.add(extent.points, section)
-                extents[shard] = extent._replace(points=points)
+        for shard, known in enumerate(indexes):
+            if known.points:
+                section = CompressedShard(Storage(), urls[shard], known).section()
+                points = side_file.add(known.points, section)
+                indexes[shard] = known._replace(points=points)
         side_file.finish()
-        text = manifest_text(path, urls, extents, queries=queries)
-        if any(extent.points and extent.points.size for extent in extents):
+        text = manifest_text(path, urls, indexes, queries=queries)
+        if any(known.points and known.points.size for known in indexes):
             staging.publish(replacing=[side_file.path])
     replace_file(path, text)
 
@@ -53,7 +53,7 @@ def write_manifest(
 def manifest_text(
     path: str | os.PathLike[str],
     urls: Sequence[str],
-    extents: Sequence[ShardIndex],
+    indexes: Sequence[ShardIndex],
     *,
     queries: Sequence[Query] = (),
 ) -> str:
@@ -66,7 +66,7 @@ def manifest_text(
     folder = "" if shared.startswith("pipe:") else shared[: shared.rfind("/") + 1]
     if folder.endswith("//"):  # only the scheme is shared
         folder = ""
-    version = _VERSION_WITH_POINTS if any(extent.points for extent in extents) else _VERSION
+    version = _VERSION_WITH_POINTS if any(known.points for known in indexes) else _VERSION
     head = {"format": FORMAT, "version": version, "folder": folder}
     if all(paths):
         head["relative_folder"] = os.path.relpath(folder, home)
@@ -74,7 +74,7 @@ def manifest_text(
     is_shadowed = any(os.path.exists(os.path.join(home, name)) for name in (names[0], names[-1]))
     if is_shadowed and folder and head.get("relative_folder") != ".":
         head["not_beside_in"] = os.path.realpath(home)
-    shards = [json.dumps(_entry(*each)) for each in zip(names, extents, queries, strict=True)]
+    shards = [json.dumps(_entry(*each)) for each in zip(names, indexes, queries, strict=True)]
     # One line a shard, so that people can read it and diff it.
     text = json.dumps(head)[:-1] + ', "shards": [\n' + ",\n".join(shards) + "\n]}\n"
     if len(text) > MAX_JSON_BYTES:
@@ -85,9 +85,9 @@ def manifest_text(
     return text
 
 
-def _entry(name: str, extent: ShardIndex, query: Query) -> dict[str, Any]:
-    entry = {"name": name, **extent._asdict(), "offsets": list(extent.offsets)}
-    entry["points"] = extent.points and extent.points.to_json()
+def _entry(name: str, known: ShardIndex, query: Query) -> dict[str, Any]:
+    entry = {"name": name, **known._asdict(), "offsets": list(known.offsets)}
+    entry["points"] = known.points and known.points.to_json()
     entry = {field: value for field, value in entry.items() if value is not None}
     if query.kept or query.needs_more:
         entry.update(query=query.kept, needs_more_query=query.needs_more)
@@ -98,7 +98,7 @@ class Manifest(NamedTuple):
     url: str
     folders: list[str]  # where to look for the shards, in turn, as seen from the manifest
     names: list[str]
-    extents: list[ShardIndex]
+    indexes: list[ShardIndex]
     origin: str  # the folder in which the shards were counted
     queries: dict[int, Query]  # by the shard's place; they hold only in that folder
 
@@ -124,16 +124,16 @@ class Manifest(NamedTuple):
                     f"{name}, shard {place}: needs a 'name', and whole numbers for 'records', "
                     "'stride', 'offsets' and any 'points'."
                 )
-            if fault := shard.extent.fault:
+            if fault := shard.known.fault:
                 raise ValueError(
                     f"{name} is damaged at {printable(redact(shard.name))}: {fault}. Write it anew "
                     "with `wds-tfrec index`."
                 )
         side_file = storage.follow(parent(url), side_file_name(file_name(url)))
-        names, extents = [s.name for s in shards], [_served_by(side_file, s.extent) for s in shards]
+        names, indexes = [s.name for s in shards], [_served_by(side_file, s.known) for s in shards]
         queries = {place: shard.query for place, shard in enumerate(shards) if shard.query}
         origin = str(content.get("folder") or ".")
-        return cls(url, _folders(url, content), names, extents, origin, queries)
+        return cls(url, _folders(url, content), names, indexes, origin, queries)
 
     def locate(self, storage: Storage) -> list[str]:
         """The shards' URLs, whether they lie beside the manifest, moved with it, or stayed."""
@@ -167,16 +167,16 @@ class Manifest(NamedTuple):
             "If the shards are elsewhere, pass them as urls, and the manifest as index=."
         )
 
-    def extents_for(self, urls: Sequence[str]) -> list[ShardIndex]:
+    def indexes_for(self, urls: Sequence[str]) -> list[ShardIndex]:
         """Matches by file name, or by position where names repeat or are commands."""
         own = [file_identity(name) for name in self.names]
         wanted = [file_identity(url) for url in urls]
-        by_name = dict(zip(own, self.extents, strict=True))
+        by_name = dict(zip(own, self.indexes, strict=True))
         if len(by_name) == len(own) and all(name in by_name for name in wanted):
             return [by_name[name] for name in wanted]
         has_commands = any(url.startswith("pipe:") for url in (*urls, *self.names))
         if own == wanted or (has_commands and len(own) == len(wanted)):
-            return self.extents
+            return self.indexes
         stranger = file_name(next((u for u in urls if file_identity(u) not in by_name), urls[0]))
         raise ValueError(
             f"{shown(self.url)} has no single entry for {stranger!r} among its "
@@ -207,10 +207,8 @@ class Manifest(NamedTuple):
         return with_query(url, query.kept)
 
 
-def _served_by(side_file: str, extent: ShardIndex) -> ShardIndex:
-    return (
-        extent._replace(points=extent.points._replace(file=side_file)) if extent.points else extent
-    )
+def _served_by(side_file: str, known: ShardIndex) -> ShardIndex:
+    return known._replace(points=known.points._replace(file=side_file)) if known.points else known
 
 
 def _folders(url: str, content: dict[str, Any]) -> list[str]:
@@ -255,7 +253,7 @@ def _unescaped(name: str, folder: str) -> str:
 
 class _Entry(NamedTuple):
     name: str
-    extent: ShardIndex
+    known: ShardIndex
     query: Query | None
 
 
@@ -280,6 +278,6 @@ def _compacted(shard: dict[str, Any]) -> _Entry | dict[str, Any]:
     if is_too_large or not stride or ("points" in shard and not points):  # so is a negative one
         return shard
     version = version if isinstance(version, str) else None
-    extent = ShardIndex(records, compression, stride, offsets, get("end"), version, points)
+    known = ShardIndex(records, compression, stride, offsets, get("end"), version, points)
     query = Query(str(shard["query"]), bool(get("needs_more_query"))) if "query" in shard else None
-    return _Entry(name, extent, query)
+    return _Entry(name, known, query)

@@ -16,37 +16,37 @@ from .shard import ShardIndex
 class Marks:
     """Each shard has a mark at every `stride`-th record, and at its end, which may be a guess."""
 
-    def __init__(self, extents: Sequence[ShardIndex], sizes: Sequence[int]) -> None:
-        self.records = np.array([extent.records for extent in extents], np.int64)
-        self.strides = np.array([extent.stride for extent in extents], np.int64)
+    def __init__(self, indexes: Sequence[ShardIndex], sizes: Sequence[int]) -> None:
+        self.records = np.array([shard.records for shard in indexes], np.int64)
+        self.strides = np.array([shard.stride for shard in indexes], np.int64)
         self.point_strides = np.array(
-            [e.points.stride if e.points else 0 for e in extents], np.int64
+            [s.points.stride if s.points else 0 for s in indexes], np.int64
         )
         self.record_bytes = np.array(sizes) / self.records.clip(1)
-        counts = np.array([len(extent.offsets) + 1 for extent in extents])
+        counts = np.array([len(shard.offsets) + 1 for shard in indexes])
         self._firsts, self._lasts = np.cumsum(counts) - counts, counts - 1
         offsets = array("q")
-        for extent, size in zip(extents, sizes, strict=True):
-            offsets.extend(extent.offsets)  # which only copies memory, for those of a manifest
+        for shard, size in zip(indexes, sizes, strict=True):
+            offsets.extend(shard.offsets)  # which only copies memory, for those of a manifest
             offsets.append(size)
         self._offsets = np.frombuffer(offsets, np.int64)
 
     @classmethod
-    def of(cls, extents: Sequence[ShardIndex], sizes: Sequence[int] | None) -> Marks | None:
+    def of(cls, indexes: Sequence[ShardIndex], sizes: Sequence[int] | None) -> Marks | None:
         """None if a shard lacks offsets, or if nothing tells how large records are."""
-        if any(len(e.offsets) != -(-e.records // e.stride) for e in extents):
+        if any(len(s.offsets) != -(-s.records // s.stride) for s in indexes):
             return None
         if sizes is not None:
             # No block would lead a reader to a shard whose count of 0 is wrong.
-            pairs = zip(extents, sizes, strict=True)
-            is_doubtful = any(size > 64 and not extent.records for extent, size in pairs)
-            return None if is_doubtful else cls(extents, _inflated(extents, sizes))
-        nbytes = sum(e.offsets[-1] for e in extents if e.offsets)
-        records = sum((len(e.offsets) - 1) * e.stride for e in extents if e.offsets)
-        if not records and not any(extent.points for extent in extents):
+            pairs = zip(indexes, sizes, strict=True)
+            is_doubtful = any(size > 64 and not shard.records for shard, size in pairs)
+            return None if is_doubtful else cls(indexes, _inflated(indexes, sizes))
+        nbytes = sum(s.offsets[-1] for s in indexes if s.offsets)
+        records = sum((len(s.offsets) - 1) * s.stride for s in indexes if s.offsets)
+        if not records and not any(shard.points for shard in indexes):
             return None
-        guesses = [_guessed_size(extent, nbytes / (records or 1)) for extent in extents]
-        return cls(extents, _inflated(extents, guesses))
+        guesses = [_guessed_size(shard, nbytes / (records or 1)) for shard in indexes]
+        return cls(indexes, _inflated(indexes, guesses))
 
     @cached_property
     def point_bytes(self) -> float:
@@ -79,13 +79,13 @@ class Marks:
         return float(np.sum(spanned * (runs[:, COUNT] / (lasts + 1 - firsts))))
 
 
-def _inflated(extents: Sequence[ShardIndex], sizes: Sequence[int]) -> list[int]:
-    return [(e.end or 0) if e.points else size for e, size in zip(extents, sizes, strict=True)]
+def _inflated(indexes: Sequence[ShardIndex], sizes: Sequence[int]) -> list[int]:
+    return [(s.end or 0) if s.points else size for s, size in zip(indexes, sizes, strict=True)]
 
 
-def _guessed_size(extent: ShardIndex, record_bytes: float) -> int:
-    if not extent.offsets:
+def _guessed_size(shard: ShardIndex, record_bytes: float) -> int:
+    if not shard.offsets:
         return 0
-    marked = (len(extent.offsets) - 1) * extent.stride
-    each = extent.offsets[-1] / marked if marked else record_bytes
-    return extent.offsets[-1] + int((extent.records - marked) * each)
+    marked = (len(shard.offsets) - 1) * shard.stride
+    each = shard.offsets[-1] / marked if marked else record_bytes
+    return shard.offsets[-1] + int((shard.records - marked) * each)

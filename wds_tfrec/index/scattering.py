@@ -45,7 +45,7 @@ def scattered(catalog: Catalog, scattering: Scattering) -> Parts:
 def _extents(catalog: Catalog, wanted_bytes: int | None) -> np.ndarray:
     """Each starts and ends where a reader can. They cover the catalog, in the stored order."""
     marks, subset = catalog.marks, catalog.subset
-    assert marks and catalog.extents
+    assert marks and catalog.indexes
     used = subset.counts if subset else marks.records
     usual = _DISK_BYTES if catalog.is_local else _REQUEST_BYTES
     wanted = wanted_bytes or min(usual, used @ marks.record_bytes / _EXTENTS_OF_SMALL_DATA)
@@ -57,7 +57,7 @@ def _extents(catalog: Catalog, wanted_bytes: int | None) -> np.ndarray:
     stops = np.minimum(firsts + lengths[shards], marks.records[shards])
     offsets, ends = marks.before(shards, firsts)[1], marks.offsets_near(shards, stops)
     are_last = stops == marks.records[shards]
-    known_ends = np.array([shard.end or 0 for shard in catalog.extents])[shards]
+    known_ends = np.array([shard.end or 0 for shard in catalog.indexes])[shards]
     ends = np.where(are_last & (known_ends > 0), known_ends, ends)
     columns = shards, firsts, stops - firsts, offsets, (ends - offsets).clip(1), are_last
     extents = np.stack(columns, axis=1, dtype=np.int64)

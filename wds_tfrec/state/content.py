@@ -73,7 +73,7 @@ def _content_of(catalog: Catalog) -> _Content:
     if catalog not in _contents:
         found = versions_of(catalog.storage, some_of(catalog.urls))
         digits = min(_DIGITS // len(found), 16)
-        listed = [shard.version for shard in catalog.extents or ()] if catalog.is_given else [None]
+        listed = [shard.version for shard in catalog.indexes or ()] if catalog.is_given else [None]
         _contents[catalog] = _Content(
             _digest([*map(file_identity, catalog.urls), describe_counts(catalog)]),
             _digest(listed) if all(listed) else _UNKNOWN,

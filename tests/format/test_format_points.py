@@ -11,7 +11,7 @@ from compressing import COMPRESSORS, payloads
 from wds_tfrec.errors import InflateError
 from wds_tfrec.format import point_finder
 from wds_tfrec.format.point_finder import PointFinder
-from wds_tfrec.format.restart_points import BEGINNING, inflate
+from wds_tfrec.format.restart_points import BEGINNING
 from wds_tfrec.format.sniff import find_compression
 from wds_tfrec.format.source import InflatedStream
 
@@ -20,7 +20,7 @@ def find(stored, records, spacing=4096, step=1 << 17):
     finder, ends = PointFinder(spacing), np.cumsum([len(record) + 16 for record in records])
     compression, size, noted = find_compression(stored[:12]), 0, 0
     steps = (memoryview(stored)[at : at + step] for at in range(0, len(stored), step))
-    for piece in inflate(finder.watched(steps, compression), compression):
+    for piece in finder.inflate(steps, compression):
         size += len(piece)
         finder.note(ends[noted : (noted := int(np.searchsorted(ends, size, "right")))])
     return finder.finish()
@@ -93,6 +93,14 @@ def test_points_cost_under_a_twentieth_and_lie_at_multiples_of_the_stride(values
     numbers = {point.offset // 1016 for point in found.points}
     due = set(range(found.stride, len(records), found.stride))
     assert len(due - numbers) <= 1 + len(due) // 10
+
+
+def test_a_point_that_is_left_out_does_not_double_the_stride(monkeypatch):
+    monkeypatch.setattr(point_finder, "_MOST_COST", 0.00195)
+    rng = np.random.default_rng(0)
+    records = [rng.bytes(1000) for _ in range(2048)]
+    found = find(zlib.compress(wire.shard(records), 0), records, spacing=48 << 10)
+    assert found.stride == 64 and len(found.points) < 31
 
 
 def test_records_that_are_larger_than_what_is_held_get_points(monkeypatch):

@@ -101,11 +101,9 @@ class Program:
         """How many shards a consumer reads at once."""
         if self.recipe.interleave or not self.shuffles_shards:
             return self.recipe.interleave or 1
-        # A large buffer holds whole shards, and only more lanes mix it further. Remote lanes are
-        # dear, since each reads megabytes ahead.
+        # A large buffer holds whole shards, and only more lanes mix it further.
         size = self.window.size if self.window and not self.window.max_bytes else 0
-        is_cheap = self.members or self.recipe.catalog.is_local  # a source has its own limit too
-        return min(max(size // 16, 8), 64 if is_cheap else 8)
+        return min(max(size // 16, 8), 64)
 
     def describe_order(self) -> str:
         """All that decides which samples come when, but for the size of a batch."""

@@ -32,7 +32,7 @@ from .counting import can_seek_blocks, catalog_of_blocks, item_counts
 Part = Load | Lanes  # what a consumer reads in one go
 
 _LEAST_SHARED_BUFFER = 16
-_LOCAL_LANES_OF_A_MIX, _REMOTE_LANES = 256, 64
+_LOCAL_LANES_OF_A_MIX, _REMOTE_LANES, _FEW_LANES = 256, 64, 8
 _SHARDS_OF_A_SHORT_EPOCH = 4  # one that takes fewer needs an index to be a fair sample
 _MANY_SHARERS = 4  # of a shard, each of which would read it from its beginning
 
@@ -229,9 +229,8 @@ class Source:
                 marks = catalog.marks
                 assert marks
                 facts = marks.records, marks.record_bytes, marks.strides, marks.point_strides
-                blocks = cutting.RecordBlocks(
-                    order, self._data, cutting.Shards(*facts), catalog.subset
-                )
+                marked = cutting.Shards(*facts)
+                blocks = cutting.RecordBlocks(order, self._data, marked, catalog.subset)
             bundles = Bundles(blocks, may_bundle=order.strategy == "indexed")
             digest = derive(digest_of(bundles.runs[:, COUNT]), self.items and self.items.digest)
             return bundles, f"{digest:x}"
@@ -283,15 +282,7 @@ class Source:
     def _own_buffer(self, program: Program, is_indexed: bool) -> _Buffer:
         # A later shuffle mixes by itself what lanes give, but blocks need a buffer to be cut by.
         shuffle, head = program.buffer if is_indexed else program.window, self.program.head
-        lanes = program.lanes
-        if (
-            shuffle
-            and lanes > 1
-            and not (self._catalog.is_local or self._catalog.has_pipes or shuffle.max_bytes)
-        ):
-            # Nothing else mixes shards that are too many to index.
-            lanes = max(min(_REMOTE_LANES, 2 * _REMOTE_LANES // self.layout.workers), 8)
-        lanes = self.recipe.interleave or lanes
+        lanes = self.recipe.interleave or self._lanes(program)
         if shuffle is None:
             return _Buffer(1, lanes, 0)
         items = shuffle.size
@@ -301,6 +292,15 @@ class Source:
         if shuffle.max_bytes:
             items = max(min(items, int(shuffle.max_bytes / max(self._item_bytes, 1))), 1)
         return _Buffer(items, lanes, shuffle.max_bytes or 0)
+
+    def _lanes(self, program: Program) -> int:
+        catalog, shuffle = self._catalog, program.window
+        if catalog.is_local or program.lanes == 1:
+            return program.lanes
+        if catalog.has_pipes or not shuffle or shuffle.max_bytes:
+            return _FEW_LANES
+        # Whatever the buffer, since nothing else mixes shards that are too many to index.
+        return max(min(_REMOTE_LANES, 2 * _REMOTE_LANES // self.layout.workers), _FEW_LANES)
 
     @cached_property
     def _item_bytes(self) -> float:

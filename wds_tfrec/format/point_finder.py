@@ -11,7 +11,7 @@ import numpy as np
 
 from ..errors import InflateError
 from . import primers
-from .restart_points import Point
+from .restart_points import Point, inflate
 from .zlib_stream import ZlibStream
 
 _USUAL_COST, _MOST_COST = 0.04, 0.048  # of the stored bytes
@@ -27,10 +27,10 @@ class Found(NamedTuple):
 
 
 class PointFinder:
-    """Watches the stored bytes go by, and is told where the records end.
+    """Inflates a shard for its reader, and is told where the records end.
 
-    The reader inflates with ISA-L, as every reader does, so all agree where damage ends a shard.
-    zlib follows it, since only zlib tells which bit gives a byte.
+    It inflates with ISA-L, as every reader does, so all agree where damage ends a shard. zlib
+    follows, since only zlib tells which bit gives a byte.
 
     Points lie at records whose numbers are multiples of a power of two. They are at least `spacing`
     inflated bytes apart, and as much further as keeps them cheap.
@@ -43,16 +43,12 @@ class PointFinder:
         self._points: list[Point] = []
         self._stride, self._records, self._passed = 1, 0, 0  # the last is a record's number
         self._mean_cost = self._spent = self._stored = 0
+        self._is_whole = False
 
-    def watched(self, steps: Iterable[memoryview], compression: str) -> Iterator[memoryview]:
+    def inflate(self, steps: Iterable[memoryview], compression: str) -> Iterator[memoryview]:
         self._zlib = ZlibStream(compression)
-        for step in steps:
-            if self._zlib and len(self._zlib.stored) > _MOST_BEHIND:
-                self._follow(to_the_end=True)
-            if self._zlib:
-                self._zlib.stored += step
-            self._stored += len(step)
-            yield step
+        yield from inflate(map(self._held_for_zlib, steps), compression)
+        self._is_whole = True
 
     def note(self, ends: np.ndarray) -> None:
         """The offsets at which the next records end. Damage counts as a record."""
@@ -62,11 +58,18 @@ class PointFinder:
         self._records += len(ends)
 
     def finish(self) -> Found:
-        self._follow(to_the_end=True, lookahead=0)
-        gap = -(-self._records // (len(self._points) + 1))
-        is_whole = bool(self._zlib and self._zlib.is_between_members)
-        stride = 1 << max(gap - 1, 0).bit_length()
-        return Found(self._points, stride, self._spacing, self._stored, is_whole)
+        self._follow(lookahead=0)
+        stretches = len(self._points) * 9 // 8 + 1  # a few may have been left out for their cost
+        stride = 1 << max(-(-self._records // stretches) - 1, 0).bit_length()
+        return Found(self._points, stride, self._spacing, self._stored, self._is_whole)
+
+    def _held_for_zlib(self, step: memoryview) -> memoryview:
+        if self._zlib and len(self._zlib.stored) > _MOST_BEHIND:
+            self._follow(to_the_end=True)
+        if self._zlib:
+            self._zlib.stored += step
+        self._stored += len(step)
+        return step
 
     def _follow(self, *, to_the_end: bool = False, lookahead: int = primers.LOOKAHEAD) -> None:
         if (zlib := self._zlib) is None:
@@ -82,7 +85,7 @@ class PointFinder:
             if to_the_end:
                 zlib.advance(sys.maxsize)
             zlib.let_go()
-        except InflateError:  # the reader will say so
+        except InflateError:  # the points so far are sound
             self._zlib = None
 
     def _due(self) -> tuple[int, int] | None:
@@ -109,11 +112,10 @@ class PointFinder:
         cost = primers.likely_size(needed, lead)
         self._mean_cost = (7 * self._mean_cost + cost) // 8 if self._mean_cost else cost
         share = self._stride / number  # of the data so far, for each point
-        if self._mean_cost > start * share * _USUAL_COST:
+        affordable = start * share * _USUAL_COST
+        if self._mean_cost > affordable:
             self._stride *= 2
-        elif (
-            4 * self._mean_cost < start * share * _USUAL_COST and offset * share > 3 * self._spacing
-        ):
+        elif 4 * self._mean_cost < affordable and offset * share > 3 * self._spacing:
             self._stride = max(self._stride // 2, 1)
         if number % self._stride == 0 and self._spent + cost <= start * _MOST_COST:
             window = place.window[: len(place.window) - place.given]

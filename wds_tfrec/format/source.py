@@ -45,9 +45,9 @@ class Source:
                 steps = _read_steps(self._read_stored, head[:size])
                 if self._compression == "snappy":
                     self._pieces = snappy.inflate(steps)
+                elif self._finder:
+                    self._pieces = self._finder.inflate(steps, self._compression)
                 else:
-                    if self._finder:
-                        steps = self._finder.watched(steps, self._compression)
                     self._pieces = inflate(steps, self._compression)
         return self._compression
 

@@ -74,7 +74,7 @@ class ZlibStream:
         self._output = ctypes.create_string_buffer(4 * WINDOW)
         self.stored, self.first = bytearray(), 0
         self.offset = self.consumed = 0  # the inflated bytes, and the stored ones
-        self.is_between_members = False
+        self._is_between_members = False
         self._block_start, self._header = 0, Bits(0, 0)
 
     @property
@@ -84,11 +84,11 @@ class ZlibStream:
     def advance(self, offset: int) -> bool:
         """Says whether it stands at the code for that byte. If not, it needs more stored bytes."""
         stream = self._stream
-        while self.unread or not self.is_between_members:
-            if self.is_between_members:
+        while self.unread or not self._is_between_members:
+            if self._is_between_members:
                 self._zlib.inflateReset(self._pointer)
             result = self._inflate(min(offset - self.offset, len(self._output)))
-            self.is_between_members = result == _STREAM_END
+            self._is_between_members = result == _STREAM_END
             if result not in (_OK, _STREAM_END, _NO_PROGRESS):
                 raise InflateError(f"zlib's error {result}")
             if stream.data_type & _BEFORE_HEADER:

@@ -154,13 +154,14 @@ def test_damage_that_was_counted_costs_a_scattered_block_only_its_document(serve
     assert np.array_equal(found, ALL_TOKENS[(ALL_TOKENS <= 3 * EACH) & (ALL_TOKENS != 2 * EACH)])
 
 
-@pytest.mark.parametrize("where", ["disk/gzip-{00..39}", "store/gzip.json"])
+@pytest.mark.parametrize("where", ["disk/gzip-{00..39}", "store/gzip.json", "store/gzip-{00..39}"])
 def test_items_of_compressed_shards_are_shuffled_in_blocks(server, tmp_path, where):
     def make(**options):
         rows = documents(server, where, **options).pack({"ids": 128}).counted(tmp_path / "c")
         return rows.shuffle(500).batched(8, pad=True)
 
-    assert "plan: indexed" in repr(make())
+    assert "plan: indexed" in repr(dataset := make())
+    assert dataset._recipe.catalog.is_given or not dataset._recipe.catalog.indexes  # not by repr
     assert np.array_equal(tokens_of(run_legs(make, [(3, 5), (2, None)])[0]), ALL_TOKENS)
 
 
@@ -291,3 +292,18 @@ def test_processes_count_the_same_scattered_blocks(server, tmp_path, monkeypatch
         rows.counted(tmp_path / str(cores))
     alone, forked = (json.loads((tmp_path / name).read_text())["parts"] for name in "12")
     assert alone == forked and len(alone) > 1
+
+
+def test_a_file_of_scattered_rows_serves_another_host_if_that_can_seek(
+    server, tmp_path, monkeypatch
+):
+    def rows(urls):
+        data = wt.TFRecordDataset(urls, features=TOKENS).shuffle(99)
+        return rows_of(data.pack({"ids": 64}).counted(tmp_path / "c"))
+
+    paths = [f"{server.folder}/{name}" for name in ("plain-00", "gzip-01")]
+    expected = rows(paths)
+    monkeypatch.setenv("WDS_TFREC_CACHE", str(tmp_path / "another host"))
+    assert rows(paths) == rows([f"{server.url}/plain-00", f"{server.url}/gzip-01"]) == expected
+    with pytest.raises(ValueError, match="all over the data, but a pipe can't seek"):
+        rows([f"pipe:cat {path}" for path in paths])

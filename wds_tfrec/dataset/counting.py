@@ -25,6 +25,7 @@ from ..index.items import ItemCounts, ShardItems
 from ..index.scanning import wrongly_empty
 from ..index.scattering import scattered
 from ..index.versions import stamps_of
+from ..plan.lanes import FEW_SHARDS
 from ..plan.seeds import digest_of
 from ..stages.tally import is_strict
 from ..storage.urls import shown
@@ -49,28 +50,37 @@ def item_counts(recipe: Recipe, head: Head) -> ItemCounts:
     return counts.as_records if head.runs_after_buffer else counts
 
 
-def can_seek_blocks(recipe: Recipe, counts: ItemCounts) -> bool:
-    """In a compressed shard that takes restart points, which are no part of these counts."""
-    if recipe.catalog.has_pipes or any(s.items and not s.borders for s in counts.shards):
-        return False
-    if counts.seed is None and any(shard.inflated for shard in counts.shards):
-        return _has_cheap_index(recipe.catalog) and _is_indexed(recipe)
-    return True
+def obstacle_to_blocks(catalog: Catalog, counts: ItemCounts) -> str:
+    """Why a reader can't start at any counted block. This counts nothing."""
+    if catalog.has_pipes:
+        return catalog.obstacle_to_seeking
+    if any(shard.items and not shard.borders for shard in counts.shards):
+        return "the counts have no offsets"
+    if not counts.are_compressed:
+        return ""
+    return catalog.obstacle_to_seeking if counts.seed is not None else _obstacle_to_points(catalog)
 
 
-def catalog_of_blocks(recipe: Recipe, counts: ItemCounts) -> Catalog:
+def find_points(recipe: Recipe, counts: ItemCounts) -> None:
+    """Blocks of compressed shards need restart points, which are in the index of the records."""
+    if counts.are_compressed and not obstacle_to_blocks(recipe.catalog, counts):
+        _is_indexed(recipe)
+
+
+def catalog_of_blocks(catalog: Catalog, counts: ItemCounts) -> Catalog:
     """For their reader. They say where to seek, so most need nothing of the records' index."""
-    catalog = recipe.catalog
-    if counts.seed is None:
-        has_points = any(shard.points for shard in catalog.indexes or ())
-        return catalog if has_points else catalog.uncounted()
-    is_wanted = catalog.is_compressed or (catalog.is_given and not catalog.lacks_offsets)
-    return catalog if is_wanted and _is_indexed(recipe) else catalog.uncounted()
+    has_points = any(shard.points for shard in catalog.indexes or ())
+    # Damage may shift the numbers of records, and scattered blocks were cut by the given ones.
+    is_cut_by_it = counts.seed is not None and catalog.is_given
+    return catalog if has_points or is_cut_by_it else catalog.uncounted()
 
 
-def _has_cheap_index(catalog: Catalog) -> bool:
-    """Not if each host would have to fetch all the data for it."""
-    return catalog.is_on_disk or (catalog.is_given and not catalog.lacks_offsets)
+def _obstacle_to_points(catalog: Catalog) -> str:
+    """Without a manifest, each host would have to fetch all the data to find them."""
+    is_at_hand = catalog.is_on_disk or (catalog.is_given and not catalog.lacks_offsets)
+    if catalog.obstacle_to_seeking or is_at_hand or len(catalog.urls) <= FEW_SHARDS:
+        return catalog.obstacle_to_seeking
+    return "so many compressed shards need a manifest from `wds-tfrec index`"
 
 
 def _is_indexed(recipe: Recipe) -> bool:
@@ -95,11 +105,12 @@ def _from_file(recipe: Recipe, head: Head, url: str) -> ItemCounts:
     functions = _fingerprint_of(recipe, head)
     file = CountsFile(url, recipe.catalog, head.made_by, _CURE_FOR_CHANCE)
     if counts := file.read(functions):
-        _check_order(head, counts, url)
+        _check_order(recipe, head, counts, url)
         _check(recipe, head, counts, functions)
         return counts
     with file.being_counted() as cache:
         if counts := file.read(functions):  # another rank has just finished
+            _check_order(recipe, head, counts, url)
             return counts
         cache = cache.within(_kind_of_count(recipe, head, functions))
         was_begun = cache.is_begun
@@ -114,14 +125,21 @@ def _from_file(recipe: Recipe, head: Head, url: str) -> ItemCounts:
         return file.write_once(counts)
 
 
-def _check_order(head: Head, counts: ItemCounts, url: str) -> None:
+def _check_order(recipe: Recipe, head: Head, counts: ItemCounts, url: str) -> None:
     """The rows of a file never change, whatever the chain says now."""
     if counts.seed is not None and not head.mark.scattering:
         raise ValueError(
             f"{shown(url)} was counted for documents that are shuffled before pack, and this chain "
             "keeps their order. Delete it to count again, or name another."
         )
-    if counts.seed is None and head.mark.scattering:
+    if counts.seed is not None:
+        find_points(recipe, counts)
+        if obstacle := recipe.catalog.obstacle_to_seeking:
+            raise ValueError(
+                f"{shown(url)} has rows of documents from all over the data, but {obstacle}. Read "
+                "the shards from where they were counted, or count again under another name."
+            )
+    elif head.mark.scattering:
         warnings.warn(
             f"{shown(url)} has rows of stored neighbours, so the shuffle before pack moves only "
             "whole rows. Delete it to count again, on shards that can seek.",
@@ -168,8 +186,8 @@ def _taken(
 def _can_scatter(recipe: Recipe) -> bool:
     catalog = recipe.catalog
     obstacle = catalog.obstacle_to_seeking
-    if not (obstacle or _has_cheap_index(catalog)) and catalog.is_compressed:
-        obstacle = "remote compressed shards need a manifest from `wds-tfrec index`"
+    if not obstacle and catalog.is_compressed:
+        obstacle = _obstacle_to_points(catalog)
     if obstacle or not _is_indexed(recipe):
         warnings.warn(
             "pack makes its rows of stored neighbours, and the shuffle before it moves only whole "
@@ -279,7 +297,7 @@ class _CheckingEmptyBlocks(Job[bool]):
 
 
 def _item_reader(recipe: Recipe, head: Head, counts: ItemCounts) -> ItemReader:
-    shards = _reader_of(recipe, catalog_of_blocks(recipe, counts))
+    shards = _reader_of(recipe, catalog_of_blocks(recipe.catalog, counts))
     seed_for = partial(seed_in_counting, recipe)
     return ItemReader(recipe, head, counts, shards, recipe.catalog.names, seed_for)
 

@@ -103,7 +103,7 @@ class ItemReader:
 
     def can_seek(self, shard: int) -> bool:
         counted = self._counts.shards[shard]
-        return bool(counted.offsets or (counted.inflated and self.shards.compressed(shard)))
+        return bool(counted.offsets or counted.extents or self.shards.compressed(shard))
 
     def _visits(self, runs: Runs) -> Iterator[Visit]:
         """One for each run, but one for all that lie in the same block."""

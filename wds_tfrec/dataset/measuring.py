@@ -66,8 +66,8 @@ def count_shard(recipe: Recipe, head: Head, catalog: Catalog, stop: Stop, shard:
             count = min(int(max(blocks.wanted, grown) / each), 4 * len(records))
             records = _take(feed, count, most)
     stop.check()  # a reader that is closed just ends
-    counted = blocks.counted(*map(list, zip(*starts, end, strict=True)))
-    return counted._replace(offsets=[], inflated=counted.offsets) if reader.inflates else counted
+    numbers, offsets = map(list, zip(*starts, end, strict=True))
+    return blocks.counted(numbers, offsets, reader.inflates)
 
 
 def count_part(
@@ -82,10 +82,12 @@ def count_part(
             size = len(extents)
         pieces = reader.read_scattered(extents[:size])
         records = Records.concat([piece for piece in pieces if isinstance(piece, Records)])
+        for error in (piece for piece in pieces if isinstance(piece, OSError)):
+            raise error  # or the block would grow in vain
         made, taken = blocks.make(records), int(ends[size - 1])
         nbytes = max(min(blocks.wanted * taken / max(len(made.items), 1), 8 * taken), least)
         if len(made.items) >= head.least_items or size == len(extents):
-            list(blocks.sound(pieces))
+            list(blocks.sound(pieces))  # only now, so that the handler meets damage once
             blocks.add(made, records)
             tables.append(extents[:size])
             extents = extents[size:]
@@ -93,7 +95,8 @@ def count_part(
         list(accumulate((int(table[:, column].sum()) for table in tables), initial=0))
         for column in (COUNT, LENGTH)
     )
-    return blocks.counted(numbers, offsets)._replace(extents=[t.ravel().tolist() for t in tables])
+    counted = blocks.counted(numbers, offsets, reader.fetcher.inflates)
+    return counted._replace(extents=[table.ravel().tolist() for table in tables])
 
 
 class _Blocks:
@@ -133,9 +136,11 @@ class _Blocks:
         self.total += len(items)
         self._nbytes += _memory(items, records.nbytes)
 
-    def counted(self, records: list[int], offsets: list[int]) -> ShardItems:
+    def counted(self, records: list[int], offsets: list[int], are_inflated: bool) -> ShardItems:
         item_bytes, left_out = self._nbytes // (self.total or 1), dict(self._left_out) or None
         counted = ShardItems(records, offsets, self._items, item_bytes, left_out)
+        if are_inflated:
+            counted = counted._replace(offsets=[], inflated=offsets)
         # A handler must meet each error again when it is read, so then the head must run.
         if self._kept and not self._tally.counts["counted_skips"]:
             kept = kept_as_text(records, np.concatenate(self._kept))

@@ -27,7 +27,7 @@ from ..plan.runs import COUNT, PASS, UNCOUNTED, Runs, Visit, table, visits_of
 from ..plan.seeds import derive, digest_of, permutation
 from ..plan.steps import Layout
 from ..stages.tally import is_strict
-from .counting import can_seek_blocks, catalog_of_blocks, item_counts
+from .counting import catalog_of_blocks, find_points, item_counts, obstacle_to_blocks
 
 Part = Load | Lanes  # what a consumer reads in one go
 
@@ -81,8 +81,7 @@ class Source:
     def obstacle_to_seeking(self) -> str:
         catalog, lacking = self._catalog, "the counts have no offsets"
         if items := self.program.head and self.program.head.mark.counts:
-            can_seek = can_seek_blocks(self.recipe, items)
-            return "" if can_seek else catalog.obstacle_to_seeking or lacking
+            return obstacle_to_blocks(catalog, items)
         return catalog.obstacle_to_seeking if catalog.has_pipes or self._gets_offsets else lacking
 
     @cached_property
@@ -99,6 +98,8 @@ class Source:
     def counts(self) -> np.ndarray:
         """Of each shard."""
         if self.items:
+            if self._shuffled or self._has_many_sharers:
+                find_points(self.recipe, self.items)
             return self.items.counts
         wants_offsets = self._gets_offsets if self._shuffled else self._has_many_sharers
         return self._count(self.recipe.by_records and wants_offsets)
@@ -112,9 +113,8 @@ class Source:
     def catalog_to_read(self) -> Catalog:
         if not self.items:
             return self._catalog
-        if self._shuffled or self._has_many_sharers:
-            can_seek_blocks(self.recipe, self.items)  # which finds any restart points
-        return catalog_of_blocks(self.recipe, self.items)
+        _ = self.counts  # which finds any restart points
+        return catalog_of_blocks(self._catalog, self.items)
 
     @cached_property
     def size(self) -> int:
@@ -155,7 +155,9 @@ class Source:
         """It changes if the counts or the offsets give positions another meaning."""
         if order.strategy != "indexed":
             return self._blocks(order)[1]
-        if not self.items:  # a chain that no longer shuffles may have a shuffled pass to finish
+        if self.items:  # a chain that no longer shuffles may have a shuffled pass to finish
+            find_points(self.recipe, self.items)
+        else:
             self._count(to_seek=True)
         obstacle = (self if self.items else self._catalog).obstacle_to_seeking
         return self._blocks(order)[1] if self.size and not obstacle else "none"
@@ -242,7 +244,7 @@ class Source:
         """It needs offsets."""
         if self.items:
             stored = sum(s.borders[-1] - s.borders[0] for s in self.items.shards if s.borders)
-            marks = self._catalog.marks if any(s.inflated for s in self.items.shards) else None
+            marks = self._catalog.marks if self.items.are_compressed else None
             point_bytes = marks.point_bytes if marks else 0
             return cutting.Data(self.size, stored / self.size, self._catalog.is_local, point_bytes)
         marks = self._catalog.marks

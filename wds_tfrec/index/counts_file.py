@@ -26,7 +26,7 @@ from .versions import some_of, versions_of
 
 FORMAT = "wds_tfrec counts"
 _VERSION, _SCATTERED_VERSION = 1, 2  # the first has only gained fields that a reader may ignore
-_CHECKED = "records", "offsets", "items", "extents"
+_CHECKED = "records", "offsets", "items", "inflated", "extents"
 
 
 class CountsFile:
@@ -229,7 +229,7 @@ def _fits_its_extents(part: ShardItems, shards: int) -> bool:
     blocks = part.extents
     return (
         isinstance(blocks, list)
-        and len(blocks) == len(part.items) == len(part.offsets) - 1
+        and len(blocks) == len(part.items) == len(part.borders) - 1
         and all(_are_counts(each) and each and not len(each) % WIDTH for each in blocks)
         and all(max(each[SHARD::WIDTH]) < shards for each in blocks)
     )

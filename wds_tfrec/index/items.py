@@ -87,6 +87,10 @@ class ItemCounts:
         return np.array([edges[-1] for edges in self.edges], np.int64)
 
     @cached_property
+    def are_compressed(self) -> bool:
+        return any(shard.inflated for shard in self.shards)
+
+    @cached_property
     def digest(self) -> int:
         blocks = [(shard.records, shard.items) for shard in self.shards]
         return derive(blocks) if self.seed is None else derive(blocks, self.seed)

@@ -170,3 +170,11 @@ def test_no_generator_pauses_while_it_handles_an_exception():
         if isinstance(node, (ast.Yield, ast.YieldFrom))
     ]
     assert not found
+
+
+def test_no_property_is_cached_under_a_lock_that_a_fork_could_inherit():
+    """Use the one in forking.py."""
+    assert [module for module in TREES if "functools.cached_property" in imports(module)] == []
+    nodes = (node for tree in TREES.values() for node in ast.walk(tree))
+    decorators = (each for node in nodes for each in getattr(node, "decorator_list", ()))
+    assert "functools.cached_property" not in map(ast.unparse, decorators)

@@ -8,7 +8,6 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
-from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -20,6 +19,7 @@ from ..backends.agreement import unwatched
 from ..backends.collectives import as_loaded
 from ..dataset import TFRecordDataset
 from ..dataset.schedule import Schedule, schedule_of
+from ..forking import cached_property
 from ..loader import Loader
 from ..plan.passes import STAND_IN
 from ..plan.state import State

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple
 
 from ..features import Parser
+from ..forking import cached_property
 from ..stages.tally import is_strict, may_stop
 from ..verbs.base import Count, Draft, Node, Step, Verb
 from ..verbs.batched import Batched

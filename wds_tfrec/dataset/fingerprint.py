@@ -8,17 +8,18 @@ and a set in the order of this process's hashes.
 from __future__ import annotations
 
 import copyreg
+import functools
 import hashlib
 import sys
 from collections import ChainMap
 from collections.abc import Iterable
-from functools import cached_property, reduce
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
+from ..forking import cached_property
 from .libraries import OUR_PACKAGE, release_of
 from .named_values import imported_modules, named_cells, named_globals
 
@@ -178,7 +179,7 @@ def _object_parts(value: Any) -> list[Any]:
         return [type(value), value.__func__]
     if isinstance(value, property):
         return [type(value), value.fget]
-    if isinstance(value, cached_property):
+    if isinstance(value, (functools.cached_property, cached_property)):
         return [type(value), value.func]
     # What pickle would ask of it: a name, or a function with arguments, a state and items.
     reducer = copyreg.dispatch_table.get(type(value))
@@ -194,7 +195,7 @@ def _object_parts(value: Any) -> list[Any]:
 
 
 def _looked_up(module: str, name: str) -> Any:
-    return reduce(
+    return functools.reduce(
         lambda at, part: getattr(at, part, None), name.split("."), sys.modules.get(module)
     )
 

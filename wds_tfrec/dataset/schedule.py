@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -14,6 +13,7 @@ from ..compile.hooks import shuffled_by
 from ..compile.program import output_count
 from ..compile.quotas import with_passes, with_quotas
 from ..compile.recipe import Recipe
+from ..forking import cached_property
 from ..index.catalog import CURES
 from ..plan.blend import shares_of, whole_weights
 from ..plan.cursor import Cursor

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from functools import cached_property
 from itertools import islice
 from math import ceil
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ import numpy as np
 
 from ..compile.program import Program
 from ..engine.shards import ShardReader
+from ..forking import cached_property
 from ..format import Records
 from ..index import Catalog
 from ..index.items import ItemCounts

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
-from functools import cached_property
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
 from ..errors import ParseError
+from ..forking import cached_property
 from . import boxes, compiled
 from .limit import max_pixels
 from .modes import CHANNELS, FILTERED, read_in_mode

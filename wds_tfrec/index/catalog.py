@@ -9,12 +9,13 @@ import operator
 import os
 import stat
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ..errors import DataError
+from ..forking import cached_property
 from ..format import MAX_RECORD_SIZE, RecordReader
 from ..format.restart_points import TRAILERS
 from ..plan.subsets import Narrowing, Subset

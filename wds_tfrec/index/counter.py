@@ -130,7 +130,7 @@ def _threads(number: int) -> Iterator[Callable[..., Iterator[Any]]]:
     if number == 1:
         yield map
         return
-    pool = ThreadPoolExecutor(number)
+    pool = ThreadPoolExecutor(number, "wds_tfrec-count")
     try:
         yield pool.map
     except BaseException:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import product
 
 import numpy as np
 
+from ..forking import cached_property
 from .blend import Blend, shares_of
 from .cursor import Cursor
 from .dealing import Deal

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from ..errors import ParseError
 from ..features import Feature, dtypes
 from ..features.encodings import Allowance
 from ..features.feature import convert
+from ..forking import cached_property
 from ..format import MAX_RECORD_SIZE
 from ..images import as_packed_floats, check_series
 from .pictures import decode_picture

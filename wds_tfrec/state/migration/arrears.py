@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -13,6 +12,7 @@ from ...compile.program import Program
 from ...compile.recipe import Recipe
 from ...dataset.schedule import Schedule
 from ...dataset.source import Part, Source
+from ...forking import cached_property
 from ...plan.cursor import Cursor, Slice
 from ...plan.lanes import Lanes
 from ...plan.lines import RunLine

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from ...forking import cached_property
 from ...index import Catalog
 from ...index.items import ItemCounts
 from ...plan.runs import COUNT, FIRST, PASS, SHARD, Runs, one_by_one, places_within, stored_order

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import heapq
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import numpy as np
 
+from ...forking import cached_property
 from ...plan.lanes import Lane, Lanes
 from ...plan.runs import Visit
 from ...plan.seeds import derive

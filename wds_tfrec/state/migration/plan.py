@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from math import ceil
 
 from ...compile.compiler import compile_recipe
 from ...compile.hooks import shuffled_by
 from ...compile.recipe import Recipe
+from ...forking import cached_property
 from ...plan.runs import UNCOUNTED, Runs, Visit
 from ...plan.seeds import derive
 from ...plan.steps import Layout, dealt, in_turn

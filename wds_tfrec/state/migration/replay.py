@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from ...compile.quotas import with_quotas
 from ...dataset.schedule import Schedule
 from ...dataset.shares import Share
 from ...dataset.source import Part, Source
+from ...forking import cached_property
 from ...plan.blocks import Load
 from ...plan.passes import Pass
 from ...plan.runs import size

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 from contextlib import closing, suppress
-from functools import cached_property
 from itertools import islice
 from math import ceil
 from typing import NamedTuple
@@ -15,6 +14,7 @@ from ...compile.compiler import compile_recipe
 from ...dataset.counting import item_counts
 from ...engine.shards import ShardReader
 from ...errors import DataError
+from ...forking import cached_property
 from ...format import Records
 from ...index.items import ItemCounts
 from ...plan.runs import COUNT, UNCOUNTED, Runs, Visit

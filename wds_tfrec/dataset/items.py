@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -41,7 +42,7 @@ class _Rest:
     """What a visit leaves of its last block, so that a later one need not read that again."""
 
     first: int  # the number in its shard of the first item that no planned visit takes
-    items: Rows | None = None  # once they are made: the block's last ones
+    items: Columns | ItemList | Records | None = None  # once they are made: the block's last ones
 
 
 class ItemReader:
@@ -247,19 +248,23 @@ class ItemSupply:
         self._reader, self._tally, self._most_bytes = reader, consumer.tally, most_bytes
         self._is_ours = is_strict(recipe.handler) and not (head.runs_user_code or head.drops)
         self._executor = consumer.executor
-        self._kind: Rows = Columns if head.gives_columns else ItemList
+        self._concat: Callable[[list[Any]], Rows] = (
+            Columns if head.gives_columns else ItemList
+        ).concat
         if head.runs_after_buffer:
-            self._kind = Records
+            self._concat = Records.concat
         self.begun, self.stops = set[int](), 0
 
     def concat(self, parts: list[Rows]) -> Rows:
-        return self._kind.concat(parts)
+        return self._concat(parts)
 
     def passes_of(self, rows: Rows) -> np.ndarray:
-        if self._kind is Records:
+        if isinstance(rows, Records):
             return rows.places()[:, 0] >> PASS_SHIFT
-        found = rows.origins if self._kind is Columns else origins.joined([o for o, _ in rows])
-        return found[:, origins.PASS]
+        if isinstance(rows, ItemList):
+            return origins.joined([origin for origin, _ in rows])[:, origins.PASS]
+        assert isinstance(rows, Columns)
+        return rows.origins[:, origins.PASS]
 
     def close(self) -> None:
         self._reader.shards.close()
@@ -286,7 +291,7 @@ class ItemSupply:
         for load, pieces in in_turn(loads, partial(map, jobs), self._executor, most_bytes):
             yield load, self._checked(pieces, pass_)
 
-    def _checked(self, pieces: Iterator[Made | Lost], pass_: Pass) -> Iterator[Rows]:
+    def _checked(self, pieces: Iterator[Made | Lost], pass_: Pass) -> Iterator[Rows | Lost]:
         for piece in pieces:
             if isinstance(piece, Lost):
                 self._tally.counts["lost"] += 0 if pass_.is_spare else len(piece.numbers)

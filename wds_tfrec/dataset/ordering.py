@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import groupby
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from ..plan.blocks import Load
 from ..plan.lanes import Lane, Lanes
 from ..plan.passes import STAND_IN, Pass
 from ..plan.runs import PASS, UNCOUNTED, Visit
-from ..stages.feeds import BlockFeed, Rows, discard
+from ..stages.feeds import BlockFeed, R, Rows, discard
 from ..verbs.streams import EMPTY, Consumer
 from .schedule import Schedule
 from .shares import Share
@@ -34,33 +34,33 @@ _HEADS_ONLY = (
 )
 
 
-class Supply(Protocol):
+class Supply(Protocol[R]):
     """Reads what a plan names, and takes trouble to the handler, which may have it stop."""
 
     begun: set[int]  # the shards in which its lanes have read
     stops: int  # how often the handler has ended a stream
 
-    def concat(self, parts: list[Rows]) -> Rows: ...
+    def concat(self, parts: list[R]) -> R: ...
 
-    def passes_of(self, rows: Rows) -> np.ndarray: ...
+    def passes_of(self, rows: R) -> np.ndarray: ...
 
     def lanes(
         self, lanes: list[list[Visit]], pass_: Pass, stop: Callable[[int], None]
-    ) -> list[Iterator[Rows | Lost]]: ...
+    ) -> list[Iterator[R | Lost]]: ...
 
     def loads(
         self, loads: Iterator[Load], pass_: Pass
-    ) -> Iterator[tuple[Load, Iterator[Rows | Lost]]]:
+    ) -> Iterator[tuple[Load, Iterator[R | Lost]]]:
         """Each load, with its rows in the order of its runs."""
 
     def close(self) -> None: ...
 
 
-class OrderedStream:
+class OrderedStream(Generic[R]):
     """Reads and shuffles. With counts, it starts anywhere at the cost of a buffer."""
 
     def __init__(
-        self, supply: Supply, schedule: Schedule, source: int, consumer: Consumer, label: str
+        self, supply: Supply[R], schedule: Schedule, source: int, consumer: Consumer, label: str
     ) -> None:
         self.supply, self._schedule, self._source = supply, schedule, source
         self._consumer, self._tally, self._label = consumer, consumer.tally, label
@@ -70,7 +70,7 @@ class OrderedStream:
         # For the first pass in lanes: up to which position how many were open, and shards begun.
         self._stages: list[tuple[int, int, int]] = []
 
-    def open(self, pass_: Pass, skip: int) -> tuple[int, BlockFeed]:
+    def open(self, pass_: Pass, skip: int) -> tuple[int, BlockFeed[R]]:
         """How many rows were skipped, and the others."""
         share, start = self._schedule.share(pass_), 0
         if skip and share.size is not None and self._label not in self._consumer.replayed:
@@ -93,7 +93,7 @@ class OrderedStream:
         if schedule.state.epoch or schedule.state.restarts:
             raise ValueError(_HEADS_ONLY)
 
-    def _blocks(self, share: Share, pass_: Pass, skip: int) -> Iterator[Rows]:
+    def _blocks(self, share: Share, pass_: Pass, skip: int) -> Iterator[R]:
         stops, kept = self.supply.stops, partial(self._in_their_places, share)
         parts = share.parts(self._source, skip)
         if pass_.stand_in is None:
@@ -110,8 +110,8 @@ class OrderedStream:
                     return
 
     def _from_loads(
-        self, loads: Any, pass_: Pass, kept: Callable[[Iterator[Any]], Iterator[Rows]]
-    ) -> Iterator[Rows | Shuffler]:
+        self, loads: Any, pass_: Pass, kept: Callable[[Iterator[Any]], Iterator[R]]
+    ) -> Iterator[R | Shuffler]:
         for load, pieces in self.supply.loads(loads, pass_):
             self._begin(int(load.runs[0, PASS]), pass_)
             yield from kept(pieces)
@@ -149,7 +149,7 @@ class OrderedStream:
             else:
                 yield from self._stand_ins(piece)
 
-    def _stand_ins(self, lost: Lost) -> Iterator[Rows]:
+    def _stand_ins(self, lost: Lost) -> Iterator[R]:
         self._has_stand_ins = True
         for group, numbers in groupby(lost.numbers, lambda number: int(number) // _STAND_INS):
             with self._consumer.elsewhere((lost.shard, group)) as pass_:
@@ -159,7 +159,7 @@ class OrderedStream:
             elif self._keeps_rows:
                 raise ValueError(EMPTY)
 
-    def _closed_up(self, blocks: Iterator[Rows]) -> Iterator[Rows]:
+    def _closed_up(self, blocks: Iterator[R]) -> Iterator[R]:
         for rows in blocks:
             are_own = self._has_stand_ins and self.supply.passes_of(rows) != STAND_IN
             if self._has_stand_ins and not np.all(are_own):
@@ -169,8 +169,8 @@ class OrderedStream:
             del rows  # they may be a whole window
 
     def _from_lanes(
-        self, part: Lanes, pass_: Pass, kept: Callable[[Iterator[Any]], Iterator[Rows]]
-    ) -> Iterator[Rows]:
+        self, part: Lanes, pass_: Pass, kept: Callable[[Iterator[Any]], Iterator[R]]
+    ) -> Iterator[R]:
         start, concat = part.start, self.supply.concat
         turns_start, lanes = part.lanes_from(start)
         blocks = self._interleaved(part, lanes, pass_, turns_start, kept)
@@ -190,8 +190,8 @@ class OrderedStream:
         planned: list[Lane],
         pass_: Pass,
         start: int,
-        kept: Callable[[Iterator[Any]], Iterator[Rows]],
-    ) -> Iterator[Rows]:
+        kept: Callable[[Iterator[Any]], Iterator[R]],
+    ) -> Iterator[R]:
         stopped: set[int] = set()  # lanes in which the handler asked to end the stream
         if pass_.stand_in is None:
             self.supply.begun.clear()
@@ -218,8 +218,8 @@ class OrderedStream:
         self._stages.append(stage)
 
     def _in_turn(
-        self, parts: dict[int, Rows], speeds: dict[int, int], rounds: int, stopped: set[int]
-    ) -> Rows:
+        self, parts: dict[int, R], speeds: dict[int, int], rounds: int, stopped: set[int]
+    ) -> R:
         if len(parts) == 1:
             return next(iter(parts.values()))
         # One round: for each of its slots the lane, and the place among that lane's rows.
@@ -235,23 +235,30 @@ class OrderedStream:
         return self.supply.concat(list(parts.values())).take(places.ravel()[is_there])
 
 
-def _in_buffers(feed: BlockFeed, lanes: Lanes, position: int) -> Iterator[Rows | Shuffler]:
+def _in_buffers(feed: BlockFeed[R], lanes: Lanes, position: int) -> Iterator[R | Shuffler]:
     """Cuts a stream into what the buffer holds at a time."""
     while feed.ready():
         start, stop, nbytes = position, lanes.buffer_stop(position), 0
         while position < stop and nbytes < (lanes.max_bytes or UNCOUNTED) and feed.ready():
-            part = feed.take(1 if lanes.max_bytes else min(stop - position, feed.ready()))
-            position += len(part)
-            nbytes += part.nbytes if lanes.max_bytes else 0
-            yield part
+            rows = min(stop - position, feed.ready())
+            if lanes.max_bytes:
+                rows = _up_to(lanes.max_bytes - nbytes, feed.peek(rows))
+                nbytes += feed.peek(rows).nbytes
+            position += rows
+            yield feed.take(rows)
         yield partial(lanes.shuffled, start)
 
 
-def _shuffled(
-    parts: Iterator[Rows | Shuffler], concat: Callable[[list[Rows]], Rows]
-) -> Iterator[Rows]:
+def _up_to(nbytes: int, rows: Rows) -> int:
+    """How many of the first rows to take, so that only the last may reach so many bytes."""
+    if not isinstance(rows, Records):
+        return 1
+    return min(int(rows.places()[:, 3].cumsum().searchsorted(nbytes)) + 1, len(rows))
+
+
+def _shuffled(parts: Iterator[R | Shuffler], concat: Callable[[list[R]], R]) -> Iterator[R]:
     """Fills the next window as fast as the present one frees memory, so one is held in all."""
-    leaving, filling, owed, frees = deque[Rows](), list[Rows](), 0, False
+    leaving, filling, owed, frees = deque[R](), list[R](), 0, False
     while True:
         while leaving and owed >= 0:
             owed -= frees * len(leaving[0])
@@ -267,7 +274,7 @@ def _shuffled(
             yield leaving.popleft()
         window, filling, owed = concat(filling), [], 0
         places = part(len(window))
-        if frees := not isinstance(window, Records) or window.are_apart:
+        if frees := _is_freed_in_pieces(window):
             step = max(_PIECE_BYTES * len(window) // max(window.nbytes, 1), 1)
             leaving.extend(window.take(places[n : n + step]) for n in range(0, len(places), step))
         else:
@@ -275,3 +282,7 @@ def _shuffled(
         del window
     while leaving:
         yield leaving.popleft()
+
+
+def _is_freed_in_pieces(window: Rows) -> bool:
+    return not isinstance(window, Records) or window.are_apart

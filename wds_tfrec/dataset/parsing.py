@@ -37,7 +37,7 @@ class Parsing:
         self,
         recipe: Recipe,
         fast: FastPath | str,
-        open_records: Callable[[Pass, int], tuple[int, BlockFeed]],
+        open_records: Callable[[Pass, int], tuple[int, BlockFeed[Records]]],
         consumer: Consumer,
         *,
         label: str = "parse",
@@ -65,7 +65,7 @@ class Parsing:
         )
         return skipped, self._consumer.tally.timed("parse", parsed)
 
-    def _samples(self, feed: BlockFeed, pass_: Pass) -> Iterator[Item]:
+    def _samples(self, feed: BlockFeed[Records], pass_: Pass) -> Iterator[Item]:
         parser, names, executor = self._recipe.parser, self._consumer.names, self._consumer.executor
         draws = self._consumer.seed_for(pass_, "record")
 
@@ -93,7 +93,7 @@ class Parsing:
             else:
                 return
 
-    def _columns(self, feed: BlockFeed, pass_: Pass, fast: FastPath) -> Iterator[Columns]:
+    def _columns(self, feed: BlockFeed[Records], pass_: Pass, fast: FastPath) -> Iterator[Columns]:
         parser, executor = fast.parser, self._consumer.executor
         draws = self._consumer.seed_for(pass_, "record")
 
@@ -132,7 +132,7 @@ class Parsing:
                     return
 
     def _jobs(
-        self, feed: BlockFeed, fast: FastPath, parse: Callable[[Records], Any]
+        self, feed: BlockFeed[Records], fast: FastPath, parse: Callable[[Records], Any]
     ) -> Iterator[Job]:
         """Whole batches, which need no copy unless a record is lost or they exceed the budget."""
         batch, given = fast.batch, self._rows
@@ -163,6 +163,6 @@ class Parsing:
         return goes_on_after(error, self._consumer, self._recipe.handler)
 
 
-def _in_steps(feed: BlockFeed, most: int) -> Iterator[Records]:
+def _in_steps(feed: BlockFeed[Records], most: int) -> Iterator[Records]:
     while at_hand := feed.ready():
         yield feed.take(min(at_hand, most))

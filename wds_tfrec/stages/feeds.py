@@ -5,13 +5,29 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
-from typing import Any
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
 from ..format import Records
 
-Rows = Any  # `Records`, `Columns` or `ItemList`: each has `len`, `nbytes`, slices and `take`
+_Self = TypeVar("_Self")
+
+
+class Rows(Protocol):
+    """Items that are handled many at a time: `Records`, `Columns` or `ItemList`."""
+
+    def __len__(self) -> int: ...
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def __getitem__(self: _Self, rows: slice, /) -> _Self: ...
+
+    def take(self: _Self, places: np.ndarray, /) -> _Self: ...
+
+
+R = TypeVar("R", bound=Rows)
 
 
 class ItemList(list[Any]):
@@ -50,10 +66,10 @@ class ItemFeed:
         return self._items
 
 
-class BlockFeed:
+class BlockFeed(Generic[R]):
     """Over blocks of `Records` or `Columns`. A block of the size asked for is never copied."""
 
-    def __init__(self, blocks: Iterator[Any], concat: Callable[[list[Any]], Any]) -> None:
+    def __init__(self, blocks: Iterator[R], concat: Callable[[list[R]], R]) -> None:
         self._blocks, self._concat = blocks, concat
         self._block: Any = ()
         self._used = 0
@@ -71,20 +87,20 @@ class BlockFeed:
             self._block = block
         return len(self._block) - self._used
 
-    def peek(self, count: int) -> Any:
+    def peek(self, count: int) -> R:
         """Up to so many of the rows at hand, which stay."""
         return self._block[self._used : self._used + count]
 
-    def take(self, count: int) -> Any:
+    def take(self, count: int) -> R:
         parts = [part for part, _ in self.pieces(count)]
         return parts[0] if len(parts) == 1 else self._concat(parts)
 
-    def take_what_comes(self, count: int, most_bytes: float = math.inf) -> Any:
+    def take_what_comes(self, count: int, most_bytes: float = math.inf) -> R:
         """Like `take`, but the rows before an error are given first, and the next call raises.
 
         It also stops once it has `most_bytes`.
         """
-        parts, nbytes = [], 0
+        parts, nbytes = list[Any](), 0
         try:
             while count and nbytes < most_bytes and (rows := min(self.ready(), count)):
                 parts.append(self._cut_off(rows))
@@ -98,16 +114,16 @@ class BlockFeed:
             self._blocks = _failing(error)
         return parts[0] if len(parts) == 1 else self._concat(parts)
 
-    def pieces(self, count: int) -> Iterator[tuple[Any, int]]:
+    def pieces(self, count: int) -> Iterator[tuple[R, int]]:
         while count and (rows := min(self.ready(), count)):
             count -= rows
             yield self._cut_off(rows), rows
 
-    def rest(self) -> Iterator[Any]:
+    def rest(self) -> Iterator[R]:
         while rows := self.ready():
             yield self._cut_off(rows)
 
-    def _cut_off(self, rows: int) -> Any:
+    def _cut_off(self, rows: int) -> R:
         block, start = self._block, self._used
         self._used += rows
         if self._used == len(block):  # it may be large, so it is not kept
@@ -120,7 +136,7 @@ def _failing(error: Exception) -> Iterator[Any]:
     raise error
 
 
-Feed = ItemFeed | BlockFeed
+Feed = ItemFeed | BlockFeed[Any]
 
 
 def discard(feed: Feed, count: int) -> int:

@@ -11,7 +11,7 @@ def test_the_click_model_learns_and_the_guide_reads_its_log(tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     output = python(ROOT / "scripts" / "examples" / "train_clicks.py", "data").stdout
     right, total = map(int, re.findall(r"\d+", output))
-    assert total == 2001 and right > 0.88 * total  # without the history: under 0.75
+    assert total == 2001 and right > 0.88 * total
 
     Path("countries.txt").write_text("br\nde\n")
     names = {}

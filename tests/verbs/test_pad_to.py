@@ -30,7 +30,9 @@ def rows(lengths, width, value=0):
     return [[*range(1, length + 1), *[value] * (width - length)] for length in lengths]
 
 
-@pytest.mark.parametrize(("multiple", "widths"), [(1, [0, 3, 6, 2]), (4, [0, 4, 8, 4])])
+@pytest.mark.parametrize(
+    ("multiple", "widths"), [(1, [0, 3, 6, 2]), (4, [0, 4, 8, 4]), (300, [0, 300, 300, 300])]
+)
 def test_each_batch_is_as_long_as_its_longest_row(data, multiple, widths):
     padded = data.pad_to({"x": "longest", "y": "longest"}, value={"x": -1}, multiple_of=multiple)
     assert ("fast path: yes" in repr(padded.batched(2))) == ("yes" in repr(data.batched(2)))

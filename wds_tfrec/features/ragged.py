@@ -10,6 +10,8 @@ import numpy as np
 
 from ..format.recycling import empty
 
+_LONG_ROW = 256  # from here on, a copy for each row is quicker than a mask of all places
+
 
 @dataclass(frozen=True, eq=False)
 class Ragged:
@@ -77,7 +79,11 @@ class Ragged:
         """One array, with each row filled up to a length that none exceeds."""
         rows = empty((len(self), length, *self.values.shape[1:]), self.values.dtype)
         rows.fill(filler)
-        rows[np.arange(length) < self.lengths[:, None]] = self.flat()[0]
+        if length < _LONG_ROW:
+            rows[np.arange(length) < self.lengths[:, None]] = self.flat()[0]
+            return rows
+        for row, start, size in zip(rows, self.starts.tolist(), self.lengths.tolist(), strict=True):
+            row[:size] = self.values[start : start + size]
         return rows
 
     def _span(self) -> np.ndarray:

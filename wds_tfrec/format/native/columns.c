@@ -373,6 +373,8 @@ bool fill_columns(const Schema *schema, const Payloads *records, Output *outputs
         Walk walk = {outputs, scratch, row, row + 8 <= rows, ahead};
         if (row % 8 == 0 && row + 16 < rows) prefetch_outputs(schema, outputs, row + 16);
         if (!fill_row(schema, payload, &walk)) return false;
+        if (span_size(payload) < span_size(soon)) /* the walk has asked only for its front */
+            prefetch((Span){soon.at + span_size(payload), soon.end});
     }
     for (size_t i = 0; i < schema->count; i++)
         if (!catch_up(&schema->columns[i], &outputs[i], rows, scratch)) return false;

@@ -17,6 +17,12 @@ def private_count_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("WDS_TFREC_CACHE", str(tmp_path_factory.mktemp("counts")))
 
 
+@pytest.fixture(autouse=True)
+def no_duplicate_requests(monkeypatch):
+    """On a busy machine any request may straggle, and many tests count requests and bytes."""
+    monkeypatch.setattr("wds_tfrec.storage.stragglers.MAX_SAVED_DUPLICATES", 0)
+
+
 @pytest.fixture
 def no_other_warnings():
     """Makes each an error."""

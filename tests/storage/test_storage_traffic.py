@@ -22,6 +22,11 @@ CONTENT = random.Random(0).randbytes(SIZE)
 
 
 @pytest.fixture
+def no_duplicate_requests():
+    """These tests are about them."""
+
+
+@pytest.fixture
 def server(tmp_path):
     with HttpServer(tmp_path).put({"a": CONTENT}) as server:
         yield server

@@ -83,11 +83,12 @@ def test_the_same_on_any_threads_and_either_side_of_batched(samples, pad):
 def test_a_batch_is_shared_among_threads(samples, monkeypatch):
     columns, meeting, seen = wt.Image.columns, threading.Barrier(2, timeout=60), set()
 
-    def watched(*arguments):
-        if threading.get_ident() not in seen:
+    def watched(image, key, pictures, seeds):
+        is_alone = len(pictures) == 1  # the first tells how much room the batch needs
+        if not is_alone and threading.get_ident() not in seen:
             seen.add(threading.get_ident())
             meeting.wait()
-        return columns(*arguments)
+        return columns(image, key, pictures, seeds)
 
     monkeypatch.setattr(wt.Image, "columns", watched)
     run(samples.decode({"clip": CUT}).batched(COUNT), threads=2)

@@ -200,8 +200,8 @@ class OrderedStream(Generic[R]):
         read = 0
         while lanes := {n: lane for n, lane in lanes.items() if lane.ready() or n in stopped}:
             speeds = {n: planned[n].speed for n in lanes}
-            # As many rounds as the shortest block lasts, so that each lane reads at most once.
-            rounds = min(lane.block_size // speeds[n] for n, lane in lanes.items()) or 1
+            # About as many rows as the lanes hold. To stop whenever one runs out would be slow.
+            rounds = sum(lane.block_size for lane in lanes.values()) // sum(speeds.values()) or 1
             parts = {n: lane.take(rounds * speeds[n]) for n, lane in lanes.items()}
             read += sum(map(len, parts.values()))
             if pass_ == Pass():

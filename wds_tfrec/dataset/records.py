@@ -9,7 +9,7 @@ import numpy as np
 
 from ..compile.recipe import Recipe
 from ..engine.fetching import Fetcher
-from ..engine.lanes import Lane
+from ..engine.lanes import Allowance, Lane
 from ..engine.loads import in_turn
 from ..engine.locating import Locator
 from ..engine.shards import PASS_SHIFT, Lost, Piece, ShardReader
@@ -58,8 +58,9 @@ class RecordSupply:
                 yield records
 
         self._reader.lanes, streams = len(lanes), []
+        allowance = Allowance(self._most_bytes, len(lanes))
         for number, visits in enumerate(lanes):
-            lane = Lane(self._reader, visits, self._most_bytes / len(lanes))
+            lane = Lane(self._reader, visits, allowance)
             pieces = self._consumer.executor.one_ahead(iter(lane), lambda: self._reader.inflates)
             streams.append(noted(self._checked(pieces, pass_, partial(stop, number))))
         return streams

@@ -42,6 +42,24 @@ def test_other_lists_stay(data, rows):
     assert batch_of(data, rows) == rows
 
 
+@pytest.mark.parametrize(
+    "rows",
+    [[1, 2**63 + 1], [[1, 2**63 + 1], [2, 3]], [np.int64([-1]), np.uint64([2**53 + 1])]],
+)
+def test_large_hashes_are_not_rounded(data, rows):
+    with pytest.raises(wt.DataError, match=r"sample\['x'\]: \d+ would be rounded"):
+        batch_of(data, rows)
+    for exact in [np.uint64(1), np.uint64(2**63 + 1)], [1, 2**63 - 1], [1, 1e300]:
+        assert batch_of(data, exact).tolist() == exact
+
+
+@pytest.mark.parametrize("verb", ["pack", "frames"])
+def test_nor_are_they_by_other_verbs(data, verb):
+    hashes = data.map(lambda sample: {"x": [1, 2**63 + 1]})
+    with pytest.raises(wt.DataError, match=f"{2**63 + 1} would be rounded"):
+        list(getattr(hashes, verb)({"x": [0] if verb == "frames" else 4}))
+
+
 def test_lists_of_arrays_stay_lists_of_tensors(data):
     found = batch_of(data, [[np.ones(1), np.ones(2)], []])
     assert plain(found) == plain([[torch.ones(1).double(), torch.ones(2).double()], []])

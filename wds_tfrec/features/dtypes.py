@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ INTEGERS = ("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint3
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 COMPLEX = ("complex64", "complex128")
 NAMES = INTEGERS + FLOATS + COMPLEX + TEXT
+_LEAST_ROUNDED = 2**53
 
 
 def dtype_name(dtype: Any) -> str:
@@ -46,6 +48,21 @@ def cast(values: np.ndarray, dtype: str) -> np.ndarray:
     if lost.any():
         raise ParseError(f"holds {values[lost].flat[0]}, which does not fit {dtype}")
     return result
+
+
+def exact_array(values: Any) -> np.ndarray:
+    """`np.array`, which would round to float64 where signed and unsigned 64-bit numbers meet."""
+    array = np.array(values)
+    first = values[0] if isinstance(values, list) and values else values
+    is_converted = array.dtype == np.float64 and getattr(first, "dtype", object) != array.dtype
+    if is_converted and (are_large := np.abs(array) >= _LEAST_ROUNDED).any():
+        for value in np.array(values, object)[are_large]:
+            if isinstance(value, numbers.Integral) and int(value) != float(value):
+                raise ParseError(
+                    f"{value} would be rounded, since no integer type holds it and the values "
+                    "beside it. Keep whole numbers below 2**63, or make all of them np.uint64"
+                )
+    return array
 
 
 def _bfloat16_bits(values: np.ndarray) -> np.ndarray:

@@ -163,7 +163,7 @@ def default_value(feature: Feature) -> Any:
             raise TypeError("must be bytes or str")
         values = _map_text(lambda text: text.encode() if isinstance(text, str) else text, values)
     else:
-        values = np.array(feature.default)
+        values = dtypes.exact_array(feature.default)
         if values.dtype.kind not in ("biufc" if feature.dtype in dtypes.COMPLEX else "biuf"):
             raise TypeError("must be numbers")
         if feature.dtype in dtypes.FLOATS and not feature.encoding:

@@ -35,7 +35,7 @@ def held(value: Any) -> np.ndarray:
         first = first[0]
     # NumPy's own strings would lose their trailing zeros.
     is_text = isinstance(first, (str, bytes)) or np.asarray(first).dtype.kind in "SU"
-    return np.array(value, object if is_text else None)
+    return np.array(value, object) if is_text else dtypes.exact_array(value)
 
 
 def is_packable(values: np.ndarray) -> bool:

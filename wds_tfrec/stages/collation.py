@@ -12,6 +12,7 @@ import torch
 from ..backends.tensors import as_tensor, map_tensors
 from ..errors import ParseError
 from ..features import paths
+from ..features.dtypes import exact_array
 from ..features.padding import Blank
 from ..features.ragged import Ragged
 from .joins import Joins, Place, ToLongest
@@ -202,7 +203,9 @@ def _listed(samples: Sequence[Any]) -> list[Any]:
 
 def _collate_numbers(samples: Sequence[Any], name: str) -> Any:
     try:
-        array = np.array(samples)
+        array = exact_array(samples)
+    except ParseError as error:
+        raise CollationError(f"Can't batch sample{name}: {error}.") from None
     except ValueError:
         raise _uneven(samples, name) from None
     return as_tensor(array) if array.dtype.kind in "biufc" else _listed(samples)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from ..errors import ParseError
+from ..features.dtypes import exact_array
 from ..features.paths import flattened, required, value_at
 from ..plan.passes import Pass
 from ..stages.columns import tensor_rows
@@ -158,7 +159,7 @@ def _series(key: str, value: Any) -> Series:
         )
     is_numeric = all(isinstance(step, numbers.Number | np.bool_ | np.ndarray) for step in value)
     if is_numeric and len(set(map(np.shape, value))) == 1:
-        return np.array(value)  # as in a feature list that was not declared
+        return exact_array(value)  # as in a feature list that was not declared
     steps = np.empty(len(value), object)
     for number, step in enumerate(value):
         steps[number] = _read_only(step)

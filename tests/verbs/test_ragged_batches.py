@@ -157,6 +157,7 @@ def test_rename_moves_the_offsets(data):
             rows = [written(number) for number in batch["id"].tolist()]
             assert cut(batch["items"], batch["items/offsets"]) == [row["tags"] for row in rows]
             assert cut(batch["tags"], batch["tags/offsets"]) == [row["items"] for row in rows]
+    assert "items/offsets" not in next(iter(data.batched(4).rename(items="id")))
     named = data.batched(4).rename(values="items", borders="items/offsets")
     assert not {"items/offsets", "values/offsets"} & next(iter(named)).keys()
     rows = [sample["values"].tolist() for sample in named.unbatched()]

@@ -27,6 +27,7 @@ class Rename(EachItem):
     keeps_values = True
     names: Mapping[str, Any]  # for each new key, the old ones to try
     keeps_others: bool
+    stale: tuple[Any, ...] = ()  # the offsets of ragged values that it overwrites
 
     @staticmethod
     def after(joins: Joins, handler: Handler, names: Mapping[str, Any], keep: bool) -> Rename:
@@ -36,7 +37,8 @@ class Rename(EachItem):
             join = joins.first_of(alternatives(old))
             if isinstance(join, EndToEnd) and join.offsets not in named:
                 names.setdefault(new + OFFSETS_SUFFIX, [join.offsets])
-        return Rename(handler, names, keep)
+        overwritten = [join for key, join in joins.ragged.items() if key in names.keys() - named]
+        return Rename(handler, names, keep, tuple(j.offsets for j in overwritten if joins.depth))
 
     @property
     def traits(self) -> Traits:
@@ -90,7 +92,7 @@ class Rename(EachItem):
         moved = {new: first_found(value, old) for new, old in self.names.items()}
         if not self.keeps_others:
             return moved
-        others = dict(value.items())
+        others = {key: each for key, each in value.items() if key not in self.stale}
         for old in self.names.values():
             for key in alternatives(old):
                 if path := paths.find(others, key):

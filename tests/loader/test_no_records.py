@@ -23,3 +23,17 @@ def test_a_dataset_with_no_records_warns(tmp_path, name):
 @pytest.mark.parametrize("name", READERS)
 def test_one_record_among_empty_shards_is_enough(tmp_path, name):
     assert steps(READERS[name](write_shards(tmp_path, (0, 1, 0)))) == [[0]]
+
+
+@pytest.mark.parametrize("is_mix", [False, True])
+def test_a_counted_verb_that_leaves_nothing_is_named(tmp_path, is_mix):
+    with wt.TFRecordWriter(tmp_path / "a") as writer:
+        for _ in range(5):
+            writer.write({"x": []})
+    data = wt.TFRecordDataset(tmp_path / "a", features={"x": wt.Feature("int64", -1)})
+    for chain, reason in (
+        (data.pack({"x": 8}), r"pack left nothing of 5 records \(empty_documents: 5\)"),
+        (data.select(lambda sample: False).counted(tmp_path / "c"), r"select left nothing of 5 r"),
+    ):
+        with pytest.warns(UserWarning, match=reason):
+            assert list(wt.Loader((wt.mix([chain, chain]) if is_mix else chain).batched(2))) == []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 
 from ..backends.ranks import is_spmd
@@ -123,8 +124,10 @@ def why_no_batch(schedule: Schedule) -> str:
     """For an epoch that has given a rank nothing."""
     program, catalog, ranks = schedule.program, schedule.recipe.catalog, schedule.layout.ranks
     empty = f"its shards, such as {printable(catalog.names[0])}, are empty"
-    empty += ", or a slice or a counted verb leaves nothing" * bool(catalog.subset or program.head)
+    empty += ", or a slice or a fold leaves nothing" * bool(catalog.subset)
     if schedule.is_counted and not schedule.total:
+        if made_nothing := _made_nothing(schedule):
+            return f"The dataset has no items: {made_nothing}."
         return f"The dataset has no records: {empty}."
     causes = {
         f"the dataset has no records, as {empty}": not schedule.is_counted,
@@ -133,3 +136,16 @@ def why_no_batch(schedule: Schedule) -> str:
         "the other ranks have them all": ranks > 1 and not schedule.keeps_in_step,
     }
     return f"This epoch has no batch: {', or '.join(filter(causes.get, causes))}."
+
+
+def _made_nothing(schedule: Schedule) -> str:
+    """Of a source that has records, and whose counted verbs have made no item of them."""
+    for source in schedule.sources:
+        if source.items and source.program.head and source.records:
+            verbs = " and ".join(step.verb.name for step in source.program.head.steps)
+            left_out = sum(source.items.left_out, Counter[str]())
+            reasons = ", ".join(f"{name}: {count:,}" for name, count in sorted(left_out.items()))
+            return f"{verbs} left nothing of {source.records:,} records" + (
+                f" ({reasons})" if reasons else ""
+            )
+    return ""

@@ -5,6 +5,8 @@ import pickle
 import threading
 
 import pytest
+from processes import python
+from shards import write_shards
 
 from wds_tfrec.storage import Storage
 
@@ -80,3 +82,20 @@ def test_a_forked_child_leaves_the_command_running():
             os._exit(0)
         os.waitpid(child, 0)
         assert stream.read() == bytes(300_000)
+
+
+MANY_COMMANDS = """
+import resource, sys, webdataset as wds, wds_tfrec as wt
+options = {"counts": [5000], "handler": wds.ignore_and_continue}
+sources = [wt.TFRecordDataset(f"pipe:cat {sys.argv[1]}", **options) for _ in range(40)]
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+try:
+    next(iter(wt.mix(sources, [1] * 40).listed(100)))
+except OSError as error:
+    print(error)
+"""
+
+
+def test_no_handler_skips_sound_shards_for_want_of_descriptors(tmp_path):
+    output = python("-c", MANY_COMMANDS, *write_shards(tmp_path, [5000])).stdout
+    assert "Too many open files" in output and "ulimit -n" in output

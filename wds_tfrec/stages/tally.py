@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import errno
+import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,6 +21,10 @@ Handler = Callable[[Exception], bool]
 COUNTERS = ("records", "bytes", "skips", "lost", "filtered", "repeats", "padded", "dropped")
 PACK_COUNTERS = ("empty_documents", "dropped_documents", "truncated_documents", "truncated_tokens")
 _LOSSES = ("skips", *PACK_COUNTERS)  # what the items of a counted block no longer show
+_NO_DESCRIPTORS = (
+    "That is no fault of the data, so no handler skips it. Raise the limit with `ulimit -n`. Each "
+    "pipe: command that is being read takes two, and a mix reads one or more for each source."
+)
 
 
 def is_strict(handler: Handler) -> bool:
@@ -71,6 +77,9 @@ class Tally:
 
     def handle(self, handler: Handler, error: Exception) -> bool:
         """Asks the handler whether to go on without whatever caused the error."""
+        # By its text, which is all that a store's client passes on.
+        if isinstance(error, OSError) and os.strerror(errno.EMFILE) in str(error):
+            raise OSError(f"{error}. {_NO_DESCRIPTORS}") from error
         if self._is_aside and not is_strict(handler):
             return True
         goes_on = handler(error)

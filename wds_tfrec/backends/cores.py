@@ -15,11 +15,6 @@ from .ranks import process_group
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
-def usable_cores(cgroups: Path = _CGROUPS) -> int:
-    """Those that this process may run on, within its container's quota."""
-    return max(math.ceil(min(_allowed(), _quota(cgroups))), 1)
-
-
 def cores_of_a_rank(replicas_here: int = 1, cgroups: Path = _CGROUPS) -> int:
     """A fair part of the job's cores on this host. A process may have replicas as threads."""
     processes, cores = _job_on_this_host(cgroups)

@@ -1,3 +1,4 @@
+import os
 import pickle
 import random
 from functools import partial
@@ -109,7 +110,9 @@ def test_damage_to_a_compressed_shard_costs_only_the_records_near_it(tmp_path):
     records = payloads(0, 1_500_000)
     (tmp_path / "s").write_bytes(stored := COMPRESSORS["gzip"](wire.shard(records)))
     dataset, lost = wt.IndexedDataset(tmp_path / "s", parse="raw"), 0
+    written = (tmp_path / "s").stat().st_mtime_ns
     (tmp_path / "s").write_bytes(stored[:100_000] + bytes(100) + stored[100_100:])
+    os.utime(tmp_path / "s", ns=(written, written))  # as a disk's own fault leaves it
     for number, record in enumerate(records):
         try:
             assert dataset[number]["record"] == record

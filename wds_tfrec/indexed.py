@@ -13,19 +13,20 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from .backends.shared_memory import SharedNumbers
+from .backends.shared_versions import TABLE, SharedVersions
 from .engine.samples import sample_of
-from .errors import DataError, InflateError
+from .errors import CountError, DataError, InflateError
 from .features import make_parser
 from .format import MAX_RECORD_SIZE, read_frame
 from .index import Catalog, ShardIndex, in_parallel, scan_shard
 from .index.cache import Cache
-from .index.compressed import CompressedShard
+from .index.compressed import CompressedShard, read_range
 from .index.points import CLOSEST
 from .plan.seeds import derive
 from .storage import Storage, redact
-from .storage.streams import MAX_RUN_BYTES
 
 _TO_THE_END = -1  # a manifest does not say where a shard's last record ends
+_LAST_RECORD_BYTES = 20 << 20  # to ask for at once
 
 
 class IndexedDataset(Dataset[Any]):
@@ -48,6 +49,8 @@ class IndexedDataset(Dataset[Any]):
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self._catalog = Catalog.build(Storage(storage_options=storage_options), urls)
+        storage = self._catalog.storage
+        self._storage = storage.held_to(SharedVersions(storage.identity))
         self._parser, self._transform = make_parser(features, parse), transform
         self._seed, self._verify = operator.index(seed), verify
         # Whether one was set, and which.
@@ -96,14 +99,14 @@ class IndexedDataset(Dataset[Any]):
 
     def _read(self, shard: int, start: int, stop: int) -> bytes:
         if compressed := self._compressed[shard]:
-            return compressed.read(start, None if stop == _TO_THE_END else stop)
+            return compressed.read(self._storage, start, None if stop == _TO_THE_END else stop)
         url = self._catalog.urls[shard]
-        # A range that passes the end of an object is answered with what is there.
-        size = MAX_RUN_BYTES if stop == _TO_THE_END else stop - start
-        limit = MAX_RECORD_SIZE if stop == _TO_THE_END else size
+        if stop != _TO_THE_END:
+            return read_range(self._storage, url, start, stop)
         frame = bytearray()
-        with self._catalog.storage.open(url, start, stop=start + size) as stream:
-            while len(frame) < limit and (more := stream.read(min(limit - len(frame), 1 << 20))):
+        # A range that passes the end of an object is answered with what is there.
+        with self._storage.open(url, start, stop=start + _LAST_RECORD_BYTES) as stream:
+            while len(frame) < MAX_RECORD_SIZE and (more := stream.read(1 << 20)):
                 frame += more
         return bytes(frame)
 
@@ -114,9 +117,15 @@ class IndexedDataset(Dataset[Any]):
         can_seek = index and (index.compression == "none" or index.points)
         if index and can_seek and len(index.offsets) == index.records > 0:
             return np.append(index.offsets, _TO_THE_END), self._entered(url, index)
-        scan = scan_shard(self._catalog.storage, url, spacing=CLOSEST)
+        scan = scan_shard(self._storage, url, spacing=CLOSEST)
         if scan.damage:
             raise scan.damage[0]
+        if index and index.records != len(scan.offsets):
+            raise CountError(
+                f"the shard has {len(scan.offsets)} records, but its count is {index.records}. "
+                "The manifest is stale: run `wds-tfrec index` again.",
+                redact(url),
+            )
         if points := scan.points:
             entry = Cache.of_host("points").entry(points.to_json())
             points = points.moved_to(entry.side_file(".points"), url)
@@ -135,7 +144,7 @@ class IndexedDataset(Dataset[Any]):
 
     def __getstate__(self) -> dict[str, Any]:
         functions = cloudpickle.dumps((self._parser, self._transform))
-        return {**vars(self), "_parser": functions, "_transform": None}
+        return {**vars(self), "_parser": functions, "_transform": None, "_versions": TABLE}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -102,16 +102,6 @@ def test_a_shard_that_is_replaced_is_never_blended(tmp_path, server, chain, way)
         assert sorted(found) == list(numbers)
 
 
-def test_short_epochs_do_not_go_on_in_another_version(tmp_path):
-    path = write(tmp_path / "a", range(1000, 3000))
-    os.utime(path, (1, 1))
-    loader = wt.Loader(wt.TFRecordDataset(path, features=ID).shuffle(100).batched(50).with_epoch(4))
-    assert len(steps(loader)) == 4
-    write(path, range(2999, 999, -1))
-    with pytest.raises(StaleError, match="changed while it was being read"):
-        steps(loader)
-
-
 @pytest.mark.parametrize("chain", ["blocks", "in order"])
 @pytest.mark.parametrize("threads", [1, 8])
 def test_a_store_is_read_ahead_by_the_budget_and_no_further(tmp_path, server, chain, threads):

@@ -10,7 +10,7 @@ from typing import Any, Generic, Protocol
 
 import numpy as np
 
-from ..engine.shards import Lost
+from ..engine.shards import Lost, ShardReader
 from ..format import Records
 from ..index.catalog import CURES
 from ..plan.blocks import Load
@@ -60,8 +60,15 @@ class OrderedStream(Generic[R]):
     """Reads and shuffles. With counts, it starts anywhere at the cost of a buffer."""
 
     def __init__(
-        self, supply: Supply[R], schedule: Schedule, source: int, consumer: Consumer, label: str
+        self,
+        supply: Supply[R],
+        shards: ShardReader,
+        schedule: Schedule,
+        source: int,
+        consumer: Consumer,
+        label: str,
     ) -> None:
+        self._shards = shards
         self.supply, self._schedule, self._source = supply, schedule, source
         self._consumer, self._tally, self._label = consumer, consumer.tally, label
         self._keeps_rows = schedule.keeps_rows(-1)
@@ -173,6 +180,8 @@ class OrderedStream(Generic[R]):
     ) -> Iterator[R]:
         start, concat = part.start, self.supply.concat
         turns_start, lanes = part.lanes_from(start)
+        if pass_.stand_in is None:
+            self._shards.note_versions(self._shared_later(lanes))
         blocks = self._interleaved(part, lanes, pass_, turns_start, kept)
         feed = BlockFeed(self._tally.timed("read", blocks), concat)
         discard(feed, start - turns_start)
@@ -183,6 +192,15 @@ class OrderedStream(Generic[R]):
         if part.hi is None:
             return feed.rest()
         return (rows for rows, _ in feed.pieces(part.hi - part.lo))
+
+    def _shared_later(self, lanes: list[Lane]) -> list[int]:
+        """The shards that these lanes come to late, and that another consumer may begin with."""
+        source = self._schedule.sources[self._source]
+        is_shared = self._schedule.layout.consumers > 1 and source.recipe.by_records
+        if not is_shared or (source.items and source.items.seed is not None):
+            return []  # or else a visit names a part, and no shard
+        later = (visit for lane in lanes for visit in lane.visits[1:])
+        return [visit.shard for visit in later if len(visit.numbers) < source.counts[visit.shard]]
 
     def _interleaved(
         self,

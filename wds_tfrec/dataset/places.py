@@ -18,6 +18,7 @@ from torch.utils.data import get_worker_info
 
 from ..backends.callers import Wrapping, wrapping
 from ..backends.ranks import replica_thread
+from ..backends.shared_versions import TABLE
 from ..backends.stock_loader import watch_stock_loader
 from ..plan.state import State
 
@@ -134,7 +135,7 @@ class Places:
         if context.get_spawning_popen() is None:  # a copy goes its own way
             return {"_entries": {None: _Entry(place, told)}}
         watch_stock_loader()
-        return {**vars(self), "_sent": {os.getpid(): self.caller()}}
+        return {**vars(self), "_sent": {os.getpid(): self.caller()}, "_versions": TABLE}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_path" not in state:

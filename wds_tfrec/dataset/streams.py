@@ -6,12 +6,15 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from ..backends.shared_versions import SharedVersions
 from ..compile.program import FastPath, with_nodes
 from ..engine.shards import ShardReader
 from ..format import Records
+from ..index import Catalog
 from ..plan.passes import Pass
 from ..stages.feeds import BlockFeed
 from ..stages.tally import may_stop
+from ..storage.versions import Versions
 from ..verbs.streams import Consumer, Opened, Stream
 from .finishing import Finished
 from .head import after_buffer
@@ -68,15 +71,16 @@ def _of_source(
         verify=recipe.verify,
         max_record_size=recipe.max_record_size,
         first_shard=source.first_shard,
-        # Short epochs go on with a pass, which may not blend two versions of a shard.
-        versions=recipe.catalog.versions if schedule.program.continues else {},
+        versions=_versions(schedule, recipe.catalog),
     )
+    if schedule.layout.consumers > 1 and recipe.by_records and recipe.catalog.is_on_disk:
+        shards.note_versions(range(len(recipe.catalog.urls)))
     supply: Supply = RecordSupply(recipe, shards, consumer, most_bytes)
     if head and source.items:
         seed_for = partial(schedule.seed_of_block, source)
         reader = ItemReader(recipe, head, source.items, shards, consumer.names, seed_for)
         supply = ItemSupply(recipe, head, reader, consumer, most_bytes)
-    rows = OrderedStream(supply, schedule, number, consumer, f"{prefix}read")
+    rows = OrderedStream(supply, shards, schedule, number, consumer, f"{prefix}read")
     if head and not head.runs_after_buffer:
         return _Unparsed(rows, head.gives_columns), rows
     parsing = Parsing(
@@ -89,6 +93,15 @@ def _of_source(
         share=share,
     )
     return after_buffer(parsing, head, consumer, prefix) if head else parsing, rows
+
+
+def _versions(schedule: Schedule, catalog: Catalog) -> Versions:
+    """Those that the pass is held to. Short epochs go on with one pass."""
+    name, state = catalog.storage.identity, schedule.state
+    if schedule.program.continues:
+        return SharedVersions(name, catalog.versions)
+    is_shared = schedule.layout.workers > 1
+    return SharedVersions((name, state.epoch, state.restarts)) if is_shared else {}
 
 
 class _Unparsed:

@@ -8,7 +8,6 @@ from typing import Any
 from ..errors import InflateError
 from ..index.compressed import Request, read_range
 from ..index.points import Stretch
-from ..storage.versions import replaced
 from .shards import ShardReader
 
 
@@ -49,10 +48,5 @@ class Inflation:
             return []
 
     def _from_disk(self) -> bytes:
-        catalog = self._shards.catalog
-        url = catalog.urls[self._shard]
-        version = self._shards.storage.local_version(url)
-        stored = read_range(catalog.storage, url, *self._stored)
-        if catalog.storage.local_version(url) != version:  # which this one looks up anew
-            raise replaced(url)
-        return stored
+        url = self._shards.catalog.urls[self._shard]
+        return read_range(self._shards.storage, url, *self._stored)

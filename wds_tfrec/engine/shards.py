@@ -6,7 +6,7 @@ Trouble is yielded, since this may run on a thread.
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import closing, suppress
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ from ..index.versions import version_of
 from ..plan.runs import UNCOUNTED, Visit
 from ..storage import local_path
 from ..storage.streams import AHEAD_BYTES, Stream
+from ..storage.versions import Versions
 
 
 class Lost(NamedTuple):
@@ -36,7 +37,7 @@ Piece = Records | Exception | Lost
 _Opened = tuple[Stream, RecordReader]
 
 _MOST_TABLES = 1 << 12  # of restart points
-_BYTES_OF_ALL_LANES = 8 << 20
+_BYTES_OF_ALL_LANES = 32 << 20
 CLOSE_MARKS = 16 << 10  # in bytes; a read that ends between two such goes on to the second
 PASS_SHIFT = 24  # a record's shard is tagged with its pass, from this bit on
 
@@ -59,7 +60,7 @@ class ShardReader:
         verify: bool = True,
         max_record_size: int = MAX_RECORD_SIZE,
         first_shard: int = 0,  # the number that its first shard has in a mix
-        versions: dict[str, Any] | None = None,  # of the shards, as far as they have been seen
+        versions: Versions | None = None,  # of the shards, as far as they have been seen
     ) -> None:
         self.storage = catalog.storage.held_to({} if versions is None else versions)
         self._compressed: dict[int, CompressedShard] = {}
@@ -123,6 +124,15 @@ class ShardReader:
         if self.is_closed:
             request.cancel()
         return request
+
+    def note_versions(self, shards: Iterable[int]) -> None:
+        """Of shards that other consumers read too, and perhaps sooner. It waits for no store."""
+        for shard in shards:
+            if self.is_remote(shard):
+                self.fetch(shard, 0, 1)
+            elif local_path(url := self.catalog.urls[shard]):
+                with suppress(OSError):  # reading will report it
+                    self.storage.local_version(url)
 
     def failed(self, visit: Visit, error: OSError) -> Iterator[Piece]:
         """For a visit whose bytes could not be fetched."""

@@ -32,11 +32,11 @@ class CompressedShard:
         self._table: PointTable | None = None
         self._table_request: Request | None = None
 
-    def read(self, start: int, stop: int | None) -> bytes:
+    def read(self, storage: Storage, start: int, stop: int | None) -> bytes:
         """It raises InflateError at damage."""
         stop = self._end + 1 if stop is None else stop  # which shows what was added since
         stretch = self.stretch(start, stop)
-        stored = read_range(self._storage, self._url, stretch.point.start, stretch.stop)
+        stored = read_range(storage, self._url, stretch.point.start, stretch.stop)
         return b"".join(self.inflated(stretch, None, stored, start, stop))
 
     def open(
@@ -136,4 +136,6 @@ def read_range(storage: Storage, url: str, start: int, stop: int) -> bytes:
         while left and (part := stream.read(min(left, 8 << 20))):
             parts.append(part)
             left -= len(part)
+        if isinstance(stream, io.FileIO):
+            storage.check_file(url, stream)
     return b"".join(parts)

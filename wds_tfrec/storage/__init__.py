@@ -66,6 +66,7 @@ class Storage:
         self._cache = None if cache_dir is None else Cache(cache_dir, cache_size)
         self._timeout, self._retries = timeout, retries
         self._versions: Versions | None = None
+        self.identity = uuid.uuid4().int  # which its views and its copies in workers share
         self._remotes: dict[tuple[int, str], Remote] = {}  # by process and URL
         # Origins that the user gave, and those that files pointed to.
         self._named: set[str] = set()
@@ -89,6 +90,11 @@ class Storage:
         if url not in versions:
             hold_file(versions, url, os.stat(local_path(url) or url))
         return versions[url]
+
+    def check_file(self, url: str, file: io.FileIO) -> None:
+        """For a local file that was read without `open`. Call it after the read."""
+        if self._versions is not None:
+            hold_file(self._versions, url, os.fstat(file.fileno()))
 
     def expand(self, urls: patterns.Urls) -> list[str]:
         """The shards that patterns name, in the order given; each glob is sorted."""

@@ -18,7 +18,6 @@ T = TypeVar("T")
 Chunk = bytes | memoryview
 Ends = tuple[int, bytes, bytes]  # a size, the first bytes and the last
 
-MAX_RUN_BYTES = 20 << 20  # to ask for, where the end of a record is not known
 AHEAD_BYTES = 8 << 20  # for a caller that names no amount
 POLL_MILLISECONDS = 50  # how soon a read that waits for a pipe notices a close
 

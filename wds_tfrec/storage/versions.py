@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import os
+from collections.abc import MutableMapping
 from typing import Any
 
 from ..errors import StaleError
 from .urls import redact
 
-# For each URL, its size and its tag: a file's time, or a digest of what a store calls the version.
-Versions = dict[str, tuple[Any, Any]]
+# A size and a tag: a file's time, or a digest of what a store calls the version.
+Version = tuple[Any, Any]
+Versions = MutableMapping[str, Version]  # by URL
 
 
 def version_digest(version: str | None) -> bytes:
@@ -34,6 +36,6 @@ def hold_file(versions: Versions | None, url: str, status: os.stat_result) -> No
 def replaced(url: str) -> StaleError:
     return StaleError(
         "the shard changed while it was being read, and going on would blend two versions. "
-        "Give new data a new name, or index the shards anew and start again.",
+        "Give new data a new name, or index the shards anew and build the dataset again.",
         redact(url),
     )

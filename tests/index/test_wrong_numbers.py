@@ -4,7 +4,7 @@ import json
 
 import pytest
 from servers import HttpServer
-from shards import ID, flat, steps, write_shards
+from shards import ID, flat, write_shards
 
 import wds_tfrec as wt
 from wds_tfrec.cli import main
@@ -16,7 +16,19 @@ CHAINS = {
     "short epochs": lambda data: data.shuffle(100).batched(50).with_epoch(24),
     "mix": lambda data: wt.mix([data]).shuffle(100).batched(50),
     "fold": lambda data: data.fold(0, of=50)[0].shuffle(100).batched(49),
+    "scattered rows": lambda data: (
+        data.shuffle(100).map(as_document).pack({"id": 4}).counted("rows").batched(5, pad=True)
+    ),
 }
+
+
+def as_document(sample):
+    return {"id": [sample["id"]]}
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 def shifted(shard):
@@ -52,7 +64,8 @@ def server(tmp_path_factory):
 def read(server, is_remote, name, chain):
     url = f"{server.url if is_remote else server.folder}/{name}"
     datasets = [wt.TFRecordDataset(url, features=ID, rank=r, world_size=2) for r in range(2)]
-    return flat([steps(wt.Loader(CHAINS[chain](data), num_threads=1)) for data in datasets])
+    loaders = (wt.Loader(CHAINS[chain](data), num_threads=1) for data in datasets)
+    return flat([batch["id"].tolist() for loader in loaders for batch in loader])
 
 
 @pytest.mark.parametrize("is_remote", [False, True])

@@ -313,7 +313,7 @@ class ShardReader:
         if count == UNCOUNTED:
             return
         stop = min(stop, count)  # a visit may have begun before the shard was counted
-        if reader.number < stop or (stop == count and reader.skip(UNCOUNTED)):
+        if not stop <= reader.number <= count or (stop == count and reader.skip(UNCOUNTED)):
             self._refuse_if_stale(visit.shard)
             if (cause := reader.first_damage) is None:
                 yield CountError(

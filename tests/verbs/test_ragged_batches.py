@@ -261,3 +261,12 @@ def test_statistics_name_the_record_of_a_bad_value(data):
 
     with pytest.raises(wt.DataError, match="record 4,.*holds nan"):
         wt.statistics(data.map(spoiled).batched(6), "boxes")
+
+
+def test_rows_of_signed_and_unsigned_numbers_are_not_rounded(data):
+    rows = [np.array([1]), np.array([2**63 + 1])]
+    hashes = data.map(lambda sample: {"items": rows[sample["id"] % 2]}).batched(2)
+    with pytest.raises(wt.DataError, match="would be rounded"):
+        next(iter(hashes))
+    rows[1] = np.array([0.5])
+    assert next(iter(hashes))["items"].tolist() == [1, 0.5]

@@ -58,7 +58,8 @@ TABLE = _Table()  # a dataset takes it along to a worker that is spawned
 
 
 def _table_of_parent(memory: torch.Tensor) -> _Table:
-    TABLE.move_to(memory)
+    if memory.is_shared():  # and not a copy, as cloudpickle makes
+        TABLE.move_to(memory)
     return TABLE
 
 

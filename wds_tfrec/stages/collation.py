@@ -134,6 +134,8 @@ def _concatenated(rows: list[Any], name: str) -> Any:
     if any(map(torch.is_tensor, rows)):
         return torch.cat([r if torch.is_tensor(r) else as_tensor(np.asarray(r)) for r in rows])
     array = np.concatenate(rows)
+    if array.dtype == np.float64 and len({np.asarray(row).dtype for row in rows}) > 1:
+        return _collate_numbers(list(chain.from_iterable(rows)), name)  # which won't round
     return as_tensor(array) if array.dtype.kind in "biufc" else array.tolist()
 
 

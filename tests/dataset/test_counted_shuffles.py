@@ -217,6 +217,19 @@ def test_the_buffer_after_a_counted_filter_holds_encoded_records(tmp_path, compr
     assert calls.count < 4000
 
 
+def test_a_resume_does_not_run_a_counted_filter_over_what_was_delivered(tmp_path):
+    paths, calls = write_shards(tmp_path / "d", [12_000]), Calls()
+
+    def make(**options):
+        return odd_ones(paths, calls, **options).counted(tmp_path / "c").shuffle(100).batched(10)
+
+    [before], state = run_leg(make, 1, steps=590)
+    calls.count = 0
+    [rest], _ = run_leg(make, 1, state)
+    assert calls.count < 3000
+    assert sorted(flat(steps(before + rest))) == list(range(1, 12_000, 2))
+
+
 def test_a_filter_that_counts_itself_leaves_an_earlier_shuffle_its_records(tmp_path):
     paths, calls = write_shards(tmp_path / "d", [3000]), Calls()
 

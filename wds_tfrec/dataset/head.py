@@ -20,7 +20,7 @@ from ..stages.origins import NUMBER, Item, Origin, located
 from ..stages.randomness import seeded_aside
 from ..stages.tally import Tally
 from ..verbs.base import Node
-from ..verbs.streams import Consumer, Stream
+from ..verbs.streams import Consumer, Opened, Stream
 from .parsing import Parsing
 from .records import goes_on_after
 
@@ -84,6 +84,10 @@ def after_buffer(samples: Stream, head: Head, consumer: Consumer, prefix: str) -
 
 class _CountedNode(Node):
     cure: str
+
+    def open(self, pass_: Pass, skip: int) -> Opened:
+        """It keeps all that it is given, so a resume need not replay it."""
+        return self.verb.open(self, pass_, skip)
 
     def in_place_of(self, lost: Origin, pass_: Pass) -> list[Item]:
         reason = f"{self.verb.name} drops this record, which it kept when the items were counted."

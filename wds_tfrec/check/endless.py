@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..dataset.promises import length_of
-from ..dataset.schedule import Schedule
+from ..dataset.schedule import Schedule, schedule_of
 from ..verbs.base import Count, Verb
 
 _FIRST_LOOK, _COPIES = 1024, 2
@@ -16,7 +16,8 @@ _FIRST_LOOK, _COPIES = 1024, 2
 def steps_of_one_pass(endless: Schedule) -> int:
     """The length that the chain would have without its `repeat`."""
     verbs = tuple(verb for verb in endless.recipe.verbs if not _repeats_for_ever(verb))
-    once = Schedule(replace(endless.recipe, verbs=verbs), endless.layout, endless.state)
+    state = replace(endless.state, planner=None)
+    once = schedule_of(replace(endless.recipe, verbs=verbs), endless.layout, state)
     try:
         return length_of(once)
     except TypeError:

@@ -73,7 +73,7 @@ class Observation:
         elif isinstance(loader, TFRecordDataset):
             loader = Loader(loader)
         if num_iters is None and isinstance(loader, Loader) and (recipe := loader._recipe()):
-            schedule = Schedule(recipe, loader._layout(), State())
+            schedule = schedule_of(recipe, loader._layout(), State())
             num_iters = steps_of_one_pass(schedule) if schedule.program.is_endless else None
 
         with unwatched(), closing(self._arrivals(loader)) as arrivals:

@@ -15,6 +15,7 @@ from ..stages.joins import Joins
 from ..verbs.base import Count, Draft, Verb
 from ..verbs.counted import Counted
 from .columns import after_columns, columns_to_batcher, from_records
+from .groups import check_groups
 from .program import FastPath, Head, Member, Program
 from .recipe import Recipe
 
@@ -23,6 +24,7 @@ def compile_recipe(recipe: Recipe, *, counts_filter: bool = False) -> Program:
     """Raises ValueError for a chain that can't run. `counts_filter` counts a `select` if it can."""
     if counts_filter not in recipe.programs:
         joins_of(recipe)  # or it raises
+        check_groups(recipe)
         verbs = _with_filter_counted(recipe) if counts_filter else recipe.verbs
         recipe.programs[counts_filter] = _compile(recipe, verbs, ends_in_columns=False)
     return recipe.programs[counts_filter]
@@ -31,7 +33,7 @@ def compile_recipe(recipe: Recipe, *, counts_filter: bool = False) -> Program:
 def counts_itself(recipe: Recipe) -> bool:
     """Whether the items so far depend on nothing but local files and our own verbs."""
     is_ours = not recipe.parser_is_user_code and all(
-        _suits_head(verb) and not verb.traits.runs_user_code for verb in recipe.verbs
+        verb.suits_head and not verb.traits.runs_user_code for verb in recipe.verbs
     )
     return is_ours and recipe.catalog.is_on_disk and not recipe.members
 
@@ -95,7 +97,7 @@ def _with_filter_counted(recipe: Recipe) -> Sequence[Verb]:
     is_countable = recipe.catalog.is_on_disk and not recipe.members and end > 0
     for verb in verbs[:end]:
         is_by_chance = verb.is_one_by_one and verb.hides_count and not verb.counts_itself
-        is_countable &= _suits_head(verb) and not is_by_chance
+        is_countable &= verb.suits_head and not is_by_chance
     if not is_countable:
         return verbs
     return (*verbs[:end], counted_after(recipe, verbs[:end], None), *verbs[end:])
@@ -111,7 +113,7 @@ def _take_head(recipe: Recipe, verbs: Sequence[Verb]) -> tuple[Head | None, list
     before, mark, after = verbs[: marks[-1]], verbs[marks[-1]], verbs[marks[-1] + 1 :]
     if recipe.members:
         raise ValueError("A mix can't be counted. Make and count the items within each source.")
-    if unfit := [verb.name for verb in before if not _suits_head(verb)]:
+    if unfit := [verb.name for verb in before if not verb.suits_head]:
         raise ValueError(
             f"counted runs the verbs before it on one block of records at a time, which {unfit[0]} "
             "can't be. Put it after counted; for a stage of your own, use flat_map."
@@ -133,6 +135,7 @@ def _take_head(recipe: Recipe, verbs: Sequence[Verb]) -> tuple[Head | None, list
         runs_user_code=recipe.parser_is_user_code or any(v.traits.runs_user_code for v in own),
         drops=any(verb.traits.drops for verb in own),
         follows_shuffle=bool(shuffles) and not any(verb.row_tokens for verb in own),
+        groups=max((verb.group_count for verb in own), default=0),
         is_filter=is_filter,
         runs_after_buffer=is_filter and _shuffles_records(verbs),
     )
@@ -142,11 +145,7 @@ def _take_head(recipe: Recipe, verbs: Sequence[Verb]) -> tuple[Head | None, list
 def _shuffles_records(verbs: Sequence[Verb]) -> bool:
     """Whether a shuffle comes before any function of the user's that may change a sample."""
     unchanged = takewhile(lambda v: v.counts_itself or not v.traits.runs_user_code, verbs)
-    return bool(_shuffles(takewhile(_suits_head, unchanged)))
-
-
-def _suits_head(verb: Verb) -> bool:
-    return verb.is_one_by_one or verb.makes_items or verb.is_planned
+    return bool(_shuffles(takewhile(lambda v: v.suits_head, unchanged)))
 
 
 def _shuffles(verbs: Iterable[Verb]) -> list[Verb]:

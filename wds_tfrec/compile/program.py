@@ -16,6 +16,7 @@ from ..verbs.shuffle import Shuffle
 from ..verbs.streams import Consumer, Stream
 from .recipe import Recipe
 
+_UNSHUFFLED_WINDOW = Shuffle(8192, None, None, max_bytes=32 << 20)  # that groups are sorted in
 _PATIENCE = 50_000  # records, besides those that later buffers and batches hold
 
 
@@ -49,6 +50,7 @@ class Head(NamedTuple):
     runs_user_code: bool
     drops: bool
     follows_shuffle: bool  # whether the buffer's size was written for records
+    groups: int  # into which it sorts its items, if it does
     is_filter: bool  # whether each record gives one sample at most
     runs_after_buffer: bool  # if so, the buffer holds the records that it keeps, still encoded
 
@@ -90,6 +92,8 @@ class Program:
     @property
     def buffer(self) -> Shuffle | None:
         """That one, or else a later one that the source should feed well."""
+        if self.draft.grouped:
+            return self.window or _UNSHUFFLED_WINDOW
         return self.window or (self.draft.late_shuffle if self.shuffles_shards else None)
 
     @property
@@ -108,7 +112,8 @@ class Program:
     def describe_order(self) -> str:
         """All that decides which samples come when, but for the size of a batch."""
         recipe = self.recipe
-        batcher = self.batcher.describe().replace(str(self.batch), "n") if self.batcher else ""
+        sizes = str(self.batch_sizes)
+        batcher = self.batcher.describe().replace(sizes, "n") if self.batcher else ""
         verbs = (
             batcher if step.label == self.batcher_label else step.verb.describe()
             for step in self.draft.steps
@@ -142,6 +147,11 @@ class Program:
     @property
     def batch(self) -> int:
         return self.batcher.size if self.batcher else 1
+
+    @property
+    def batch_sizes(self) -> int | list[int]:
+        """One for each group, where there are groups. `batch` is then the largest."""
+        return self.batcher.batch_sizes if self.batcher else 1
 
     @property
     def drops_tail(self) -> bool:

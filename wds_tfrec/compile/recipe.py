@@ -43,6 +43,11 @@ class Recipe:
         return self.selected is not None or self.shard_shuffle is not None
 
     @property
+    def grouped(self) -> Any:
+        """Its `Grouped`, if each of its steps holds items of one group."""
+        return next((verb for verb in self.verbs if verb.groups_items), None)
+
+    @property
     def can_count(self) -> bool:
         is_counted = any(verb.count_file for verb in self.verbs)
         catalog = self.catalog

@@ -6,7 +6,7 @@ import copy
 import operator
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -36,15 +36,18 @@ from ..stages.tally import Handler, is_strict
 from ..storage import Storage
 from ..verbs.base import Verb
 from ..verbs.batched import Batched
+from ..verbs.batched_groups import BatchedGroups
 from ..verbs.compose import Compose
 from ..verbs.decode import Decode
 from ..verbs.decode_images import DecodeImages
 from ..verbs.flat_map import FlatMap
 from ..verbs.frames import Frames
+from ..verbs.grouped import for_each_group, is_list
 from ..verbs.map import Map
 from ..verbs.map_dict import MapDict
 from ..verbs.map_tuple import MapTuple
 from ..verbs.pack import Pack
+from ..verbs.pad_groups import PadGroups
 from ..verbs.pad_to import PadTo
 from ..verbs.rename import Rename
 from ..verbs.repeat import Repeat
@@ -58,7 +61,7 @@ from .counting import item_counts
 from .places import LOOK_BATCHES, OnePass, Places, WatchedPass
 from .promises import check_repeats, check_shapes, length_of, why_no_batch
 from .run import Run
-from .schedule import Schedule, schedule_of
+from .schedule import schedule_of
 from .summary import summarise
 from .webdataset_names import WebDatasetNames, check_options
 
@@ -219,16 +222,22 @@ class TFRecordDataset(WebDatasetNames):
 
     def pad_to(
         self,
-        lengths: Mapping[str, int | str],
+        lengths: Mapping[str, Any],
         *,
         value: Any = 0,
         overflow: str = "error",
         axis: int = 0,
         multiple_of: int = 1,
     ) -> TFRecordDataset:
-        """Pads to a length or to the batch's "longest". The true one is in `key + "/length"`."""
-        padding = Padding(lengths, value, overflow, axis=axis, multiple_of=multiple_of)
-        return self._then(PadTo(self._recipe.handler, padding))
+        """Pads to a length, to a list's length for the bucket, or to the batch's "longest".
+
+        The true one is in `key + "/length"`.
+        """
+        options = {"value": value, "overflow": overflow, "axis": axis, "multiple_of": multiple_of}
+        handler = self._recipe.handler
+        if isinstance(lengths, Mapping) and any(map(is_list, lengths.values())):
+            return self._then(PadGroups.of(handler, self._recipe.grouped, lengths, **options))
+        return self._then(PadTo(handler, Padding(lengths, **options)))
 
     def flat_map(
         self, f: Callable[..., Iterable[Any]], *, handler: Handler = _RAISE, rng: bool = False
@@ -278,21 +287,29 @@ class TFRecordDataset(WebDatasetNames):
 
     def batched(
         self,
-        batchsize: int,
+        batchsize: int | Sequence[int],
         collation_fn: Callable[[list[Any]], Any] | None = collate,
         partial: bool = True,
         *,
         pad: bool = False,
     ) -> TFRecordDataset:
-        """`pad` fills batches with copies of a real sample, and adds a mask of the real ones."""
+        """`pad` fills batches with copies of a real sample, and adds a mask of the real ones.
+
+        After `bucketed`, a list gives the size for each bucket.
+        """
         if pad and not partial:
             raise ValueError(
                 "pad=True keeps the last records and partial=False drops them: choose one."
             )
-        size = at_least(1, batchsize, "the batch size")
-        return self._then(Batched(size, collation_fn, partial, pad, joins_of(self._recipe)))
+        options = collation_fn, partial, pad, joins_of(self._recipe)
+        grouped = self._recipe.grouped
+        if not (grouped or is_list(batchsize)):
+            return self._then(Batched(at_least(1, batchsize, "the batch size"), *options))
+        given = for_each_group(grouped, batchsize, "batched")
+        sizes = tuple(at_least(1, size, "the batch size") for size in given)
+        return self._then(BatchedGroups(max(sizes), *options, sizes=sizes, cure=grouped.cure))
 
-    def listed(self, batchsize: int, partial: bool = True) -> TFRecordDataset:
+    def listed(self, batchsize: int | Sequence[int], partial: bool = True) -> TFRecordDataset:
         return self.batched(batchsize, None, partial)
 
     def unbatched(self) -> TFRecordDataset:
@@ -379,7 +396,7 @@ class TFRecordDataset(WebDatasetNames):
         if self._recipe.length is not None:
             return self._recipe.length
         state = State(self._places.told[0])
-        return length_of(Schedule(self._recipe, Layout(*self._ranks.find()), state))
+        return length_of(schedule_of(self._recipe, Layout(*self._ranks.find()), state))
 
     def __bool__(self) -> bool:
         return True  # or `if dataset:` would count the shards
@@ -442,7 +459,7 @@ def current_layout(rank: Rank) -> Layout:
     return Layout(*rank, worker.id, worker.num_workers) if worker else Layout(*rank)
 
 
-def at_least(minimum: int, value: int, name: str) -> int:
+def at_least(minimum: int, value: Any, name: str) -> int:
     if not hasattr(value, "__index__") or value < minimum:
         raise ValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
     return operator.index(value)

@@ -59,7 +59,7 @@ def common_facts(schedule: Schedule, *, keeps_its_place: bool = True) -> Facts |
         marks, settings = marks + _described[catalog].marks, settings + own
     settings += [
         Fact("chain", f"[{program.describe_order()}]", _CHAIN),
-        Fact("batch size", str(program.batch), _CHAIN),
+        Fact("batch size", str(program.batch_sizes), _CHAIN),
     ]
     if program.members:
         names = [source.name for source in schedule.sources]

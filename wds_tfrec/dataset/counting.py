@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..backends.cores import cores_of_a_rank
@@ -77,8 +78,7 @@ def catalog_of_blocks(catalog: Catalog, counts: ItemCounts) -> Catalog:
 
 def _obstacle_to_points(catalog: Catalog) -> str:
     """Without a manifest, each host would have to fetch all the data to find them."""
-    is_at_hand = catalog.is_on_disk or (catalog.is_given and not catalog.lacks_offsets)
-    if catalog.obstacle_to_seeking or is_at_hand or len(catalog.urls) <= FEW_SHARDS:
+    if catalog.obstacle_to_seeking or catalog.has_index_at_hand or len(catalog.urls) <= FEW_SHARDS:
         return catalog.obstacle_to_seeking
     return "so many compressed shards need a manifest from `wds-tfrec index`"
 
@@ -106,6 +106,7 @@ def _from_file(recipe: Recipe, head: Head, url: str) -> ItemCounts:
     file = CountsFile(url, recipe.catalog, head.made_by, _CURE_FOR_CHANCE)
     if counts := file.read(functions):
         _check_order(recipe, head, counts, url)
+        _check_labels(head, counts, url)
         _check(recipe, head, counts, functions)
         return counts
     with file.being_counted() as cache:
@@ -145,6 +146,12 @@ def _check_order(recipe: Recipe, head: Head, counts: ItemCounts, url: str) -> No
             "whole rows. Delete it to count again, on shards that can seek.",
             stacklevel=5,
         )
+
+
+def _check_labels(head: Head, counts: ItemCounts, url: str) -> None:
+    shards = counts.shards if head.groups else []
+    if not all(each.groups and each.labels.max(initial=0) <= head.groups for each in shards):
+        raise ValueError(f"{shown(url)} is damaged: it lacks buckets. Delete it to count again.")
 
 
 def _from_cache(recipe: Recipe, head: Head) -> ItemCounts:
@@ -271,15 +278,19 @@ def _check_some(recipe: Recipe, head: Head, counts: ItemCounts) -> None:
 
 
 class _CheckingEmptyBlocks(Job[bool]):
-    """No plan leads to a block that gave nothing, so no read would show that it now gives some."""
+    """No plan leads to a block that gave nothing, so no read would show that it now gives some.
+
+    Nor does it lead to items that are in no group.
+    """
 
     title = "Checking counts"
 
     def __init__(
         self, recipe: Recipe, head: Head, counts: ItemCounts, functions: str | None
     ) -> None:
-        self._counts, self._reader = counts, _item_reader(recipe, head, counts)
-        self._shards = [number for number, shard in enumerate(counts.shards) if 0 in shard.items]
+        self._reader = _item_reader(recipe, head, counts)
+        self._unread = [_unread_blocks(head, counts, shard) for shard in range(len(counts.shards))]
+        self._shards = [shard for shard, blocks in enumerate(self._unread) if blocks]
         cache = Cache()
         if functions and self._shards:
             kind = _kind_of_count(recipe, head, functions)
@@ -290,7 +301,7 @@ class _CheckingEmptyBlocks(Job[bool]):
 
     def work(self, task: int, stop: Stop) -> bool:
         shard = self._shards[task]
-        return self._reader.check(shard, _blocks(self._counts.shards[shard], are_empty=True))
+        return self._reader.check(shard, self._unread[shard])
 
     def to_json(self, result: bool) -> Any:
         return result or None  # some could not be fetched
@@ -308,6 +319,14 @@ def _reader_of(recipe: Recipe, catalog: Catalog) -> ShardReader:
 
 def _blocks(shard: ShardItems, are_empty: bool) -> list[int]:
     return [block for block, items in enumerate(shard.items) if (not items) == are_empty]
+
+
+def _unread_blocks(head: Head, counts: ItemCounts, shard: int) -> list[int]:
+    blocks = set(_blocks(counts.shards[shard], are_empty=True))
+    if head.groups:
+        left_out = np.flatnonzero(counts.all_labels[shard] == head.groups)
+        blocks.update((counts.edges[shard].searchsorted(left_out, "right") - 1).tolist())
+    return sorted(blocks)
 
 
 def _workers_for(recipe: Recipe, head: Head) -> Workers:

@@ -16,7 +16,7 @@ from ..plan.passes import Pass
 from ..plan.steps import Layout
 from ..stages.columns import Columns
 from ..stages.feeds import BlockFeed, ItemList
-from ..stages.origins import NUMBER, Item, Origin, located
+from ..stages.origins import GROUP, NUMBER, Item, Origin, joined, located
 from ..stages.randomness import seeded_aside
 from ..stages.tally import Tally
 from ..verbs.base import Node
@@ -72,6 +72,11 @@ def make_block(
 def record_numbers(items: Any) -> np.ndarray:
     """Of the samples that a filter has kept."""
     return np.array([origin[NUMBER] for origin, _ in items], np.int64)
+
+
+def groups_of(items: Any) -> np.ndarray:
+    origins = items.origins if isinstance(items, Columns) else joined([o for o, _ in items])
+    return origins[:, GROUP].astype(np.uint8)
 
 
 def after_buffer(samples: Stream, head: Head, consumer: Consumer, prefix: str) -> Stream:

@@ -31,7 +31,7 @@ from ..stages.columns import Columns
 from ..stages.feeds import ItemList, Rows
 from ..stages.tally import Tally, is_strict
 from ..verbs.streams import Consumer
-from .head import CHANGED, Made, make_block, record_numbers
+from .head import CHANGED, Made, groups_of, make_block, record_numbers
 
 _CHECKED_ONE_IN = 16  # of the blocks whose kept records are known without running the filter
 _MOST_RESTS = 2
@@ -95,10 +95,14 @@ class ItemReader:
             for number, block in zip(numbers, self._read(shard, numbers, 0), strict=True):
                 if number not in wanted:
                     continue
-                found, due = len(self._run_head(block, Pass()).items), counted.items[number]
+                items = self._run_head(block, Pass()).items
+                found, due = len(items), counted.items[number]
                 errors = [piece for piece in block if isinstance(piece, Exception)]
                 if found > due or (found < due and not errors):
                     raise self._miscounted(shard, number, found)
+                has_labels = self._head.groups and found == due
+                if has_labels and (groups_of(items) != self._counts.labels(shard, number)).any():
+                    raise self._stale(shard, number, "has other lengths than were counted")
                 were_fetched &= not any(isinstance(error, OSError) for error in errors)
         return were_fetched
 

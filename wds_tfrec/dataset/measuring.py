@@ -20,14 +20,14 @@ from ..format import Records
 from ..format.frames import OVERHEAD
 from ..index import Catalog
 from ..index.counter import Stop
-from ..index.items import COUNT, LENGTH, ShardItems, check_of, kept_as_text
+from ..index.items import COUNT, LENGTH, ShardItems, check_of, kept_as_text, labels_as_text
 from ..plan.passes import Pass
 from ..plan.runs import UNCOUNTED, Visit
 from ..plan.seeds import derive
 from ..stages.columns import Columns
 from ..stages.feeds import BlockFeed
 from ..stages.tally import Tally
-from .head import Made, make_block, record_numbers
+from .head import Made, groups_of, make_block, record_numbers
 
 # These decide the rows of `pack` where it counts by itself, which stored states rest on.
 _ITEMS_A_BLOCK, _MOST_BLOCKS = 64, 1 << 18
@@ -107,6 +107,7 @@ class _Blocks:
         self.wanted, self.total = max(head.least_items * 3 // 2, _ITEMS_A_BLOCK), 0  # items
         self._items, self._nbytes, self._left_out = list[int](), 0, Counter[str]()
         self._kept, self._checks = list[np.ndarray](), list[int]()
+        self._labels = list[np.ndarray]()
         self._tally = Tally(warnings.warn, recipe.max_skips)
 
     def sound(self, pieces: Iterable[Piece]) -> Iterator[Records]:
@@ -132,6 +133,8 @@ class _Blocks:
         if self._head.is_filter:
             self._kept.append(record_numbers(items))
             self._checks.append(check_of(records))
+        if self._head.groups:
+            self._labels.append(groups_of(items))
         self._items.append(len(items))
         self.total += len(items)
         self._nbytes += _memory(items, records.nbytes)
@@ -141,6 +144,8 @@ class _Blocks:
         counted = ShardItems(records, offsets, self._items, item_bytes, left_out)
         if are_inflated:
             counted = counted._replace(offsets=[], inflated=offsets)
+        if self._head.groups:
+            counted = counted._replace(groups=labels_as_text(self._labels))
         # A handler must meet each error again when it is read, so then the head must run.
         if self._kept and not self._tally.counts["counted_skips"]:
             kept = kept_as_text(records, np.concatenate(self._kept))

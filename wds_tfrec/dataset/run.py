@@ -166,22 +166,10 @@ class Run:
     def _count_dropped_tail(self) -> None:
         """The first consumer reports the records that `partial=False` gives to no rank."""
         schedule, program, layout = self.schedule, self.schedule.program, self._layout
-        if (
-            layout.rank
-            or layout.worker
-            or not (schedule.is_equal_by_counts and schedule.recipe.by_records)
-        ):
+        if layout.rank or layout.worker or not (dropped := schedule.dropped):
             return
-        dropped, supply, source = (
-            schedule.partition.dropped,
-            self._sources[0].supply,
-            schedule.sources[0],
-        )
-        if (
-            dropped
-            and isinstance(supply, RecordSupply)
-            and not (source.shuffles or program.members)
-        ):
+        supply, source = self._sources[0].supply, schedule.sources[0]
+        if isinstance(supply, RecordSupply) and not (source.shuffles or program.members):
             # Or the same tail would hide a wrong count for ever.
             tail = source.line(schedule.orders[0], max(source.size - dropped, 0), source.size)
             supply.check_ends(visits_of(tail))

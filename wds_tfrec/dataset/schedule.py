@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
@@ -35,7 +36,14 @@ _BUFFERS_A_SHARD = 8  # a guess, for shards that are not counted
 
 
 def schedule_of(recipe: Recipe, layout: Layout, state: State) -> Schedule:
-    return (state.planner or Schedule)(recipe, layout, state)
+    if not recipe.grouped:
+        return (state.planner or Schedule)(recipe, layout, state)
+    if state.planner:
+        raise ValueError(
+            "A bucketed chain can't finish a pass that an earlier release began. Load no state, "
+            f"and call set_epoch({state.epoch})."
+        )
+    return recipe.grouped.planner(recipe, layout, state)
 
 
 class Schedule:
@@ -136,10 +144,40 @@ class Schedule:
             tail = "fill" if not batcher or batcher.pad else "short" if batcher.partial else "drop"
         return self._partition(self._items(self.start), tail)
 
+    @property
+    def dropped(self) -> int:
+        """The items that the plan gives to no rank."""
+        return self.partition.dropped if self.is_equal_by_counts and self.recipe.by_records else 0
+
     @cached_property
     def epoch(self) -> Epoch:
         cursors = [self.start.cursors.get(source.key, Cursor()) for source in self.sources]
         return self._epoch(self.partition, self.start.phase, cursors)
+
+    def cursors_after(
+        self, batch: Any, items: int | None, tail: Tail, weights: Mapping[str, int]
+    ) -> list[Cursor] | None:
+        """Once the received steps are delivered, or None if the epoch had no more than those.
+
+        The arguments are those of the saved job, whose batches and mix may have been others.
+        """
+        start, received = self.state.start, self.state.received
+        if not isinstance(batch, int):
+            raise ValueError("only groups have a list of sizes")
+        items = self.total if items is None else items
+        partition = Partition(items, self.layout.ranks, len(received), batch, tail)
+        if items > ENDLESS or self._has_taken(partition.steps(0)):
+            return None
+        cursors = [start.cursors[key] for key in weights]
+        orders = [start.orders[key] for key in weights]
+        sizes = [start.sizes.get(key, self.total) for key in weights]
+        epoch = Epoch(partition, start.phase, list(weights.values()), sizes, cursors, orders)
+        return epoch.after(received)
+
+    def _has_taken(self, steps: int) -> bool:
+        """Whether all of them were received, and any masked ones that follow."""
+        masked = self.program.quota * self.program.is_evaluation
+        return sum(self.state.received) >= max(steps, masked, 1)
 
     def share(self, pass_: Pass) -> Share:
         layout, program = self.layout, self.program
@@ -178,6 +216,10 @@ class Schedule:
             return ranks * self._quota(start.quota) * program.draft.rows_per_item
         items = max(self.total * (program.times or 1) - start.items, 0)
         return items - items % (ranks * program.batch) * program.drops_tail  # it opens the next
+
+    @property
+    def _quota_left(self) -> int:
+        return self._quota(0 if self.state.ahead else self.state.start.quota)
 
     def _quota(self, taken: int) -> int:
         """What is left of `with_epoch`'s, less any rows that would only be dropped."""
@@ -348,7 +390,7 @@ class Schedule:
             program,
             with_passes(program, steps),
             replace(self.layout, worker=worker),
-            quota=self._quota(0 if self.state.ahead else self.state.start.quota),
+            quota=self._quota_left,
             partition=self.partition if self.is_equal_by_counts else None,
             keeps_in_step=self.keeps_in_step and self.has_fixed_quotas and not program.is_endless,
         )

@@ -62,7 +62,8 @@ class Source:
         self.shuffles = program.shuffles_shards
         if mix and self.recipe.shardshuffle is None:
             self.shuffles |= mix.shuffles_shards
-        self._shuffled = [each for each in (program, mix) if each and each.buffer and self.shuffles]
+        in_windows = self.shuffles or program.draft.grouped
+        self._shuffled = [each for each in (program, mix) if each and each.buffer and in_windows]
         self._lines: dict[tuple[Order, int], RunLine] = {}
 
     @property
@@ -160,7 +161,8 @@ class Source:
         else:
             self._count(to_seek=True)
         obstacle = (self if self.items else self._catalog).obstacle_to_seeking
-        return self._blocks(order)[1] if self.size and not obstacle else "none"
+        digest = self._blocks(order)[1] if self.size and not obstacle else "none"
+        return digest + (grouped.groups.digest if (grouped := self.program.draft.grouped) else "")
 
     def parts(self, part: Slice) -> Iterator[Part]:
         runs = self.line(part.order, part.start, part.stop)

@@ -97,12 +97,20 @@ class Padding:
         if limit is None:
             return values, np.int64(count)
         if count > limit and self.overflow == "error":
-            raise ParseError(
-                f"feature {key!r} has length {count}, but pad_to allows {limit}; "
-                'raise that length, or pass overflow="truncate"'
-            )
+            raise ParseError(self._too_long(key, count))
         kept = values if count <= limit else self._first(values, limit)
         return self._filled_up(key, kept, self._rounded(limit)), np.int64(min(count, limit))
+
+    def pad_rows(self, key: str, rows: Ragged) -> tuple[np.ndarray, np.ndarray]:
+        """`pad` for a whole column, to a fixed length."""
+        limit = self.lengths[key] or 0
+        if rows.lengths.max() > limit:
+            if self.overflow == "error":
+                row = int((rows.lengths > limit).argmax())
+                raise ParseError(self._too_long(key, rows.lengths[row]), row)
+            rows = rows.truncated(limit)
+        filler = self.filler(key, rows.values.dtype.name)
+        return rows.padded(self._rounded(limit), filler), rows.lengths
 
     def to_longest(self, key: str, rows: Ragged | Sequence[Any]) -> np.ndarray | list[Any]:
         """The rows of a batch, with one length."""
@@ -121,6 +129,12 @@ class Padding:
             except (ParseError, OverflowError, TypeError):
                 pass
         raise ParseError(f"pad_to's value {value!r} does not fit {key!r}, which is {dtype}")
+
+    def _too_long(self, key: str, count: int) -> str:
+        return (
+            f"feature {key!r} has length {count}, but pad_to allows {self.lengths[key]}; "
+            'raise that length, or pass overflow="truncate"'
+        )
 
     def _rounded(self, length: int) -> int:
         return length + -length % self._multiple

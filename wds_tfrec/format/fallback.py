@@ -46,7 +46,7 @@ def payload_bytes(table: np.ndarray) -> int:
 def origins(table: np.ndarray, first_repeat: int, own_pass: int, seed: int) -> np.ndarray:
     passes, shards = np.divmod(table[:, 0], 1 << 24)
     draws = (passes - own_pass) << 32 ^ seed - (seed >> 63 << 64)  # as a signed number
-    rest = np.full(len(table), -1), passes, passes >= first_repeat, draws
+    rest = np.full(len(table), -1), passes, passes >= first_repeat, draws, np.zeros_like(draws)
     return np.column_stack([shards, table[:, 1:4], *rest]).ravel()
 
 

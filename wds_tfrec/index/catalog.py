@@ -119,6 +119,11 @@ class Catalog:
         """If so, it is counted when that is first needed."""
         return self.is_local and not self.has_pipes
 
+    @property
+    def has_index_at_hand(self) -> bool:
+        """Whether the offsets of its records can be had with no download."""
+        return self.is_on_disk or (self.is_given and not self.lacks_offsets)
+
     @cached_property
     def compression(self) -> str:
         """As far as the first shard with data tells."""

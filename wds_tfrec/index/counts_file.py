@@ -6,6 +6,7 @@ import base64
 import contextlib
 import json
 import os
+import zlib
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
@@ -148,9 +149,9 @@ class CountsFile:
                     )
 
     def _has_same_versions(self, entries: list[Any]) -> bool:
-        """It looks at some shards that have empty blocks. Reading checks all other blocks."""
+        """It looks at some shards with blocks that may never be read. Reading checks the others."""
         pairs = zip(self._catalog.urls, entries, strict=True)
-        noted = {url: entry.get("version") for url, entry in pairs if 0 in entry["items"]}
+        noted = {url: e.get("version") for url, e in pairs if 0 in e["items"] or "groups" in e}
         found = versions_of(self._catalog.storage, urls := some_of(list(noted)))
         return all(noted[url] in (None, version) for url, version in zip(urls, found, strict=True))
 
@@ -204,6 +205,7 @@ def _is_sound(entry: Any, scattered_over: int) -> bool:
         and all(len(each) in (0, len(shard.records)) for each in borders)
         and all(a < b for each in (shard.records, *borders) for a, b in pairwise(each))
         and (shard.kept is shard.checks is None or _fits_its_bits(shard))
+        and (shard.groups is None or _fits_its_labels(shard))
         and (_fits_its_extents(shard, scattered_over) if scattered_over else shard.extents is None)
     )
 
@@ -223,6 +225,13 @@ def _fits_its_bits(shard: ShardItems) -> bool:
         return False
     kept = np.flatnonzero(np.unpackbits(octets))
     return np.diff(kept.searchsorted(starts)).tolist() == shard.items
+
+
+def _fits_its_labels(shard: ShardItems) -> bool:
+    try:
+        return len(shard.labels) == sum(shard.items)
+    except (TypeError, ValueError, OverflowError, zlib.error):
+        return False
 
 
 def _fits_its_extents(part: ShardItems, shards: int) -> bool:

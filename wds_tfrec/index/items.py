@@ -41,11 +41,18 @@ class ShardItems(NamedTuple):
     kept: str | None = None  # by a filter: a bit for each record from the first on, in base 64
     checks: list[int] | None = None  # of each block's records, for which alone those bits hold
     extents: Sequence[Sequence[int]] | None = None  # of each scattered block, row after row
+    groups: str | None = None  # a byte for each item, deflated and in base 64
 
     @property
     def borders(self) -> list[int]:
         """The offsets, of whichever kind."""
         return self.offsets or self.inflated or []
+
+    @property
+    def labels(self) -> np.ndarray:
+        """The group of each item."""
+        packed = base64.b64decode(self.groups or "", validate=True)
+        return np.frombuffer(zlib.decompressobj().decompress(packed, sum(self.items) + 1), np.uint8)
 
     def are_kept(self, numbers: np.ndarray) -> np.ndarray:
         """For some rising numbers of records. It decodes only their stretch of the text."""
@@ -66,6 +73,11 @@ def kept_as_text(records: list[int], kept: np.ndarray) -> str:
     bits = np.zeros(records[-1] - records[0], bool)
     bits[kept - records[0]] = True
     return base64.b64encode(np.packbits(bits).tobytes()).decode()
+
+
+def labels_as_text(labels: list[np.ndarray]) -> str:
+    """For `ShardItems.groups`, from those of each block."""
+    return base64.b64encode(zlib.compress(b"".join(map(np.ndarray.tobytes, labels)))).decode()
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,6 +131,14 @@ class ItemCounts:
     @cached_property
     def item_bytes(self) -> np.ndarray:
         return np.array([shard.item_bytes for shard in self.shards])
+
+    @cached_property
+    def all_labels(self) -> list[np.ndarray]:
+        return [shard.labels for shard in self.shards]
+
+    def labels(self, shard: int, block: int) -> np.ndarray:
+        """The groups of a block's items."""
+        return self.all_labels[shard][slice(*self.edges[shard][block : block + 2])]
 
     def bytes_of(self, runs: Runs) -> float:
         """About how much memory these items would take."""

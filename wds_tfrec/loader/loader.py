@@ -204,7 +204,7 @@ class Loader:
         is_trusted = lightning.join_training() is not None
         if (recipe := self._recipe()) and recipe.length is None:
             start = self._progress.start if self._pass() else self._progress.next_start
-            length = length_of(Schedule(recipe, self._layout(), State(start.epoch, start.restarts)))
+            length = length_of(self._schedule(recipe, State(start.epoch, start.restarts)))
             self._progress.is_len_trusted |= is_trusted
             return length
         items, size = len(self.dataset), self._batch_size or 1

@@ -17,3 +17,4 @@ class Pass(NamedTuple):
         None  # if given, it goes over all the data from the place that this seeds
     )
     source: int | None = None  # if given too, a mix gives only a few items, all of this source
+    group: int = 0  # of those stand-ins, where the items fall into groups

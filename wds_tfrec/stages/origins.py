@@ -15,8 +15,9 @@ from ..plan.seeds import derive, record_seeds
 # For a sample, a list with these columns. For a batch, an array with a row for each real sample.
 # PASS is the pass over the data, and a packed row's SIZE is its number of real tokens.
 # DRAW seeds the record's pictures, so that they get one crop wherever each is decoded.
+# GROUP is 0 until a verb sorts the items into groups.
 Origin = Any
-SHARD, NUMBER, OFFSET, SIZE, ITEM, PASS, IS_REPEAT, DRAW = range(WIDTH := 8)
+SHARD, NUMBER, OFFSET, SIZE, ITEM, PASS, IS_REPEAT, DRAW, GROUP = range(WIDTH := 9)
 Item = tuple[Origin, Any]
 
 SOURCE = "__source__"  # the key under which an item of a mix has its source's name

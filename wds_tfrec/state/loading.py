@@ -10,10 +10,9 @@ from typing import Any
 from ..compile.recipe import Recipe
 from ..dataset.schedule import Schedule, schedule_of
 from ..plan.cursor import Cursor
-from ..plan.epoch import ENDLESS, Epoch
 from ..plan.passes import STAND_IN
 from ..plan.state import Start, State
-from ..plan.steps import Layout, Partition, in_turn
+from ..plan.steps import Layout, in_turn
 from .content import same_content
 from .form import Plan, plan_from_json
 from .refusing import MOST_CONSUMERS, are_counts, must_match, other_data_cure, refuse
@@ -76,7 +75,7 @@ def _within_epoch(
     mix = dict(zip((source.key for source in old.sources), old.weights, strict=True))
     is_same_mix = list(mix.items()) == list(plan.weights.items())
     before = was.ranks, was.workers, saved["batch"]
-    now = layout.ranks, layout.workers, new.program.batch
+    now = layout.ranks, layout.workers, new.program.batch_sizes
     if is_same_mix and before == now:
         return _on_same_layout(new, saved)
     if obstacle := _obstacle_to_resizing(old, new, saved):
@@ -132,23 +131,16 @@ def _obstacle_to_resizing(old: Schedule, new: Schedule, saved: Mapping[str, Any]
 
 def _after(old: Schedule, plan: Plan, saved: Mapping[str, Any]) -> Start:
     """Where the sources stand once the saved layout has stopped."""
-    start, received, program = plan.start, old.state.received, old.program
-    items, steps = old.total if plan.items is None else plan.items, sum(received)
+    start, steps, program, keys = plan.start, sum(old.state.received), old.program, [*plan.weights]
     try:
-        partition = Partition(items, saved["ranks"], len(received), saved["batch"], plan.tail)
+        after = old.cursors_after(saved["batch"], plan.items, plan.tail, plan.weights)
     except ValueError:
         refuse("its steps don't fit its layout")
-    if items > ENDLESS or steps >= max(
-        partition.steps(0), program.quota * program.is_evaluation, 1
-    ):
+    if after is None:
         refuse("it has taken more steps than its epoch has")
-    keys = list(plan.weights)
-    cursors, orders = [start.cursors[key] for key in keys], [start.orders[key] for key in keys]
-    sizes = [start.sizes.get(key, old.total) for key in keys]
-    epoch = Epoch(partition, start.phase, list(plan.weights.values()), sizes, cursors, orders)
-    after = epoch.after(received)
+    cursors = [start.cursors[key] for key in keys]
     done = sum(new.delivered - cursor.delivered for new, cursor in zip(after, cursors, strict=True))
-    each = saved["batch"] if program.counts_rows else 1
+    each = saved["batch"] if program.quota and program.counts_rows else 1
     return start._replace(
         cursors={**start.cursors, **dict(zip(keys, after, strict=True))},
         phase=start.phase + done,
@@ -188,10 +180,11 @@ def _check_form(saved: Mapping[str, Any]) -> None:
     if lacking := _FIELDS - set(saved):
         refuse(f"it lacks {sorted(lacking)}")
     received, last, closed_up = lists = saved["received"], saved["last"], saved["closed_up"]
+    batches = saved["batch"] if isinstance(saved["batch"], list) else [saved["batch"]]
     if not (
         all(isinstance(each, (list, tuple)) for each in lists)
         and are_counts(saved["epoch"], saved["restarts"], saved["rank"] or 0, *received, *last)
-        and are_counts(saved["ranks"], saved["batch"], len(received), least=1)
+        and are_counts(saved["ranks"], *batches, len(received), least=1)
         and len(last) in (0, len(received))
         and all(isinstance(label, str) for label in closed_up)
         and isinstance(saved["keeps_len"], bool)

@@ -42,7 +42,7 @@ def save(recipe: Recipe | None, layout: Layout, state: State) -> dict[str, Any]:
         "restarts": state.restarts,
         "rank": None if is_portable and not may_differ else layout.rank,
         "ranks": layout.ranks,
-        "batch": program.batch if program else 1,
+        "batch": program.batch_sizes if program else 1,
         "received": list(state.received or [0] * layout.workers),
         "closed_up": sorted(state.closed_up),
         "keeps_len": state.keeps_len and state.is_within_epoch,

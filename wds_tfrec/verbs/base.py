@@ -12,7 +12,7 @@ from ..plan.passes import Pass
 from ..stages.draws import EarlierDraws
 from ..stages.joins import Joins
 from ..stages.meanings import WHOLE_ITEM, Meaning, Meanings, Span
-from ..stages.origins import Item, Origin, digest
+from ..stages.origins import GROUP, Item, Origin, as_rows, digest
 from .streams import Consumer, Opened, Stream, replayed
 
 
@@ -48,6 +48,7 @@ class Verb(ABC):
     shuffles = False
     ends_head = False  # whether the items so far are counted
     count_file: str | None = None  # and where, if the user has said
+    groups_items = False  # whether each later step holds items of one group
 
     @property
     @abstractmethod
@@ -77,6 +78,11 @@ class Verb(ABC):
         return self.hides_count or self.traits.reorders
 
     @property
+    def suits_head(self) -> bool:
+        """Whether it may come before a count, which takes one block of records at a time."""
+        return self.is_one_by_one or self.makes_items or self.is_planned
+
+    @property
     def counts_itself(self) -> bool:
         """Whether it is a filter that keeps the same items in every pass."""
         return False
@@ -90,6 +96,11 @@ class Verb(ABC):
     def row_tokens(self) -> int | None:
         """The slots of each output, if these are packed rows. None if they are as its inputs."""
         return None
+
+    @property
+    def group_count(self) -> int:
+        """Into how many groups it sorts the items, by the GROUP of their origins."""
+        return 0
 
     @property
     def obstacle_to_resuming(self) -> str:
@@ -168,6 +179,7 @@ class Draft:
     shuffles: bool = False  # whether one of them decides which items an epoch has
     batchers: list[tuple[str, Any]] = field(default_factory=list)  # each `Batched` not yet undone
     has_padding: bool = False
+    grouped: Any = None  # the `Grouped`
     repeat: str | None = None
     times: int | None = 1  # that it goes over the data, or None for ever
     epoch: str | None = None  # `with_epoch`
@@ -197,6 +209,7 @@ class ColumnPath:
     parser: Parser
     steps: list[Step] = field(default_factory=list)
     renamings: list[Any] = field(default_factory=list)  # verbs that wait for the whole batch
+    measured: set[str] = field(default_factory=set)  # keys whose stored lengths a step needs
     batch: int = 0  # once it has reached `batched`
 
 
@@ -220,7 +233,8 @@ class Node:
     def in_place_of(self, lost: Origin, pass_: Pass) -> list[Item]:
         """A repeat that keeps later rows where they are, or nothing if these may close up."""
         if self.keeps_rows and pass_.stand_in is None:
-            return list(self.consumer.stand_in(self, digest(lost)))
+            group = int(as_rows(lost)[:, GROUP].max(initial=0))
+            return list(self.consumer.stand_in(self, digest(lost), group))
         self.consumer.tally.close_up(self.label)
         return []
 

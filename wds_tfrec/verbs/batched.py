@@ -31,7 +31,7 @@ from .base import ColumnPath, Count, Draft, Node, Step, Traits, Verb
 from .each_item import EachItem
 from .streams import Opened, feed_of
 
-_MASKED_BATCHES_A_PASS = 256  # a pass must end, in case a later stage drops them all
+MASKED_BATCHES_A_PASS = 256  # a pass must end, in case a later stage drops them all
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,11 @@ class Batched(Verb):
 
     def describe(self) -> str:
         tail = ", pad=True" if self.pad else "" if self.partial else ", partial=False"
-        return f"batched({self.size}{tail})"
+        return f"batched({self.batch_sizes}{tail})"
+
+    @property
+    def batch_sizes(self) -> int | list[int]:
+        return self.size
 
     @property
     def collates(self) -> bool:
@@ -103,8 +107,8 @@ class Batched(Verb):
 
     def open(self, node: Node, pass_: Pass, skip: int) -> Opened:
         if self.pad and pass_.is_spare and (self.is_filled or not self.is_undone):
-            skip = min(skip, _MASKED_BATCHES_A_PASS)
-            return skip, self._masked(node, pass_, _MASKED_BATCHES_A_PASS - skip)
+            skip = min(skip, MASKED_BATCHES_A_PASS)
+            return skip, self._masked(node, pass_, MASKED_BATCHES_A_PASS - skip)
         lack = self._lack_before(skip)
         skipped, items = node.inputs.open(pass_, skip * self.size - lack)
         return self._batches_of(skipped + lack), node.timed(self._batches(node, items, skip))
@@ -127,11 +131,12 @@ class Batched(Verb):
                 return
             number += 1
             if not self.partial and len(rows) < self.size:
-                node.consumer.tally.remove("dropped", _origins(rows))
-            elif self.pad:
-                yield self._batch(node, *_due_first(rows))
+                node.consumer.tally.remove("dropped", origins_of_rows(rows))
             else:
-                yield self._batch(node, rows, len(rows))
+                yield self.batch_of(node, rows)
+
+    def batch_of(self, node: Node, rows: Any) -> Item:
+        return self._batch(node, *(_due_first(rows) if self.pad else (rows, len(rows))))
 
     def _whole_batches(self, node: Node, feed: Feed, number: int) -> int:
         """How many of the next batches are plain slices of the columns at hand."""
@@ -178,7 +183,7 @@ class Batched(Verb):
         given = len(rows) if self.is_undone and not self.is_filled else real
         if self.pad and len(rows) < self.size:
             rows = rows + rows[-1:] * (self.size - len(rows))
-        origins = _origins(rows[:given] if given < len(rows) else rows)
+        origins = origins_of_rows(rows[:given] if given < len(rows) else rows)
         try:
             batch = self._of_mix(node, rows) if node.consumer.sources else self._joined(node, rows)
             if not self.collates:
@@ -225,7 +230,7 @@ class Batched(Verb):
         batches = consumer.mixed_batches[node.label]
         are_samples = isinstance(rows, Columns) or isinstance(rows[0][0], list)
         if batches.has_unseen_sources and are_samples:
-            batches.learn(_origins(rows), batch_at, batch_of_source)
+            batches.learn(origins_of_rows(rows), batch_at, batch_of_source)
         return batches.conformed(self._joined(node, rows))
 
     def _from_columns(self, node: Node, rows: Columns) -> Any:
@@ -250,19 +255,19 @@ def _with_true_mask(verb: Batched, rows: list[Any]) -> Any:
     return with_mask(batch, len(rows), len(rows), listed=verb.collation is None)
 
 
-def _origins(rows: Any) -> np.ndarray:
+def origins_of_rows(rows: Any) -> np.ndarray:
     return rows.origins if isinstance(rows, Columns) else joined([origin for origin, _ in rows])
 
 
 def _uneven(node: Node, rows: Any, error: CollationError) -> DataError:
-    place = located(_origins(rows)[0].tolist(), node.consumer.names)
+    place = located(origins_of_rows(rows)[0].tolist(), node.consumer.names)
     reason = f"the batch that starts here{_of_sources(node, rows)} is uneven. {error}"
     return DataError(reason, *place)
 
 
 def _of_sources(node: Node, rows: Any) -> str:
     """In a mix, these may be what differs."""
-    names = node.consumer.sources.names_in(_origins(rows)) if node.consumer.sources else []
+    names = node.consumer.sources.names_in(origins_of_rows(rows)) if node.consumer.sources else []
     return f", of the sources {names}," if len(names) > 1 else ""
 
 

@@ -49,7 +49,9 @@ class PadTo(EachItem):
         return ""
 
     def take_columns(self, path: ColumnPath, step: Step) -> bool:
-        if path.renamings or not (padded := path.parser.padded(self.padding)):
+        if path.renamings or any(map(self.padding.lengths.get, path.measured)):
+            return False
+        if not (padded := path.parser.padded(self.padding)):
             return False
         path.parser = padded
         return True

@@ -42,7 +42,7 @@ class Shuffle(Verb):
         """It commutes with `repeat` and with our own one-to-one verbs, and is cheapest first."""
         draft.shuffles |= not draft.epoch  # a later one must not change which items are kept
         earlier = [step.verb for step in draft.steps if step.label != draft.repeat]
-        if not draft.window and all(map(_commutes, earlier)):
+        if draft.grouped or (not draft.window and all(map(_commutes, earlier))):
             draft.window = replace(self, initial=None)
         elif self.max_bytes:
             raise ValueError(

@@ -60,7 +60,7 @@ class Consumer:
     progress: int = 0  # items delivered, or passed over by a resume
     stopped: set[str] = field(default_factory=set)  # the stages whose handler ended the stream
     trusted: set[str] = field(default_factory=set)  # the stages seen to be repeatable
-    _padding: dict[int, Any] = field(default_factory=dict)
+    _padding: dict[tuple[int, int], Any] = field(default_factory=dict)
 
     def own_seed(self, pass_: Pass, label: str, salt: int | None = None) -> int:
         return self.seed_for(pass_, label, self.layout.rank, self.layout.worker, salt)
@@ -75,16 +75,16 @@ class Consumer:
         with self.tally.aside(), seeded_aside(seed):
             yield Pass(is_spare=True, stand_in=seed)
 
-    def stand_in(self, stream: Stream, key: object) -> Any:
+    def stand_in(self, stream: Stream, key: object, group: int = 0) -> Any:
         """One row of a stream, marked as a repeat, in a list or as `Columns`."""
-        if id(stream) in self._padding:
-            return copy.deepcopy(self._padding[id(stream)])
+        if (id(stream), group) in self._padding:
+            return copy.deepcopy(self._padding[id(stream), group])
         with self.elsewhere(None if self.is_masked else key) as pass_:
-            row = feed_of(stream, stream.open(pass_, 0)[1]).take(1)
+            row = feed_of(stream, stream.open(pass_._replace(group=group), 0)[1]).take(1)
         if not len(row):
             raise ValueError(EMPTY)
         if self.is_masked:  # any row will do again
-            self._padding[id(stream)] = copy.deepcopy(row)
+            self._padding[id(stream), group] = copy.deepcopy(row)
         return row
 
 

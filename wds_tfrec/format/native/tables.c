@@ -51,7 +51,7 @@ PyObject *payload_bytes(PyObject *module, PyObject *array) {
 }
 
 PyObject *origins(PyObject *module, PyObject *args) {
-    enum { WIDTH = 8, PASS_SHIFT = 24 }; /* as in stages/origins.py and engine/shards.py */
+    enum { WIDTH = 9, PASS_SHIFT = 24 }; /* as in stages/origins.py and engine/shards.py */
     Py_buffer table;
     long long first_repeat, own_pass;
     unsigned long long seed;
@@ -62,7 +62,7 @@ PyObject *origins(PyObject *module, PyObject *args) {
     for (const Row *row = table.buf; result && count--; row++, out += WIDTH) {
         int64_t shard = row->shard & ((1 << PASS_SHIFT) - 1), pass = row->shard >> PASS_SHIFT;
         int64_t draw = (uint64_t)(pass - own_pass) << 32 ^ seed;
-        int64_t origin[] = {shard, row->number, row->offset, row->size, -1, pass, pass >= first_repeat, draw};
+        int64_t origin[WIDTH] = {shard, row->number, row->offset, row->size, -1, pass, pass >= first_repeat, draw};
         memcpy(out, origin, sizeof origin);
     }
     PyBuffer_Release(&table);

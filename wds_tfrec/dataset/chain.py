@@ -37,6 +37,7 @@ from ..storage import Storage
 from ..verbs.base import Verb
 from ..verbs.batched import Batched
 from ..verbs.batched_groups import BatchedGroups
+from ..verbs.bucketed import Bucketed, as_limits
 from ..verbs.compose import Compose
 from ..verbs.decode import Decode
 from ..verbs.decode_images import DecodeImages
@@ -58,6 +59,7 @@ from ..verbs.unbatched import Unbatched
 from ..verbs.with_epoch import WithEpoch
 from .common_facts import common_facts, kind_of
 from .counting import item_counts
+from .grouped import with_groups
 from .places import LOOK_BATCHES, OnePass, Places, WatchedPass
 from .promises import check_repeats, check_shapes, length_of, why_no_batch
 from .run import Run
@@ -269,6 +271,30 @@ class TFRecordDataset(WebDatasetNames):
         assert head
         item_counts(dataset._recipe, head)
         return dataset
+
+    def bucketed(
+        self,
+        length: str | Callable[[Any], float],
+        limits: Sequence[float],
+        *,
+        overflow: str = "error",
+        counts: str | os.PathLike[str] | None = None,
+    ) -> TFRecordDataset:
+        """Puts each sample in the first bucket whose limit it fits. A batch then holds one bucket.
+
+        `length` is a function, or the key of a number or a sequence. The lengths are counted now,
+        and kept in the file `counts` if there is one. Later runs read them.
+        """
+        verb = Bucketed(_RAISE, length, as_limits(limits), overflow)
+        verb.check_key(self._recipe.parser, self._recipe.verbs)
+        marked = self._then(verb)
+        if counts is None and not counts_itself(marked._recipe):
+            raise ValueError(
+                "bucketed counts the lengths by itself only on local shards, with no function of "
+                'yours. Name a file to keep them in, such as counts="lengths.json".'
+            )
+        path = None if counts is None else os.fspath(counts)
+        return marked._then(*with_groups(marked._recipe, path))
 
     def slice(self, start: int | None, stop: Any = ...) -> TFRecordDataset:
         """`slice(stop)` or `slice(start, stop)`: those records of the stored order, for the job."""

@@ -54,7 +54,11 @@ def parse_options() -> argparse.Namespace:
         help="cpu takes rates by processor time, for a busy machine; it needs --cores 1 (wall)",
     )
     add("--only", choices=["ours", "release"], help="leave out all peers, or all but the release")
-    add("--cases", type=words, help="only these rows of store and of the sections of threads")
+    add(
+        "--cases",
+        type=words,
+        help="only these rows of store, buckets and the sections of threads",
+    )
     add(
         "--store-server",
         type=Path,

@@ -7,9 +7,11 @@ import itertools
 import sys
 import tarfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import buckets
 import clicks
 import numpy as np
 import tensorflow as tf
@@ -94,6 +96,10 @@ def main(name: str) -> None:
         "documents": (documents, SHARDS, RECORDS["documents"] // SHARDS),
         "clicks": (clicks.impressions, SHARDS, clicks.RECORDS // SHARDS),
         "volumes": (volumes, 1, VOLUMES_PER_FILE),
+        **{
+            case: (partial(buckets.token_lists, case), SHARDS, buckets.RECORDS // SHARDS)
+            for case in buckets.CASES
+        },
     }[name]
     stream, folder = source(np.random.default_rng(0)), CACHE / f"{name}.unfinished"
     folder.mkdir(parents=True, exist_ok=True)

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import sys
-import time
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
 from importlib.metadata import version
 from statistics import median
 from typing import Any
 
 import numpy as np
-from processes import Child, prepare, send
+from passes import take_turns, time_passes
+from processes import prepare, send
 from report import Row, against, spread, verdict
 from workloads import OURS, RECORDS, shards
 
@@ -31,7 +29,8 @@ def packing(options: Namespace) -> tuple[str, list[Row]]:
     prepare("documents")
     loaders, rows = [OURS, SHUFFLED, *([] if options.only else [GRAIN])], []
     for split, least_fill in (False, 0.985), (True, 0.99):
-        found = _take_turns(loaders, split, options)
+        entries = [{"loader": loader, "split": split} for loader in loaders]
+        found = dict(zip(loaders, take_turns("packing.run", entries, options), strict=True))
         for loader, result in found.items():
             row = {"split": str(split), "loader": loader, "full": f"{result['fill']:.2%}"}
             row["M tokens/s"] = spread([rate / 1e6 for rate in result["rates"]])
@@ -54,21 +53,6 @@ def packing(options: Namespace) -> tuple[str, list[Row]]:
     return caption, rows
 
 
-def _take_turns(loaders: list[str], split: bool, options: Namespace) -> dict[str, dict[str, Any]]:
-    runners, found = {}, {}
-    with ExitStack() as stack:
-        for loader in loaders:
-            arguments = {"loader": loader, "split": split, "seconds": options.seconds}
-            runners[loader] = stack.enter_context(Child("packing.run", 1, arguments, loader))
-            found[loader] = {**runners[loader].receive(), "rates": []}
-        if len({result["sum"] for result in found.values()}) > 1:
-            raise SystemExit("The loaders did not deliver the same tokens.")
-        for _ in range(options.runs):
-            for loader, runner in runners.items():
-                found[loader]["rates"].append(runner.ask())
-    return found
-
-
 def run(loader: str, split: bool, seconds: float) -> None:
     """A runner: looks at one pass, and then times whole passes for each line of its input."""
     batches, segments = _grain(split) if loader == GRAIN else _ours(split, loader == SHUFFLED)
@@ -78,13 +62,7 @@ def run(loader: str, split: bool, seconds: float) -> None:
         tokens, slots = tokens + int(is_real.sum()), slots + is_real.size
         total += int(np.asarray(batch["input_ids"])[is_real].sum())
     send({"fill": tokens / slots, "sum": total, "version": version(loader.split(",")[0])})
-    for _ in sys.stdin:
-        start, passes = time.process_time(), 0
-        while (spent := time.process_time() - start) < seconds:
-            for _ in batches:
-                pass
-            passes += 1
-        send(passes * tokens / spent)
+    time_passes(batches, tokens, seconds)
 
 
 def our_rows(urls: list[str], split: bool) -> Any:

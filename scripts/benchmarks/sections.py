@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from argparse import Namespace
 
+from buckets import buckets
 from budget import budget
 from busy_loop import busy_loop
 from classifier import classifier
@@ -88,7 +89,7 @@ def leaks(options: Namespace) -> Table:
     ), rows
 
 
-_RATES = clicks, packing, mix, robot, cold, store
+_RATES = clicks, packing, buckets, mix, robot, cold, store
 _THREADS = waits, gil, busy_loop, two_cores, budget
 _OTHERS = scale, planning, volumes, mixing, classifier, fetched, resume, leaks, robot_memory
 SECTIONS = {each.__name__.replace("_", "-"): each for each in (*_RATES, *_THREADS, *_OTHERS)}

@@ -49,7 +49,7 @@ def store(options: Namespace) -> tuple[str, list[Row]]:
     names, cores = chosen(CASES, options), max(options.cores)
     for data in dict.fromkeys(["store-large", *(CASES[name].data for name in names)]):
         prepare(data)
-    with _served(options.store_server) as server:
+    with slowly_served(options.store_server) as server:
         bare, requests, mebibytes = max(
             (call("store.bare_rate", cores, server=server, requests=n, mebibytes=size), n, size)
             for n, size in _BARE_SETTINGS
@@ -70,9 +70,9 @@ def _row(name: str, server: str, bare: float, options: Namespace) -> Row:
     local, remote = [], []
     for number in range(options.runs):
         local.append(call("store.epoch", cores, name=name, server=None, number=number))
-        _counts(server)
+        counts_of(server)
         found = call("store.epoch", cores, name=name, server=server, number=number)
-        remote.append({**found, "sent": _counts(server)})
+        remote.append({**found, "sent": counts_of(server)})
     from_disk, from_store = ([each["rate"] / 1e6 for each in runs] for runs in (local, remote))
     share = median(from_store) / min(bare / 1e6, median(from_disk))
     fetched = max(each["sent"]["bytes"] / each["bytes"] for each in remote)
@@ -91,7 +91,7 @@ def _row(name: str, server: str, bare: float, options: Namespace) -> Row:
 
 
 @contextmanager
-def _served(program: Path) -> Iterator[str]:
+def slowly_served(program: Path) -> Iterator[str]:
     with subprocess.Popen([sys.executable, program, CACHE], stdout=subprocess.PIPE) as process:
         try:
             assert process.stdout
@@ -100,7 +100,7 @@ def _served(program: Path) -> Iterator[str]:
             process.kill()
 
 
-def _counts(server: str) -> dict[str, int]:
+def counts_of(server: str) -> dict[str, int]:
     """Since the last call."""
     with urlopen(f"{server}/stats") as response:
         return json.load(response)

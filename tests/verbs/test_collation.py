@@ -53,7 +53,7 @@ def test_large_hashes_are_not_rounded(data, rows):
         assert batch_of(data, exact).tolist() == exact
 
 
-@pytest.mark.parametrize("verb", ["pack", "frames"])
+@pytest.mark.parametrize("verb", ["pack", "frames", "pad_to"])
 def test_nor_are_they_by_other_verbs(data, verb):
     hashes = data.map(lambda sample: {"x": [1, 2**63 + 1]})
     with pytest.raises(wt.DataError, match=f"{2**63 + 1} would be rounded"):

@@ -193,7 +193,9 @@ def _from_list(items: Sequence[Any], value: Any) -> Any:
     if not items:
         return np.empty(0, np.array(value).dtype).view(Blank)
     try:
-        array = np.array(items)
+        array = dtypes.exact_array(list(items))
+    except ParseError:
+        raise
     except (ValueError, TypeError):
         return None
     return array if array.dtype.kind in "biufc" else None

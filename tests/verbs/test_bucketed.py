@@ -119,6 +119,11 @@ def test_buckets_take_turns_at_random_in_proportion_to_their_steps(tmp_path, is_
     assert len(pairs[0] & pairs[1]) < 0.15 * len(pairs[0])
 
 
+def test_without_a_shuffle_each_epoch_is_the_same(records):
+    loader = wt.Loader(batches_of(records(rank=1, world_size=2).bucketed("n", LIMITS)))
+    assert steps(loader) == steps(loader)
+
+
 def test_a_bucket_with_fewer_samples_than_ranks(tmp_path):
     pattern = write_lengths(tmp_path, [1] * 12 + [40])
 

@@ -255,15 +255,20 @@ def go_through_trouble(job, setting, state, epochs, after):
     skipped, loaders = job.draws.randint(0, len(steps)), job.loaders(setting, state)
     for loader in loaders:
         loader.skip(skipped)
-    crowded = [n for n, count in Counter(map(job.bucket, job.lengths)).items() if count > 1]
-    losable = [number for number in job.lengths if job.bucket(number) in crowded]
-    lost = job.draws.choice(losable) if job.is_slow and losable else None
+    lost = job.draws.choice(list(job.lengths)) if job.is_slow and len(job.lengths) > 1 else None
+    is_whole_bucket = (
+        lost is not None and [*map(job.bucket, job.lengths)].count(job.bucket(lost)) == 1
+    )
     loaders, found = job.loaders(setting, state_of(loaders), lost), []
     for number, epoch in enumerate(epochs, 1):
         if skipped < len(epoch):
             found += taken(job, loaders, len(epoch) - skipped, whole=number < len(epochs))
         skipped = max(skipped - len(epoch), 0)
     for step, due in zip(found, steps[len(steps) - len(found) :], strict=True):
+        if is_whole_bucket and due[0][0] == job.bucket(lost):  # another one stands in for it
+            assert len({(bucket, rows) for bucket, rows, _ in step}) == 1
+            assert all(bool(ids) != ("pad" in job.tail) for _, _, ids in step)
+            continue
         for (bucket, rows, ids), (*form, due_ids) in zip(step, due, strict=True):
             assert [bucket, rows] == form
             if "pad" in job.tail:

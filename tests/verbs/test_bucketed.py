@@ -232,6 +232,36 @@ def test_a_damaged_record_shifts_no_other(tmp_path, is_counted_first, is_slow):
     assert sorted(flat(steps(first + second))) == [n for n in range(300) if n != 199]
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("tail", [{}, {"pad": True}, {"partial": False}])
+@pytest.mark.parametrize("lost", ["a shard", "a bucket"])
+def test_all_ranks_keep_to_one_shape_after_a_large_loss(tmp_path, tail, lost):
+    pattern, datasets = write_lengths(tmp_path / "data", LENGTHS[:600], shards=2), []
+    is_lost = (lambda i: i < 300) if lost == "a shard" else (lambda i: LENGTHS[i] > 32)
+    for rank in range(2):
+        options = {"handler": wds.ignore_and_continue, "rank": rank, "world_size": 2}
+        samples = wt.TFRecordDataset(pattern, features=FEATURES, **options).bucketed("n", LIMITS)
+        if lost == "a bucket":
+            samples = samples.map(lambda s: 1 / 0 if s["n"] > 32 else s, wds.ignore_and_continue)
+        datasets.append(batches_of(samples.shuffle(50), **tail))
+    [length] = set(map(len, datasets))
+    if lost == "a shard":
+        os.remove(tmp_path / "data" / "part-0")
+    first, second = (list(wt.Loader(dataset)) for dataset in datasets)
+    assert len(first) == length and list(map(bucket_of, first)) == list(map(bucket_of, second))
+    shapes = {tuple(batch["x"].shape) for batch in first + second}
+    assert not tail or shapes <= {*zip(SIZES, LIMITS, strict=True)}
+    found, due = flat(steps(first + second)), [i for i in range(600) if not is_lost(i)]
+    assert set(found) <= set(due) if "partial" in tail else set(found) == set(due)
+    assert "pad" not in tail or len(found) == len(due)
+
+
+def test_an_epoch_of_only_too_long_samples_says_so(tmp_path):
+    samples = wt.TFRecordDataset(write_lengths(tmp_path, [70] * 3), features=FEATURES)
+    with pytest.warns(UserWarning, match="no batch: all samples are too long"):
+        assert list(wt.Loader(samples.bucketed("n", LIMITS, overflow="drop").batched(2))) == []
+
+
 # Counting.
 
 

@@ -17,19 +17,17 @@ from ..plan.cursor import Cursor
 from ..plan.epoch import ENDLESS
 from ..plan.groups import GroupLines, Groups
 from ..plan.order import Order
-from ..plan.passes import STAND_IN, Pass
+from ..plan.passes import Pass
 from ..plan.state import Start
 from ..plan.steps import Partition, Tail, dealt
-from ..plan.turns import GroupedEpoch, Terms, load_of
+from ..plan.turns import GroupedEpoch, Terms
 from ..stages.tally import is_strict
 from ..verbs.base import Step, Verb
 from ..verbs.grouped import Grouped
 from ..verbs.streams import EMPTY
 from .counting import item_counts
 from .schedule import Schedule
-from .shares import Share
-
-_STAND_INS = 32
+from .shares import Share, in_one_lane
 
 
 class GroupedSchedule(Schedule):
@@ -74,9 +72,8 @@ class GroupedSchedule(Schedule):
 
     def share(self, pass_: Pass) -> Share:
         if (seed := pass_.stand_in) is not None:
-            items = self._groups.some(pass_.group, _STAND_INS, seed)
-            loads = [load_of(self._groups, items, STAND_IN)] if len(items) else []
-            return Share(len(items), False, lambda *_: iter(loads))
+            visits = self._groups.stand_ins(pass_.group, seed)
+            return Share(None, False, lambda *_: (in_one_lane([visit]) for visit in visits))
         rank, worker = self.layout.rank, self.layout.worker
         steps = dealt(self._turns.steps, worker, self.layout.workers)
         return Share(steps, True, lambda _, skip: self._turns.loads(rank, worker, skip))

@@ -132,6 +132,7 @@ def why_no_batch(schedule: Schedule) -> str:
     causes = {
         f"the dataset has no records, as {empty}": not schedule.is_counted,
         "the stages drop them all": program.may_drop or program.runs_user_code,
+        "all samples are too long for bucketed": program.draft.grouped and not program.drops_tail,
         "they don't fill one batch on each rank, under partial=False": program.drops_tail,
         "the other ranks have them all": ranks > 1 and not schedule.keeps_in_step,
     }

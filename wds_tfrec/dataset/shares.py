@@ -37,7 +37,7 @@ def dealt_share(epoch: Epoch, sources: Sequence[Source], rank: int, worker: int)
     def parts(number: int, skip: int) -> Iterator[Part]:
         source = sources[number]
         if not (source.size or consumer):  # its counts of 0 may be wrong
-            yield _in_turn([Visit(shard, range(0)) for shard in range(len(source.counts))])
+            yield in_one_lane([Visit(shard, range(0)) for shard in range(len(source.counts))])
         for part in epoch.deals[number].slices(consumer, skip):
             yield from source.parts(part)
 
@@ -57,11 +57,11 @@ def stand_ins(
                 count = int(source.counts[shard]) if is_counted else UNCOUNTED
                 first = seed % max(min(count, _NEAR_THE_HEAD), 1)
                 for numbers in filter(len, (range(first, count), range(first))):
-                    yield _in_turn([Visit(shard, numbers, STAND_IN)])
+                    yield in_one_lane([Visit(shard, numbers, STAND_IN)])
             return
         line, start = RunLine(table(own, 0, source.counts[own], STAND_IN), seed), 0
         while start < (stop := min(start * _GROWTH + 1, line.size)):
-            yield _in_turn(visits_of(line(start, stop)))
+            yield in_one_lane(visits_of(line(start, stop)))
             start = stop
 
     if not is_counted:
@@ -73,5 +73,5 @@ def stand_ins(
     )
 
 
-def _in_turn(visits: list[Visit]) -> Lanes:
+def in_one_lane(visits: list[Visit]) -> Lanes:
     return Lanes([Lane(visits, 1)], buffer=1, max_bytes=0, seed=0)

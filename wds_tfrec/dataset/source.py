@@ -76,7 +76,8 @@ class Source:
             return "sharded", "the shards have no counts"
         unshuffled = "shardshuffle is off" if self.program.window else "there is no shuffle"
         obstacle = self.obstacle_to_seeking if self._shuffled else unshuffled
-        return ("sequential", obstacle) if obstacle else ("indexed", "it shuffles, and can seek")
+        need = "it has buckets" if recipe.grouped else "it shuffles"
+        return ("sequential", obstacle) if obstacle else ("indexed", f"{need}, and can seek")
 
     @property
     def obstacle_to_seeking(self) -> str:

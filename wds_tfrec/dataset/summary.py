@@ -30,9 +30,10 @@ def summarise(name: str, program: Program) -> str:
     elif program.members:
         start = [*start[1:-1], f"mix({', '.join(repr(name) for name, _ in program.members)})"]
     runs = start + [step.verb.describe() or step.verb.name for step in program.steps]
+    written = [verb for verb in recipe.verbs if not verb.groups_items]
     lines = {
         "shards": shards,
-        "chain": " > ".join(verb.describe() or verb.name for verb in recipe.verbs) or "no verbs",
+        "chain": " > ".join(verb.describe() or verb.name for verb in written) or "no verbs",
         "plan": "; ".join(reasons),
         "epoch": _epoch(program),
         "resume": resume,

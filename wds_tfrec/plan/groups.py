@@ -7,14 +7,19 @@ after group, so one cursor serves them all: within a pass, all that is still to 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 
 import numpy as np
 
-from .runs import COUNT, FIRST, SHARD, Runs, places_within, table
+from .blocks import Load
+from .passes import STAND_IN
+from .runs import COUNT, FIRST, NO_RUNS, SHARD, Runs, Visit, places_within, table, visit_of
+from .seeds import permutation
+from .steps import ceil_div
 
 MOST_GROUPS = 255
 _KEPT_LINES = 2
+_NEIGHBOURS = 32  # about so many stand-ins are read in one go
 
 
 class Groups:
@@ -35,7 +40,14 @@ class Groups:
             self._lines = dict([*self._lines.items(), (key, lines)][-_KEPT_LINES:])
         return lines
 
-    def runs_of(self, items: np.ndarray, pass_number: int) -> Runs:
+    def load_of(self, items: np.ndarray, pass_number: int) -> Load:
+        """It gives these places in `labels`, in this order."""
+        stored = np.argsort(items)
+        places = np.empty_like(stored)
+        places[stored] = np.arange(len(items))
+        return Load(self._runs_of(items[stored], pass_number), lambda rows: places[places < rows])
+
+    def _runs_of(self, items: np.ndarray, pass_number: int) -> Runs:
         """From their rising places in `labels`."""
         shards = self.shard_starts.searchsorted(items, "right") - 1
         goes_on = (np.diff(items) == 1) & (np.diff(shards) == 0)
@@ -43,14 +55,17 @@ class Groups:
         numbers = items[firsts] - self.shard_starts[shards[firsts]]
         return table(shards[firsts], numbers, np.diff(firsts, append=len(items)), pass_number)
 
-    def some(self, group: int, most: int, seed: int) -> np.ndarray:
-        """Neighbours in a group, from a random one on. For an empty group, the next one serves."""
-        filled = [each for each in range(self.count) if self.sizes[each]]
-        if not filled:
-            return np.empty(0, np.int64)
-        group = next((each for each in filled if each >= group), filled[0])
-        members = np.flatnonzero(self.labels == group)
-        return members[(seed % len(members) + np.arange(min(most, len(members)))) % len(members)]
+    def stand_ins(self, first: int, seed: int) -> Iterator[Visit]:
+        """All items, a few neighbours at a time from random places: one group's, then the next."""
+        for group in np.roll(range(self.count), -first).tolist():
+            pieces = ceil_div(self.sizes[group], _NEIGHBOURS)
+            for piece in permutation(seed, pieces):
+                start, stop = (len(self.labels) * n // pieces for n in (piece, piece + 1))
+                members = start + np.flatnonzero(self.labels[start:stop] == group)
+                for items in np.split(members, [seed % (len(members) or 1)])[::-1]:
+                    runs = self._runs_of(items, STAND_IN) if len(items) else NO_RUNS
+                    for shard in np.unique(runs[:, SHARD]):
+                        yield visit_of(runs[runs[:, SHARD] == shard])
 
 
 class GroupLines:

@@ -87,7 +87,7 @@ class GroupedEpoch:
         for each in self._rounds(step):
             passed = each.turns(rank, worker)[1][: each.steps_before(step, worker)].sum()
             if len(items := each.items(rank, worker)[passed:]):
-                yield load_of(self._terms.groups, items, each.pass_.number)
+                yield self._terms.groups.load_of(items, each.pass_.number)
 
     def after(self, steps: int) -> Cursor:
         """The cursor once all ranks have delivered so many."""
@@ -123,14 +123,6 @@ class GroupedEpoch:
                 start, stop = (steps * n // rounds for n in (number, number + 1))
                 if first + stop > step:
                     yield _Round(self._terms, pass_, start, stop, first + start)
-
-
-def load_of(groups: Groups, items: np.ndarray, pass_number: int) -> Load:
-    """It gives these items in this order."""
-    stored = np.argsort(items)
-    places = np.empty_like(stored)
-    places[stored] = np.arange(len(items))
-    return Load(groups.runs_of(items[stored], pass_number), lambda rows: places[places < rows])
 
 
 class _Queue:

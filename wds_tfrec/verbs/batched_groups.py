@@ -58,21 +58,21 @@ class BatchedGroups(Batched):
     def _planned(self, node: Node, items: Iterator[Any], skip: int) -> Iterator[Item]:
         feed, batchers = feed_of(node.inputs, items), [*map(self._of_size, self.sizes)]
         for group, count in self.turns(skip):
-            if count:
-                rows = self._all_of(group, node, feed.take(count))
-                assert len(rows) == count  # what is lost keeps its row
-                yield batchers[group].batch_of(node, rows)
-                continue
-            row = node.consumer.stand_in(node.inputs, None, group)
-            _, batch = batchers[group].batch_of(node, row)
-            if not self.pad:
+            rows = feed.take(count) if count else node.consumer.stand_in(node.inputs, None, group)
+            assert len(rows) == max(count, 1)  # what is lost keeps its row
+            group, rows = self._of_one_group(group, node, rows)
+            origins, batch = batchers[group].batch_of(node, rows)
+            if not (count or self.pad):
                 node.consumer.tally.counts.update(repeats=1, evened=1)
                 node.consumer.tally.warn(_EVENED)
-            yield NO_ROWS, batch
+            yield origins if count else NO_ROWS, batch
         feed.take(1)  # which lets the reader report what it found at its end
 
-    def _all_of(self, group: int, node: Node, rows: Any) -> Any:
-        """What stands in for a lost record may be of any group, and is then replaced."""
+    def _of_one_group(self, group: int, node: Node, rows: Any) -> tuple[int, Any]:
+        """What stands in for a lost record may be of any group, and is then replaced.
+
+        If a whole group is lost, all ranks fill its steps from the next one.
+        """
         origins = origins_of_rows(rows)
         for place in np.flatnonzero(origins[:, GROUP] != group).tolist():
             origin = origins[place].tolist()
@@ -80,13 +80,15 @@ class BatchedGroups(Batched):
                 row = node.consumer.stand_in(node.inputs, digest(origin), group)
                 rows = rows[:place] + row + rows[place + 1 :]
                 origin = origins_of_rows(row)[0].tolist()
+                if origin[GROUP] != group and origins[:, IS_REPEAT].all():
+                    return origin[GROUP], row * (1 if self.partial else self.sizes[origin[GROUP]])
             if origin[GROUP] != group:
                 raise StaleError(
                     "this sample's length is not what it was when the buckets were counted. The "
                     f"data or a function has changed, or the length depends on chance. {self.cure}",
                     *located(origin, node.consumer.names),
                 )
-        return rows
+        return group, rows
 
     def _spare(self, node: Node, pass_: Pass) -> Iterator[Item]:
         """Full batches of repeats: masked ones up to a quota, or one in the place of a lost one."""

@@ -209,6 +209,15 @@ def test_it_stays_ragged_under_its_key(data, change):
     assert checked_ids(mapped.batched(4), ["items"]) == list(range(43))
 
 
+def test_a_batch_of_empty_lists_has_the_form_of_the_others(data):
+    lists = data.map_dict(**dict.fromkeys(["items", "tags", "boxes"], np.ndarray.tolist))
+    batches = list(lists.batched(1))
+    for key in "items", "tags", "boxes":
+        assert any(len(batch[key]) == 0 for batch in batches)
+        assert len({(batch[key].dtype, batch[key].shape[1:]) for batch in batches}) == 1
+    assert batches[0]["names"] == []
+
+
 def test_what_a_function_can_undo(data):
     assert "items/offsets" not in next(iter(data.map_dict(items=len).batched(4)))
     with pytest.raises(wt.DataError, match="shapes differ.*move it only by rename or to_tuple"):

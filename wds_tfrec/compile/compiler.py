@@ -60,7 +60,7 @@ def earlier_draws(recipe: Recipe) -> EarlierDraws:
 
 def joins_of(recipe: Recipe) -> Joins:
     """At the chain's end."""
-    joins = Joins.of_ragged(recipe.parser.ragged_keys)
+    joins = Joins.of_ragged(recipe.parser.ragged_features)
     if recipe.members:
         joins = Joins.of_mix(joins_of(source) for _, source in recipe.members)
     for verb in recipe.verbs:

@@ -60,7 +60,7 @@ class DeclaredParser(Parser):
         self._unfinished = [pair for pair in enumerate(self._fields) if not pair[1].array_is_final]
         self.picture_seeds = seeds_drawn_by(self._images.values())
         self.heavy = bool(self._images)
-        self.ragged_keys = tuple(field.key for field in self._fields if field.feature.ragged)
+        self.ragged_features = {f.key: f.feature for f in self._fields if f.feature.ragged}
 
     def __reduce__(self) -> tuple[Any, ...]:
         arguments = self._features, self._paddings, self._packed_floats, self._documents

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..errors import ParseError, printable
 from ..format import Records
+from .feature import Feature
 from .padding import Padding
 
 # The one column of records that are too unlike to be laid out: a list of their samples. No feature
@@ -22,7 +23,7 @@ class Parser:
     picture_seeds: frozenset[int] = frozenset()  # the `seed=` of each `Image` that draws
     heavy = False  # whether `sample` decodes images and runs no user code, so is worth a thread
     batchable = False  # whether there is `columns`
-    ragged_keys: tuple[str, ...] = ()  # those declared with ragged=True
+    ragged_features: Mapping[str, Feature] = {}  # those declared with ragged=True
 
     @property
     def random(self) -> bool:

@@ -12,7 +12,8 @@ import torch
 from ..backends.tensors import as_tensor, map_tensors
 from ..errors import ParseError
 from ..features import paths
-from ..features.dtypes import exact_array
+from ..features.dtypes import FLOATS, TEXT, exact_array
+from ..features.feature import Feature, given_dtype
 from ..features.padding import Blank
 from ..features.ragged import Ragged
 from .joins import Joins, Place, ToLongest
@@ -67,7 +68,7 @@ def batch_of_columns(columns: Any, joins: Joins) -> Any:
         if isinstance(join, ToLongest):
             column = _to_longest(column, join, name)
             column = torch.from_numpy(column) if type(column) is np.ndarray else column
-        elif join and (pair := _end_to_end(column, name)):
+        elif join and (pair := _end_to_end(column, join.declared, name)):
             if isinstance(join.offsets, str) and join.offsets in parts:
                 raise CollationError(f"The offsets of sample{name} would replace {join.offsets!r}.")
             is_pair = join.offsets is None
@@ -106,7 +107,7 @@ def _to_longest(column: Any, join: ToLongest, name: str) -> Any:
         raise CollationError(f"Can't batch sample{name}: {error}.") from None
 
 
-def _end_to_end(column: Any, name: str) -> tuple[Any, torch.Tensor] | None:
+def _end_to_end(column: Any, declared: Feature, name: str) -> tuple[Any, torch.Tensor] | None:
     """The values and their offsets, or None if a function has made single values of the rows."""
     if isinstance(column, Ragged):
         values, offsets = column.flat()
@@ -119,13 +120,23 @@ def _end_to_end(column: Any, name: str) -> tuple[Any, torch.Tensor] | None:
     offsets = np.cumsum([0, *map(len, column)], dtype=np.int64)
     # Empty rows have no say in the dtype and the shape, unless all are empty.
     rows = [row for row in column if len(row)] or [column[0]]
+    if isinstance(rows[0], (list, tuple)) and not offsets[-1]:
+        return _no_items(declared, name), torch.from_numpy(offsets)
     return _concatenated(rows, name), torch.from_numpy(offsets)
+
+
+def _no_items(declared: Feature, name: str) -> Any:
+    """Empty lists show no type. These take the one that lists of the declared values would get."""
+    if (dtype := given_dtype(declared)) in TEXT:
+        return []
+    shape = (1, *(declared.shape or ())[1:])
+    one_item = np.zeros(shape, float if dtype in FLOATS else dtype)
+    return collate(one_item.tolist(), name)[:0]
 
 
 def _concatenated(rows: list[Any], name: str) -> Any:
     if all(isinstance(row, (list, tuple)) for row in rows):
-        items = list(chain.from_iterable(rows))
-        return collate(items, name) if items else items
+        return collate(list(chain.from_iterable(rows)), name)
     if len(shapes := {tuple(np.shape(row))[1:] for row in rows}) > 1:
         raise CollationError(
             f"Can't batch sample{name}: only the first axis of a ragged value may vary, and the "

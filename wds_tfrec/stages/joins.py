@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..features import Padding
+from ..features import Feature, Padding
 from ..features.feature import OFFSETS_SUFFIX
 
 Place = Any  # a key of a dict, or a position in a tuple
@@ -21,6 +21,7 @@ class EndToEnd:
     """A ragged value. In a tuple with no place for its offsets, it is a pair with them."""
 
     offsets: Place | None
+    declared: Feature = field(compare=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,8 +44,8 @@ class Joins:
     depth: int = 0  # how often the items have been batched since they were joined, that included
 
     @staticmethod
-    def of_ragged(keys: Iterable[str]) -> Joins:
-        return Joins({key: EndToEnd(key + OFFSETS_SUFFIX) for key in keys})
+    def of_ragged(features: Mapping[str, Feature]) -> Joins:
+        return Joins({key: EndToEnd(key + OFFSETS_SUFFIX, each) for key, each in features.items()})
 
     @staticmethod
     def of_mix(sources: Iterable[Joins]) -> Joins:

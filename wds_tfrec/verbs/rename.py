@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..features import paths
@@ -73,7 +73,9 @@ class Rename(EachItem):
                 offsets = self._keys_of(join.offsets) if joins.depth else []
                 for new in self._keys_of(key):
                     own = new + OFFSETS_SUFFIX
-                    by_place[new] = EndToEnd(own if own in offsets or not offsets else offsets[0])
+                    by_place[new] = replace(
+                        join, offsets=own if own in offsets or not offsets else offsets[0]
+                    )
             else:  # its key may be a path into a dict that moves
                 inner = [new + key[len(old) :] for old, new in self._moves if is_within(key, old)]
                 by_place |= dict.fromkeys([*self._keys_of(key), *inner], join)

@@ -44,7 +44,8 @@ class ToTuple(EachItem):
         for place, keys in enumerate(names):
             join = joins.first_of(keys)
             if isinstance(join, EndToEnd):
-                join = EndToEnd(next((n for n, of in enumerate(names) if join.offsets in of), None))
+                places = (n for n, of in enumerate(names) if join.offsets in of)
+                join = replace(join, offsets=next(places, None))
             if join:
                 by_place[place] = join
         picked = joins.holding(by_place)

@@ -70,6 +70,10 @@ CHAINS = {
     "shuffled records": (lambda d, _: d.shuffle(30), 50),
     "items": (lambda d, counts: d.flat_map(halves).counted(counts), 100),
     "shuffled items": (lambda d, counts: d.flat_map(halves).counted(counts).shuffle(30), 100),
+    "bucketed items": (
+        lambda d, counts: d.flat_map(halves).bucketed(lambda s: -s["x"] % 3, [0, 2], counts=counts),
+        100,
+    ),
     "items of items": (lambda d, counts: d.flat_map(halves).flat_map(halves).counted(counts), 200),
 }
 

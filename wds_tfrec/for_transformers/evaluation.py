@@ -34,10 +34,10 @@ class Evaluation:
     ) -> None:
         batches = dataset.batched(size, _as_samples, pad=True)
         self._loader = Loader(batches.map(partial(_collate_real_samples, collate)), **options)
-        # Without a shuffle, the items of a record come in their order, and so do packed rows, which
-        # have no one record.
+        # Without a shuffle or buckets, the items of a record come in their order, and so do packed
+        # rows, which have no one record.
         self._order = [PASS, SHARD, NUMBER, ITEM]
-        if not has_verb(dataset, "shuffle"):
+        if not (has_verb(dataset, "shuffle") or dataset._recipe.grouped):
             self._order = [PASS, SHARD] if has_verb(dataset, "pack") else [PASS, SHARD, NUMBER]
         self._places: list[list[tuple[int, ...]]] = []  # for each step
 
@@ -93,8 +93,8 @@ class Results:
         if must_be_in_order and self._rows is not None and not can_sort:
             raise ValueError(
                 "These samples did not arrive in the stored order, and results can be sorted only "
-                "if they are joined and have a row for each sample. Leave shuffle out, and read "
-                "the shards through a manifest."
+                "if they are joined and have a row for each sample. Leave shuffle out, and "
+                "bucketed too, and read the shards through a manifest."
             )
         if not are_joined:
             return values

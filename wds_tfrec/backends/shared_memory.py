@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..forking import cached_property
+
 
 def shared_bytes(size: int) -> torch.Tensor:
     # As torch's own collation does. `share_memory_()` would copy, on OpenMP threads that leave a
@@ -28,7 +30,6 @@ class SharedNumbers:
 
     def __init__(self, *values: int) -> None:
         self._copies = [np.frombuffer(mmap.mmap(-1, 8 * len(values)), np.int64)]  # for forks
-        self._for_spawned: torch.Tensor | None = None
         self.set(*values)
 
     def get(self) -> list[int]:
@@ -38,13 +39,16 @@ class SharedNumbers:
         for copy in self._copies:
             copy[:] = values
 
+    @cached_property
+    def _for_spawned(self) -> torch.Tensor:
+        """XLA's threads spawn workers at the same time, and all must get the same."""
+        return shared_bytes(self._copies[0].nbytes)
+
     def __reduce__(self) -> tuple[Any, ...]:
         if context.get_spawning_popen() is None:  # a copy goes its own way
             return SharedNumbers, tuple(self.get())
-        if self._for_spawned is None:
-            self._for_spawned = shared_bytes(self._copies[0].nbytes)
-            self._copies.append(self._for_spawned.numpy().view(np.int64))
-            self.set(*self.get())
+        self._copies[1:] = [self._for_spawned.numpy().view(np.int64)]
+        self.set(*self.get())
         return object.__new__, (SharedNumbers,), self._for_spawned
 
     def __setstate__(self, memory: torch.Tensor) -> None:

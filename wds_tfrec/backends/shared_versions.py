@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..forking import cached_property
 from ..plan.seeds import derive
 from ..storage.versions import Version, Versions, replaced
 from .shared_memory import shared_bytes
@@ -30,7 +31,6 @@ class _Table:
 
     def __init__(self) -> None:
         self._slots = np.frombuffer(mmap.mmap(-1, 8 * _SLOTS), np.int64)  # for forks
-        self._for_spawned: torch.Tensor | None = None
 
     def agrees(self, key: object, value: object) -> bool:
         """Notes the value, unless the key has another."""
@@ -44,13 +44,16 @@ class _Table:
     def move_to(self, memory: torch.Tensor) -> None:
         self._for_spawned, self._slots = memory, memory.numpy().view(np.int64)
 
+    @cached_property
+    def _for_spawned(self) -> torch.Tensor:
+        memory = shared_bytes(self._slots.nbytes)
+        memory.numpy().view(np.int64)[:] = self._slots
+        return memory
+
     def __reduce__(self) -> str | tuple[Any, ...]:
         if context.get_spawning_popen() is None:
             return "TABLE"
-        if self._for_spawned is None:
-            memory = shared_bytes(self._slots.nbytes)
-            memory.numpy().view(np.int64)[:] = self._slots
-            self.move_to(memory)
+        self.move_to(self._for_spawned)
         return _table_of_parent, (self._for_spawned,)
 
 

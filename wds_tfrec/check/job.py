@@ -12,6 +12,7 @@ import traceback
 from argparse import Namespace
 from dataclasses import replace
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -57,9 +58,7 @@ def _standard_loader(arguments: Namespace, device: torch.device) -> tuple[Any, I
         partial(_identify, arguments.id_feature, arguments.by_content)
     )
     loader = _loader(dataset.batched(arguments.batch_size, pad=True), arguments, device)
-    return loader, (
-        lambda batch: batch["id"]
-    ) if arguments.id_feature or arguments.by_content else None
+    return loader, itemgetter("id") if arguments.id_feature or arguments.by_content else None
 
 
 def _users_loader(arguments: Namespace, device: torch.device) -> tuple[Any, IdFunction | None]:

@@ -139,9 +139,8 @@ class Observation:
         rows = None if origin is None else as_rows(origin)
         if rows is not None and not len(rows):
             return  # only padding, or the repeat that evens out ranks
-        if rows is None or not 0 <= rows[:, SHARD].min() <= rows[:, SHARD].max() < len(
-            self._url_words
-        ):
+        shards = len(self._url_words)
+        if rows is None or not 0 <= rows[:, SHARD].min() <= rows[:, SHARD].max() < shards:
             labels = _labels_of(batch, self._id_fn or _keys, None)
             for label in labels:
                 self._rows.extend([*words_of(label), 0, UNKNOWN, 0, 0, 0, worker])
@@ -163,7 +162,7 @@ class Observation:
 
     def _places(self, rows: np.ndarray) -> list[list[int]]:
         assert self.schedule
-        sources = np.searchsorted(self.schedule.first_shards, rows[:, SHARD], side="right") - 1
+        sources = self.schedule.sources_of(rows[:, SHARD])
         words = np.array([self._url_words[shard] for shard in rows[:, SHARD].tolist()])
         kinds = sources * _SOURCE_STEP + rows[:, ITEM] + 1
         # A stand-in is of no pass, and repeats a sample of the one under way.

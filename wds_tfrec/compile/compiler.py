@@ -12,7 +12,7 @@ from ..index.scattering import Scattering
 from ..plan.seeds import derive
 from ..stages.draws import EarlierDraws
 from ..stages.joins import Joins
-from ..verbs.base import Count, Draft, Verb
+from ..verbs.base import Count, Draft, Step, Verb
 from ..verbs.counted import Counted
 from .columns import after_columns, columns_to_batcher, from_records
 from .groups import check_groups
@@ -123,7 +123,7 @@ def _take_head(recipe: Recipe, verbs: Sequence[Verb]) -> tuple[Head | None, list
     repeats = [verb for verb in before if verb.is_planned and not verb.traits.reorders]
     own = [verb for verb in before if not verb.is_planned]
     fast, steps = from_records(recipe.parser, draft_of(own).steps, ends_in_columns=True)
-    gives_columns = steps[-1].gives_columns if steps else not isinstance(fast, str)
+    gives_columns = _give_columns(steps, fast)
     is_filter = all(verb.is_one_by_one for verb in own) and not gives_columns
     head = Head(
         steps=tuple(steps),
@@ -140,6 +140,10 @@ def _take_head(recipe: Recipe, verbs: Sequence[Verb]) -> tuple[Head | None, list
         runs_after_buffer=is_filter and _shuffles_records(verbs),
     )
     return head, [*shuffles, *repeats, *after]
+
+
+def _give_columns(steps: Sequence[Step], fast: FastPath | str) -> bool:
+    return steps[-1].gives_columns if steps else isinstance(fast, FastPath)
 
 
 def _shuffles_records(verbs: Sequence[Verb]) -> bool:
@@ -171,9 +175,7 @@ def _compile_members(recipe: Recipe, draft: Draft) -> tuple[list[Member], FastPa
             _check_in_source(name, step.verb)
         members.append(Member(name, program))
     for name, program in members:
-        steps = program.steps
-        last = steps[-1].gives_columns if steps else not isinstance(program.fast, str)
-        if not (last or isinstance(fast, str)):
+        if not (_give_columns(program.steps, program.fast) or isinstance(fast, str)):
             fast = f"the source {name!r} makes one sample at a time"
     return members, fast
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ..features import Parser
 from ..forking import cached_property
+from ..plan.steps import Tail
 from ..stages.tally import is_strict, may_stop
 from ..verbs.base import Count, Draft, Node, Step, Verb
 from ..verbs.batched import Batched
@@ -152,6 +153,17 @@ class Program:
     def batch_sizes(self) -> int | list[int]:
         """One for each group, where there are groups. `batch` is then the largest."""
         return self.batcher.batch_sizes if self.batcher else 1
+
+    @property
+    def is_masked(self) -> bool:
+        return bool(self.batcher and self.batcher.pad)
+
+    @property
+    def equal_tail(self) -> Tail:
+        """What becomes of a last step that is not full, where the ranks keep in step."""
+        if self.is_masked or not self.batcher:
+            return "fill"
+        return "drop" if self.drops_tail else "short"
 
     @property
     def drops_tail(self) -> bool:

@@ -51,7 +51,7 @@ def with_quotas(
     """
     steps, batcher, labels = list(steps), program.batcher, [step.label for step in steps]
     place = labels.index(program.batcher_label) if program.batcher_label else -1
-    is_masked, padded_quota = bool(batcher and batcher.pad), None
+    is_masked, padded_quota = program.is_masked, None
     if program.draft.epoch:
         # A worker's part is whole batches, if they are still to be made.
         whole, rows = program.batch if program.counts_rows else 1, program.draft.rows_per_item
@@ -94,6 +94,6 @@ def _last_fill(
         quota,
         rows_per_item=program.batch,
         surplus=_UNEVEN if not batcher or batcher.partial else "",
-        is_masked=bool(batcher and batcher.pad),
+        is_masked=program.is_masked,
         evening=evening,
     )

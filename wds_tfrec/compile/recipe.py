@@ -5,10 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from ..features import Parser
 from ..index import Catalog
 from ..plan.lanes import FEW_SHARDS
-from ..stages.tally import Handler
+from ..stages.tally import Handler, is_strict
 from ..verbs.base import Verb
 from .hooks import Hook
 
@@ -63,3 +65,8 @@ class Recipe:
     @property
     def by_records(self) -> bool:
         return self.split_by != "shards" and self.can_count and not self.has_hook
+
+    def count_records(self, *, to_seek: bool = False) -> np.ndarray:
+        """Of each shard. `to_seek` also finds their offsets."""
+        strict, limit = is_strict(self.handler), self.max_record_size
+        return self.catalog.count(strict=strict, max_record_size=limit, to_seek=to_seek)

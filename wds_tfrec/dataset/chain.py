@@ -32,7 +32,7 @@ from ..plan.subsets import Fold, Narrowing, Slice
 from ..stages.collation import collate
 from ..stages.decoding import Decoder, SampleDecoder, split_specs
 from ..stages.surroundings import surroundings
-from ..stages.tally import Handler, is_strict
+from ..stages.tally import Handler
 from ..storage import Storage
 from ..verbs.base import Verb
 from ..verbs.batched import Batched
@@ -58,7 +58,7 @@ from ..verbs.to_tuple import ToTuple
 from ..verbs.unbatched import Unbatched
 from ..verbs.with_epoch import WithEpoch
 from .common_facts import common_facts, kind_of
-from .counting import item_counts
+from .counting import count_head
 from .grouped import with_groups
 from .places import LOOK_BATCHES, OnePass, Places, WatchedPass
 from .promises import check_repeats, check_shapes, length_of, why_no_batch
@@ -267,9 +267,7 @@ class TFRecordDataset(WebDatasetNames):
     def counted(self, path: str | os.PathLike[str]) -> TFRecordDataset:
         """Counts the items so far, now, and keeps the counts in `path`. Later runs read them."""
         dataset = self._then(counted_after(self._recipe, self._recipe.verbs, os.fspath(path)))
-        head = compile_recipe(dataset._recipe).head
-        assert head
-        item_counts(dataset._recipe, head)
+        count_head(dataset._recipe)
         return dataset
 
     def bucketed(
@@ -452,8 +450,7 @@ class TFRecordDataset(WebDatasetNames):
             )
         if not (recipe.catalog.has_counts or recipe.catalog.is_local):
             raise ValueError(f"{name} needs the shards' counts. {CURES}.")
-        limit = recipe.max_record_size
-        recipe.catalog.count(strict=is_strict(recipe.handler), max_record_size=limit)
+        recipe.count_records()
         return self._with(replace(recipe, catalog=recipe.catalog.narrowed(narrowing)))
 
     def _with(self, recipe: Recipe) -> TFRecordDataset:

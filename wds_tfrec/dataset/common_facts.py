@@ -9,7 +9,6 @@ from weakref import WeakKeyDictionary
 from ..backends.agreement import Fact, Facts
 from ..index import Catalog
 from ..index.files import file_identity
-from ..plan.cursor import Cursor
 from ..plan.seeds import derive
 from ..storage.urls import identity
 from .schedule import Schedule
@@ -86,7 +85,7 @@ def _shards(catalog: Catalog) -> _Shards:
 
 def _position(schedule: Schedule, is_drawn: bool) -> list[Fact]:
     state, start = schedule.state, schedule.start
-    cursors = [start.cursors.get(source.key, Cursor()) for source in schedule.sources]
+    cursors = [start.cursor(source.key) for source in schedule.sources]
     pending = [part[:4] for cursor in cursors for part in cursor.pending]
     cursor = f"item {sum(each.delivered for each in cursors)}"
     cursor += f" (digest {_digest([c.position for c in cursors], pending)})" * bool(pending)

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 
 from ..backends.cores import cores_of_a_rank
+from ..compile.compiler import compile_recipe
 from ..compile.program import Head
 from ..compile.recipe import Recipe
 from ..engine.blocks import BlockReader
-from ..engine.shards import ShardReader
 from ..errors import StaleError
 from ..index import Catalog
 from ..index.cache import Cache, name_for
@@ -33,6 +33,7 @@ from ..storage.urls import shown
 from .fingerprint import fingerprint
 from .items import ItemReader
 from .measuring import count_part, count_shard, seed_in_counting
+from .records import reader_of
 
 _WORTH_PROCESSES = 4 << 20
 
@@ -40,6 +41,13 @@ _CURE_FOR_CHANCE = (
     "A filter that draws by chance, or changes during a run, can't be counted: end the chain in "
     "with_epoch, with no counted."
 )
+
+
+def count_head(recipe: Recipe) -> ItemCounts:
+    """Of a chain that ends in `counted`."""
+    head = compile_recipe(recipe).head
+    assert head
+    return item_counts(recipe, head)
 
 
 def item_counts(recipe: Recipe, head: Head) -> ItemCounts:
@@ -87,8 +95,7 @@ def _is_indexed(recipe: Recipe) -> bool:
     """Finds the offsets of its records if it can, and says whether they are there."""
     catalog = recipe.catalog
     if not catalog.obstacle_to_seeking:
-        strict, limit = is_strict(recipe.handler), recipe.max_record_size
-        catalog.count(strict=strict, max_record_size=limit, to_seek=True)
+        recipe.count_records(to_seek=True)
     return not catalog.obstacle_to_seeking
 
 
@@ -206,9 +213,14 @@ def _can_scatter(recipe: Recipe) -> bool:
     return bool((catalog.subset.counts if catalog.subset else catalog.marks.records).any())
 
 
-class _CountingShards(Job[ShardItems]):
+class _Counting(Job[ShardItems]):
     title = "Counting items"
 
+    def from_json(self, task: int, stored: Any) -> ShardItems:
+        return ShardItems(*stored)
+
+
+class _CountingShards(_Counting):
     def __init__(self, recipe: Recipe, head: Head, cache: Cache) -> None:
         self._recipe, self._head, catalog = recipe, head, recipe.catalog
         # Counts that we took ourselves may not be at hand on every host, and must not matter.
@@ -219,19 +231,14 @@ class _CountingShards(Job[ShardItems]):
     def work(self, task: int, stop: Stop) -> ShardItems:
         return count_shard(self._recipe, self._head, self._catalog, stop, task)
 
-    def from_json(self, task: int, stored: Any) -> ShardItems:
-        return ShardItems(*stored)
 
-
-class _CountingParts(Job[ShardItems]):
-    title = "Counting items"
-
+class _CountingParts(_Counting):
     def __init__(self, recipe: Recipe, head: Head, cache: Cache) -> None:
         self._recipe, self._head, catalog = recipe, head, recipe.catalog
         catalog.check_empty_shards(recipe.handler)
         self._parts = scattered(catalog, head.mark.scattering)
         self._reader = BlockReader(
-            _reader_of(recipe, catalog), catalog.subset, head.mark.scattering.seed
+            reader_of(recipe, catalog), catalog.subset, head.mark.scattering.seed
         )
         stamp = name_for(stamps_of(catalog.storage, catalog.urls))
         self.entries = [
@@ -242,9 +249,6 @@ class _CountingParts(Job[ShardItems]):
     def work(self, task: int, stop: Stop) -> ShardItems:
         extents, block_bytes = self._parts.extents[task], self._parts.block_bytes
         return count_part(self._recipe, self._head, self._reader, stop, extents, block_bytes)
-
-    def from_json(self, task: int, stored: Any) -> ShardItems:
-        return ShardItems(*stored)
 
 
 def _check(recipe: Recipe, head: Head, counts: ItemCounts, functions: str | None) -> None:
@@ -308,13 +312,9 @@ class _CheckingEmptyBlocks(Job[bool]):
 
 
 def _item_reader(recipe: Recipe, head: Head, counts: ItemCounts) -> ItemReader:
-    shards = _reader_of(recipe, catalog_of_blocks(recipe.catalog, counts))
+    shards = reader_of(recipe, catalog_of_blocks(recipe.catalog, counts))
     seed_for = partial(seed_in_counting, recipe)
     return ItemReader(recipe, head, counts, shards, recipe.catalog.names, seed_for)
-
-
-def _reader_of(recipe: Recipe, catalog: Catalog) -> ShardReader:
-    return ShardReader(catalog, verify=recipe.verify, max_record_size=recipe.max_record_size)
 
 
 def _blocks(shard: ShardItems, are_empty: bool) -> list[int]:

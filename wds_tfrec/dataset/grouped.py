@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..compile.compiler import compile_recipe, counted_after
+from ..compile.compiler import counted_after
 from ..compile.quotas import with_passes, with_quotas
 from ..compile.recipe import Recipe
 from ..forking import cached_property
@@ -19,13 +19,12 @@ from ..plan.groups import GroupLines, Groups
 from ..plan.order import Order
 from ..plan.passes import Pass
 from ..plan.state import Start
-from ..plan.steps import Partition, Tail, dealt
+from ..plan.steps import Partition, dealt
 from ..plan.turns import GroupedEpoch, Terms
-from ..stages.tally import is_strict
 from ..verbs.base import Step, Verb
 from ..verbs.grouped import Grouped
 from ..verbs.streams import EMPTY
-from .counting import item_counts
+from .counting import count_head
 from .schedule import Schedule
 from .shares import Share, in_one_lane
 
@@ -38,14 +37,6 @@ class GroupedSchedule(Schedule):
     @property
     def _groups(self) -> Groups:
         return self.program.draft.grouped.groups
-
-    @cached_property
-    def start(self) -> Start:
-        start, ahead = self.state.start, self.state.ahead
-        if not (ahead and self.program.continues):
-            return Start() if ahead else start
-        start = self._moved(start, self._quota(start.quota))
-        return self._moved(start, (ahead - 1) * self.program.quota)
 
     @cached_property
     def _turns(self) -> GroupedEpoch:
@@ -107,7 +98,7 @@ class GroupedSchedule(Schedule):
         return dealt(steps, worker, self.layout.workers)
 
     def _cursor(self, start: Start) -> Cursor:
-        return start.cursors.get(self.sources[0].key, Cursor())
+        return start.cursor(self.sources[0].key)
 
     def _steps_from(self, start: Start) -> int | None:
         """None for whole passes."""
@@ -117,14 +108,13 @@ class GroupedSchedule(Schedule):
 
     def _epoch_from(self, start: Start, steps: int | None, batch: int | list[int]) -> GroupedEpoch:
         program, layout, [order] = self.program, self.layout, self._orders(start)
-        tail: Tail = "drop" if program.drops_tail else "short"
-        if program.draft.carries_mask:
-            tail = "fill"
+        tail = program.equal_tail
         batches = [batch] * self._groups.count if isinstance(batch, int) else batch
         terms = Terms(self._groups, self._lines, order, layout.ranks, layout.workers, batches, tail)
         return GroupedEpoch(terms, self._cursor(start), steps, program.times or 1)
 
-    def _moved(self, start: Start, steps: int) -> Start:
+    def _after_epochs(self, start: Start, epochs: int) -> Start:
+        steps = epochs * self._quota(start.quota)
         cursor = self._epoch_from(start, steps, self.program.batch_sizes).after(steps)
         phase = start.phase + cursor.delivered - self._cursor(start).delivered
         return Start({**start.cursors, self.sources[0].key: cursor}, start.data, start.sizes, phase)
@@ -152,25 +142,18 @@ class GroupedSchedule(Schedule):
 def with_groups(recipe: Recipe, count_file: str | None) -> tuple[Verb, ...]:
     """Counts the groups that a chain's last verb makes, and gives the marks that must follow it."""
     mark = counted_after(recipe, recipe.verbs, count_file)
-    counted = replace(recipe, verbs=(*recipe.verbs, mark))
-    head = compile_recipe(counted).head
-    assert head
-    counts = item_counts(counted, head)
-    groups = Groups(np.concatenate(counts.all_labels), counts.counts, head.groups)
+    counts = count_head(replace(recipe, verbs=(*recipe.verbs, mark)))
+    groups = Groups(np.concatenate(counts.all_labels), counts.counts, recipe.verbs[-1].group_count)
     grouped = Grouped(groups, GroupedSchedule, counts.cure)
     return (grouped,) if _are_the_records(recipe, counts) else (mark, grouped)
 
 
 def _are_the_records(recipe: Recipe, counts: ItemCounts) -> bool:
     """If each record is one item, they are read as in any chain, which is faster."""
-    catalog = recipe.catalog
     is_one_to_one = all(
         not (verb.ends_head or verb.hides_count) and (verb.is_one_by_one or verb.is_planned)
         for verb in recipe.verbs
     )
-    if not (is_one_to_one and catalog.has_index_at_hand):
+    if not (is_one_to_one and recipe.catalog.has_index_at_hand):
         return False
-    records = catalog.count(
-        strict=is_strict(recipe.handler), max_record_size=recipe.max_record_size
-    )
-    return np.array_equal(records, counts.counts)
+    return np.array_equal(recipe.count_records(), counts.counts)

@@ -25,7 +25,7 @@ from ..index.items import SHARD as ITS_SHARD
 from ..index.items import ItemCounts, check_of
 from ..plan.blocks import Load
 from ..plan.passes import Pass
-from ..plan.runs import COUNT, FIRST, PASS, SHARD, Runs, Visit, visit_of
+from ..plan.runs import Runs, Visit, visit_of
 from ..stages import origins
 from ..stages.columns import Columns
 from ..stages.feeds import ItemList, Rows
@@ -115,13 +115,10 @@ class ItemReader:
         edges = self._counts.edges
         ends = [
             [
-                (pass_number, shard, np.searchsorted(edges[shard], n, "right"))
-                for n in (first, stop - 1)
+                (pass_, shard, edges[shard].searchsorted(at, "right"))
+                for at in (first, first + n - 1)
             ]
-            for shard, first, stop, pass_number in zip(
-                *(runs[:, SHARD], runs[:, FIRST], runs[:, FIRST] + runs[:, COUNT], runs[:, PASS]),
-                strict=True,
-            )
+            for shard, first, n, pass_ in runs.tolist()
         ]
         starts = [n for n, (one, other) in enumerate(pairwise(ends), 1) if one[1] != other[0]]
         for start, stop in pairwise([0, *starts, len(runs)]):
@@ -252,11 +249,8 @@ class ItemSupply:
         self._reader, self._tally, self._most_bytes = reader, consumer.tally, most_bytes
         self._is_ours = is_strict(recipe.handler) and not (head.runs_user_code or head.drops)
         self._executor = consumer.executor
-        self._concat: Callable[[list[Any]], Rows] = (
-            Columns if head.gives_columns else ItemList
-        ).concat
-        if head.runs_after_buffer:
-            self._concat = Records.concat
+        kind = Records if head.runs_after_buffer else Columns if head.gives_columns else ItemList
+        self._concat: Callable[[list[Any]], Rows] = kind.concat
         self.begun, self.stops = set[int](), 0
 
     def concat(self, parts: list[Rows]) -> Rows:

@@ -15,7 +15,7 @@ from ..compile.program import Head
 from ..compile.recipe import Recipe
 from ..engine.blocks import BlockReader
 from ..engine.lanes import Lane
-from ..engine.shards import Piece, ShardReader
+from ..engine.shards import Piece
 from ..format import Records
 from ..format.frames import OVERHEAD
 from ..index import Catalog
@@ -28,6 +28,7 @@ from ..stages.columns import Columns
 from ..stages.feeds import BlockFeed
 from ..stages.tally import Tally
 from .head import Made, groups_of, make_block, record_numbers
+from .records import reader_of
 
 # These decide the rows of `pack` where it counts by itself, which stored states rest on.
 _ITEMS_A_BLOCK, _MOST_BLOCKS = 64, 1 << 18
@@ -40,7 +41,7 @@ def seed_in_counting(recipe: Recipe, pass_: Pass, *purpose: object) -> int:
 
 def count_shard(recipe: Recipe, head: Head, catalog: Catalog, stop: Stop, shard: int) -> ShardItems:
     """Each block takes as many neighbours as should give the items wanted, judging by the last."""
-    reader = ShardReader(catalog, verify=recipe.verify, max_record_size=recipe.max_record_size)
+    reader = reader_of(recipe, catalog)
     blocks, starts, end = _Blocks(recipe, head, stop), list[list[int]](), [0, 0]
     with stop.closing(reader):
         feed = BlockFeed(blocks.sound(Lane(reader, [_whole(catalog, shard)])), Records.concat)

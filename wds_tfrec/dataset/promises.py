@@ -36,8 +36,7 @@ def check_steps(schedule: Schedule) -> None:
         )
     if recipe.selected is not None and schedule.is_equal_by_counts:
         own, mean = schedule.sources[0].counts[list(recipe.selected)].sum(), schedule.total / ranks
-        is_masked = program.batcher and program.batcher.pad
-        if own > 2 * mean or (own < mean / 2 and not is_masked):
+        if own > 2 * mean or (own < mean / 2 and not program.is_masked):
             raise ValueError(
                 f"shard_selection gives this rank {own} of {schedule.total} records, far from an "
                 f"even share of {ranks}, so equal steps would repeat or leave out most of them. "
@@ -79,10 +78,8 @@ def _why_unequal(schedule: Schedule) -> str:
 
 def length_of(schedule: Schedule) -> int:
     """The items that this rank gets, or a TypeError."""
-    program, cure = (
-        schedule.program,
-        "Use with_epoch(steps) to fix it, or with_length(n) to declare it.",
-    )
+    program = schedule.program
+    cure = "Use with_epoch(steps) to fix it, or with_length(n) to declare it."
     if program.is_endless:
         raise TypeError(f"A dataset that repeats for ever has no length. {cure}")
     if program.count.items is None and program.makes_uncounted_items:

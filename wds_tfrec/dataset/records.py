@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -15,11 +16,17 @@ from ..engine.locating import Locator
 from ..engine.shards import PASS_SHIFT, Lost, Piece, ShardReader
 from ..errors import CountError
 from ..format import Records
+from ..index import Catalog
 from ..plan.blocks import Load
 from ..plan.passes import Pass
 from ..plan.runs import Visit
 from ..stages.tally import Handler
 from ..verbs.streams import Consumer
+
+
+def reader_of(recipe: Recipe, catalog: Catalog, **options: Any) -> ShardReader:
+    limit = recipe.max_record_size
+    return ShardReader(catalog, verify=recipe.verify, max_record_size=limit, **options)
 
 
 def goes_on_after(error: Exception, consumer: Consumer, handler: Handler) -> bool:

@@ -83,10 +83,11 @@ class Run:
             # What a resume passed over is not this pass's work.
             settled = skip * schedule.program.batch + self._removed()
             counts.clear()
-            self._count_dropped_tail()
-            self._count_stretch()
+            if not (self._layout.rank or self._layout.worker):  # it reports for the whole job
+                self._count_dropped_tail()
+                self._count_stretch()
+                self._count_filtered()
             settled -= counts["dropped"]  # which is no part of this consumer's share
-            self._count_filtered()
             has_contents = bool(schedule.program.row_tokens or schedule.recipe.members)
             needs_seeds = schedule.program.runs_user_code
             for step in count(skip):
@@ -164,9 +165,9 @@ class Run:
         return sum(self.tally.counts[reason] for reason in ("filtered", "lost", "dropped"))
 
     def _count_dropped_tail(self) -> None:
-        """The first consumer reports the records that `partial=False` gives to no rank."""
-        schedule, program, layout = self.schedule, self.schedule.program, self._layout
-        if layout.rank or layout.worker or not (dropped := schedule.dropped):
+        """The records that `partial=False` gives to no rank."""
+        schedule, program = self.schedule, self.schedule.program
+        if not (dropped := schedule.dropped):
             return
         supply, source = self._sources[0].supply, schedule.sources[0]
         if isinstance(supply, RecordSupply) and not (source.shuffles or program.members):
@@ -176,21 +177,19 @@ class Run:
         self.tally.counts["dropped"] += dropped
 
     def _count_stretch(self) -> None:
-        """The first consumer reports how far a short epoch is from the passes that were written."""
-        schedule, layout, times = self.schedule, self._layout, self.schedule.program.times
-        is_first = not (layout.rank or layout.worker)
-        if is_first and schedule.program.continues and schedule.recipe.weights is None:
+        """How far a short epoch is from the passes that were written."""
+        schedule, times = self.schedule, self.schedule.program.times
+        if schedule.program.continues and schedule.recipe.weights is None:
             taken = schedule.start.items + schedule.partition.records
             surplus = schedule.total * (times or 1) - taken
             repeats = max(-surplus, 0) if times else 0
             self.tally.counts.update(dropped=max(surplus, 0), repeats=repeats)
 
     def _count_filtered(self) -> None:
-        """The first consumer reports what a counted filter keeps out of whole passes."""
-        schedule, layout, program = self.schedule, self._layout, self.schedule.program
-        is_first = not (layout.rank or layout.worker or schedule.state.is_within_epoch)
+        """What a counted filter keeps out of whole passes."""
+        schedule, program = self.schedule, self.schedule.program
         is_filter = program.head and all(step.verb.is_one_by_one for step in program.head.steps)
-        if is_first and is_filter and program.times and not program.quota:
+        if is_filter and program.times and not (program.quota or schedule.state.is_within_epoch):
             [source] = schedule.sources
             self.tally.counts["counted_filtered"] = (source.records - source.size) * program.times
 

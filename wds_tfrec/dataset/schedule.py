@@ -125,8 +125,7 @@ class Schedule:
         start, ahead = self.state.start, self.state.ahead
         if not (ahead and self.program.continues):
             return Start() if ahead else start
-        start = self._moved(start, self._items(start))
-        return self._moved(start, (ahead - 1) * self._items(start))
+        return self._after_epochs(self._after_epochs(start, 1), ahead - 1)  # the first may be begun
 
     @cached_property
     def orders(self) -> list[Order]:
@@ -138,10 +137,7 @@ class Schedule:
 
     @cached_property
     def partition(self) -> Partition:
-        batcher = self.program.batcher
-        tail: Tail = "free"
-        if self.is_equal_by_counts:
-            tail = "fill" if not batcher or batcher.pad else "short" if batcher.partial else "drop"
+        tail: Tail = self.program.equal_tail if self.is_equal_by_counts else "free"
         return self._partition(self._items(self.start), tail)
 
     @property
@@ -151,7 +147,7 @@ class Schedule:
 
     @cached_property
     def epoch(self) -> Epoch:
-        cursors = [self.start.cursors.get(source.key, Cursor()) for source in self.sources]
+        cursors = [self.start.cursor(source.key) for source in self.sources]
         return self._epoch(self.partition, self.start.phase, cursors)
 
     def cursors_after(
@@ -230,7 +226,7 @@ class Schedule:
 
     def _left(self, start: Start) -> list[int]:
         """Of each source, in an epoch of whole passes."""
-        done = [start.cursors.get(source.key, Cursor()).delivered for source in self.sources]
+        done = [start.cursor(source.key).delivered for source in self.sources]
         times = self.program.times or 1
         return [max(s.size * times - n, 0) for s, n in zip(self.sources, done, strict=True)]
 
@@ -245,12 +241,14 @@ class Schedule:
                 raise ValueError(f"The source {source.name!r} has no items. Give it the weight 0.")
         return whole_weights(weights)
 
+    def _after_epochs(self, start: Start, epochs: int) -> Start:
+        return self._moved(start, epochs * self._items(start))
+
     def _moved(self, start: Start, items: int) -> Start:
         """The start of the epoch that begins so many items later."""
         taken, cursors = shares_of(self._weights(start), start.phase, items), dict(start.cursors)
         for source, order, count in zip(self.sources, self._orders(start), taken, strict=True):
-            cursor = cursors.get(source.key, Cursor())
-            cursors[source.key] = cursor.moved(count, source.size, order)
+            cursors[source.key] = start.cursor(source.key).moved(count, source.size, order)
         return Start(cursors, start.data, start.sizes, start.phase + items)
 
     def _orders(self, start: Start) -> list[Order]:
@@ -358,8 +356,8 @@ class Schedule:
         program = self.program
         if not self.recipe.equal_steps and (program.may_drop or program.runs_user_code):
             return False
-        is_masked = bool(program.batcher and program.batcher.pad)
-        is_known = program.count.items is not None and (is_masked or not program.count.is_filtered)
+        count = program.count
+        is_known = count.items is not None and (program.is_masked or not count.is_filtered)
         return program.is_endless or (is_known and bool(program.quota or self.is_equal_by_counts))
 
     @property

@@ -26,7 +26,6 @@ from ..plan.order import Order, Strategy
 from ..plan.runs import COUNT, PASS, UNCOUNTED, Runs, Visit, table, visits_of
 from ..plan.seeds import derive, digest_of, permutation
 from ..plan.steps import Layout
-from ..stages.tally import is_strict
 from .counting import catalog_of_blocks, find_points, item_counts, obstacle_to_blocks
 
 Part = Load | Lanes  # what a consumer reads in one go
@@ -35,6 +34,11 @@ _LEAST_SHARED_BUFFER = 16
 _LOCAL_LANES_OF_A_MIX, _REMOTE_LANES, _FEW_LANES = 256, 64, 8
 _SHARDS_OF_A_SHORT_EPOCH = 4  # one that takes fewer needs an index to be a fair sample
 _MANY_SHARERS = 4  # of a shard, each of which would read it from its beginning
+
+
+def key_of(name: str | int) -> str:
+    """A source's name in a state."""
+    return f"#{name}" if isinstance(name, int) else name
 
 
 class _Buffer(NamedTuple):
@@ -57,7 +61,7 @@ class Source:
         self.name, self.program, self.recipe = name, program, program.recipe
         self.first_shard, self._mix, self._catalog = first_shard, mix, program.recipe.catalog
         self.layout, self._job = layout, mix or program
-        self.key = f"#{name}" if isinstance(name, int) else name  # its name in a state
+        self.key = key_of(name)
         self.seed = derive(self.recipe.seed, name) if mix else self.recipe.seed
         self.shuffles = program.shuffles_shards
         if mix and self.recipe.shardshuffle is None:
@@ -215,10 +219,9 @@ class Source:
         return self._job.quota * self._job.draft.rows_per_item
 
     def _count(self, to_seek: bool) -> np.ndarray:
-        strict, limit = is_strict(self.recipe.handler), self.recipe.max_record_size
         self._catalog.check_empty_shards(self.recipe.handler)
         to_seek = to_seek and not self._catalog.obstacle_to_seeking
-        return self._catalog.count(strict=strict, max_record_size=limit, to_seek=to_seek)
+        return self.recipe.count_records(to_seek=to_seek)
 
     def _blocks(self, order: Order) -> tuple[Bundles, str]:
         """What each pass permutes, and its digest."""

@@ -8,7 +8,6 @@ from typing import Any
 
 from ..backends.shared_versions import SharedVersions
 from ..compile.program import FastPath, with_nodes
-from ..engine.shards import ShardReader
 from ..format import Records
 from ..index import Catalog
 from ..plan.passes import Pass
@@ -22,7 +21,7 @@ from .items import ItemReader, ItemSupply
 from .mixing import IN_SOURCE, Input, MixedStream
 from .ordering import OrderedStream, Supply
 from .parsing import Parsing
-from .records import RecordSupply
+from .records import RecordSupply, reader_of
 from .schedule import Schedule
 
 
@@ -61,18 +60,11 @@ def _fed(records: Stream, pass_: Pass, skip: int) -> tuple[int, BlockFeed]:
 def _of_source(
     schedule: Schedule, number: int, consumer: Consumer, prefix: str
 ) -> tuple[Stream, OrderedStream]:
-    source, share = (
-        schedule.sources[number],
-        schedule.weights[number] / (sum(schedule.weights) or 1),
-    )
+    source = schedule.sources[number]
+    share = schedule.weights[number] / (sum(schedule.weights) or 1)
     recipe, head, most_bytes = source.recipe, source.program.head, consumer.budget.fetched * share
-    shards = ShardReader(
-        source.catalog_to_read,
-        verify=recipe.verify,
-        max_record_size=recipe.max_record_size,
-        first_shard=source.first_shard,
-        versions=_versions(schedule, recipe.catalog),
-    )
+    catalog, versions = source.catalog_to_read, _versions(schedule, recipe.catalog)
+    shards = reader_of(recipe, catalog, first_shard=source.first_shard, versions=versions)
     if schedule.layout.consumers > 1 and recipe.by_records and recipe.catalog.is_on_disk:
         shards.note_versions(range(len(recipe.catalog.urls)))
     supply: Supply = RecordSupply(recipe, shards, consumer, most_bytes)

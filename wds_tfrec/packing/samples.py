@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import ParseError
+from ..features import paths
 from .dtypes import held, is_packable, name_of
 
 
@@ -40,13 +41,9 @@ class DocumentReader:
 
 
 def _find(sample: Mapping[str, Any], key: str) -> Any:
-    holder, name = sample, key
-    while name not in holder:  # "a/b" also names a value in a nested dict
-        outer, _, name = name.partition("/")
-        if not isinstance(holder.get(outer), Mapping):
-            raise ParseError(f"pack: there is no {key!r}; the sample has {list(sample)}")
-        holder = holder[outer]
-    return holder[name]
+    if not (path := paths.find(sample, key)):
+        raise ParseError(f"pack: there is no {key!r}; the sample has {list(sample)}")
+    return paths.value_at(sample, path)
 
 
 def _as_array(key: str, value: Any) -> np.ndarray:

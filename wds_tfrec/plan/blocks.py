@@ -19,9 +19,7 @@ class Load(NamedTuple):
     """What the shuffle buffer holds at one time."""
 
     runs: Runs  # in the stored order
-    shuffled: Callable[
-        [int], np.ndarray
-    ]  # from the number of its items to those that come, in turn
+    shuffled: Callable[[int], np.ndarray]  # from the number of its items to those due, in turn
 
 
 def loads(

@@ -13,8 +13,6 @@ class Pass(NamedTuple):
 
     number: int = 0
     is_spare: bool = False  # its rows only fill a quota, and count as repeats
-    stand_in: int | None = (
-        None  # if given, it goes over all the data from the place that this seeds
-    )
+    stand_in: int | None = None  # if given, it goes over all data from the place that this seeds
     source: int | None = None  # if given too, a mix gives only a few items, all of this source
     group: int = 0  # of those stand-ins, where the items fall into groups

@@ -21,6 +21,9 @@ class Start(NamedTuple):
     quota: int = 0  # and how much of `with_epoch`'s that was
     orders: Mapping[str, Order] = {}  # for the rest of this epoch, if it began before a resume
 
+    def cursor(self, source: str) -> Cursor:
+        return self.cursors.get(source, Cursor())
+
 
 @dataclass(frozen=True)
 class State:

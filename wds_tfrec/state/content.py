@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from ..compile.recipe import Recipe
+from ..dataset.source import key_of
 from ..index import Catalog
 from ..index.counts_file import describe_counts
 from ..index.files import file_identity
@@ -65,8 +66,7 @@ def same_content(recipe: Recipe, saved: Any, *, has_position: bool) -> set[str]:
 
 def _remote(recipe: Recipe) -> dict[str, Recipe]:
     members = recipe.members or [("", recipe)]
-    sources = {f"#{name}" if isinstance(name, int) else name: own for name, own in members}
-    return {key: own for key, own in sources.items() if not own.catalog.is_local}
+    return {key_of(name): own for name, own in members if not own.catalog.is_local}
 
 
 def _content_of(catalog: Catalog) -> _Content:

@@ -31,7 +31,7 @@ def plan_to_json(plan: Plan) -> dict[str, Any]:
 
     sources = {}
     for name, data in start.data.items():
-        position, pending, order = start.cursors.get(name, Cursor())
+        position, pending, order = start.cursor(name)
         sources[name] = {
             "data": data,
             "size": start.sizes.get(name),

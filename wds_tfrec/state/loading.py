@@ -9,7 +9,6 @@ from typing import Any
 
 from ..compile.recipe import Recipe
 from ..dataset.schedule import Schedule, schedule_of
-from ..plan.cursor import Cursor
 from ..plan.passes import STAND_IN
 from ..plan.state import Start, State
 from ..plan.steps import Layout, in_turn
@@ -157,7 +156,7 @@ def _check_sources(schedule: Schedule, start: Start) -> None:
         name = f"the source {source.name!r}" if program.members else "the dataset"
         if start.data.get(source.key, source.data) != source.data:
             refuse(f"{name} has other data or another seed now. A new source needs a new name")
-        cursor = start.cursors.get(source.key, Cursor())
+        cursor = start.cursor(source.key)
         orders = {start.orders.get(source.key), cursor.order, *(p.order for p in cursor.pending)}
         is_changed = any(o and o.digest and o.digest != source.digest(o) for o in orders)
         if is_changed or (source.key in start.sizes and start.sizes[source.key] != source.size):

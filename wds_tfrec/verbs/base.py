@@ -161,6 +161,20 @@ class Verb(ABC):
         return made._replace(span=Span.UNKNOWN) if regroups else made
 
 
+class OneToOne(Verb):
+    """Gives an output for each input, in their order. So it decides nothing that a state holds."""
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(drops=False, reorders=False, runs_user_code=False)
+
+    def output_count(self, inputs: Count) -> Count:
+        return inputs
+
+    def describe(self) -> str:
+        return ""
+
+
 class Step(NamedTuple):
     verb: Verb
     label: str  # names it for seeds, so that adding a verb of another kind changes no order

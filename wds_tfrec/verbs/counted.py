@@ -6,11 +6,11 @@ from ..forking import cached_property
 from ..index.items import ItemCounts
 from ..index.scattering import Scattering
 from ..plan.passes import Pass
-from .base import Count, Draft, Node, Traits, Verb
+from .base import Draft, Node, OneToOne
 from .streams import Opened
 
 
-class Counted(Verb):
+class Counted(OneToOne):
     """Marks the end of a chain's head, which compiling takes out to run block by block.
 
     All datasets made from this one share it, so that the head is counted once.
@@ -34,13 +34,6 @@ class Counted(Verb):
     @cached_property
     def as_released(self) -> Counted:
         return Counted(self.count_file, is_as_released=True)
-
-    @property
-    def traits(self) -> Traits:
-        return Traits(drops=False, reorders=False, runs_user_code=False)
-
-    def output_count(self, inputs: Count) -> Count:
-        return inputs
 
     def describe(self) -> str:
         return "counted"

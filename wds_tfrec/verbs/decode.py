@@ -36,9 +36,6 @@ class Decode(EachItem):
     def for_statistics(self) -> Decode:
         return replace(self, decoder=self.decoder.without_images())
 
-    def describe(self) -> str:
-        return ""
-
     def outputs(self, node: Node, pass_: Pass, items: Iterator[Item]) -> Iterator[Item]:
         if not pass_.is_spare:  # which may be a single sample
             items = self.decoder.watched(items, node.consumer.tally.warn, itemgetter(1))

@@ -32,7 +32,7 @@ from ..stages.origins import (
 from ..stages.pictures import decode_pictures, encoded_pictures, has_many_keys, with_pictures
 from ..stages.sizes import nbytes_of
 from ..stages.tally import Handler, is_strict, may_stop
-from .base import Count, Draft, Node, Traits, Verb
+from .base import Draft, Node, OneToOne, Traits
 from .each_item import goes_on_after
 from .streams import Opened
 
@@ -40,7 +40,7 @@ _BATCHES_AHEAD = 3
 
 
 @dataclass(frozen=True)
-class DecodeImages(Verb):
+class DecodeImages(OneToOne):
     """Decodes the pictures of a sample or of a batch, with a seed for each sample.
 
     Threads share the work on one input, and go on with the next batches where that is safe.
@@ -71,14 +71,8 @@ class DecodeImages(Verb):
     def traits(self) -> Traits:
         return Traits(drops=not is_strict(self.handler), reorders=False, runs_user_code=False)
 
-    def output_count(self, inputs: Count) -> Count:
-        return inputs
-
     def for_statistics(self) -> None:
         return None
-
-    def describe(self) -> str:
-        return ""
 
     @property
     def hides_count(self) -> bool:

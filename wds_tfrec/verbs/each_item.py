@@ -25,8 +25,8 @@ from ..stages.origins import (
     located,
     rows_in,
 )
-from ..stages.tally import Handler, may_stop
-from .base import Count, Node, Verb
+from ..stages.tally import Handler, is_strict, may_stop
+from .base import Node, OneToOne, Traits
 from .streams import Opened
 
 Draws = Callable[[], np.random.Generator]  # makes the generator of the item at hand
@@ -34,18 +34,21 @@ DROP, _LOST = object(), object()
 
 
 @dataclass(frozen=True)
-class EachItem(Verb):
+class EachItem(OneToOne):
     """A subclass says what becomes of one value. Origins, errors and masks are seen to here."""
 
     is_one_by_one = True
+    runs_user_code = True  # unless a subclass says that it does not
     handler: Handler
 
     @abstractmethod
     def apply(self, value: Any, draws: Draws) -> Any:
         """The output, or DROP."""
 
-    def output_count(self, inputs: Count) -> Count:
-        return inputs
+    @property
+    def traits(self) -> Traits:
+        drops = not is_strict(self.handler)
+        return Traits(drops=drops, reorders=False, runs_user_code=self.runs_user_code)
 
     @property
     def hides_count(self) -> bool:

@@ -7,12 +7,12 @@ from typing import Any
 
 from ..plan.groups import Groups
 from ..plan.passes import Pass
-from .base import Count, Draft, Node, Traits, Verb
+from .base import Draft, Node, OneToOne
 from .streams import Opened
 
 
 @dataclass(frozen=True, eq=False)
-class Grouped(Verb):
+class Grouped(OneToOne):
     """An earlier verb writes each item's GROUP into its origin, and `groups` has counted these."""
 
     name = "grouped"
@@ -20,16 +20,6 @@ class Grouped(Verb):
     groups: Groups
     planner: Any  # the class of the chain's schedules
     cure: str  # for an item that is in another group than was counted
-
-    @property
-    def traits(self) -> Traits:
-        return Traits(drops=False, reorders=False, runs_user_code=False)
-
-    def output_count(self, inputs: Count) -> Count:
-        return inputs
-
-    def describe(self) -> str:
-        return ""
 
     def for_statistics(self) -> None:
         return None

@@ -8,8 +8,6 @@ from typing import Any
 
 from ..stages.draws import EarlierDraws
 from ..stages.restored_keys import with_key
-from ..stages.tally import is_strict
-from .base import Traits
 from .each_item import DROP, Draws, EachItem
 
 
@@ -20,13 +18,6 @@ class Map(EachItem):
     name = "map"
     function: Callable[..., Any]
     takes_rng: bool
-
-    @property
-    def traits(self) -> Traits:
-        return Traits(drops=not is_strict(self.handler), reorders=False, runs_user_code=True)
-
-    def describe(self) -> str:
-        return ""
 
     def draws_after(self, draws: EarlierDraws, takes_batches: bool) -> EarlierDraws:
         return draws.after_hidden_stage() if takes_batches else draws  # it may move their rows

@@ -8,8 +8,6 @@ from typing import Any
 
 from ..features import paths
 from ..stages.meanings import Meaning, Meanings, either, is_within
-from ..stages.tally import is_strict
-from .base import Traits
 from .each_item import Draws, EachItem
 
 
@@ -19,13 +17,6 @@ class MapDict(EachItem):
 
     name = "map_dict"
     functions: Mapping[str, Callable[[Any], Any]]
-
-    @property
-    def traits(self) -> Traits:
-        return Traits(drops=not is_strict(self.handler), reorders=False, runs_user_code=True)
-
-    def describe(self) -> str:
-        return ""
 
     def meaning_of(self, key: str, before: Meanings) -> Meaning:
         changed = [name for name in self.functions if is_within(key, name)]

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..stages.joins import Joins
-from ..stages.tally import is_strict
-from .base import Traits
 from .each_item import Draws, EachItem
 
 
@@ -18,13 +16,6 @@ class MapTuple(EachItem):
 
     name = "map_tuple"
     functions: tuple[Callable[[Any], Any] | None, ...]
-
-    @property
-    def traits(self) -> Traits:
-        return Traits(drops=not is_strict(self.handler), reorders=False, runs_user_code=True)
-
-    def describe(self) -> str:
-        return ""
 
     def joins_after(self, joins: Joins) -> Joins:
         return joins

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -15,10 +15,10 @@ from ..features.padding import LENGTH_SUFFIX, LONGEST
 from ..plan.passes import Pass
 from ..stages.columns import Columns
 from ..stages.joins import Joins
-from ..stages.origins import GROUP, Item, located
+from ..stages.origins import GROUP, located
 from ..stages.tally import Handler, is_strict
 from .base import ColumnPath, Node, Step
-from .each_item import Draws, EachItem
+from .each_item import Draws
 from .grouped import Grouped, for_each_group, is_list
 from .pad_to import PadTo
 
@@ -61,8 +61,8 @@ class PadGroups(PadTo):
     def outputs(self, node: Node, pass_: Pass, items: Iterator[Any]) -> Iterator[Any]:
         if node.gives_columns:
             return (self._padded(node, rows) for block in items for rows in _by_group(block))
-        marked: Iterator[Item] = ((origin, (origin[GROUP], value)) for origin, value in items)
-        return EachItem.outputs(replace(self, empties={}), node, pass_, marked)
+        marked = ((origin, (origin[GROUP], value)) for origin, value in items)
+        return super().outputs(node, pass_, marked)
 
     def apply(self, value: Any, draws: Draws) -> Any:
         group, sample = value

@@ -11,8 +11,7 @@ from ..plan.passes import Pass
 from ..stages.joins import Joins, ToLongest
 from ..stages.meanings import Meaning, Meanings, is_within
 from ..stages.origins import Item
-from ..stages.tally import is_strict
-from .base import ColumnPath, Node, Step, Traits
+from .base import ColumnPath, Node, Step
 from .each_item import Draws, EachItem
 
 
@@ -24,12 +23,9 @@ class PadTo(EachItem):
     """
 
     name = "pad_to"
+    runs_user_code = False
     padding: Padding
     empties: dict[str, Any] = field(default_factory=dict)  # each run has its own
-
-    @property
-    def traits(self) -> Traits:
-        return Traits(drops=not is_strict(self.handler), reorders=False, runs_user_code=False)
 
     def meaning_of(self, key: str, before: Meanings) -> Meaning:
         is_padded = any(is_within(name, key) for name in self.padding.lengths)
@@ -44,9 +40,6 @@ class PadTo(EachItem):
             return joins
         others = {key: join for key, join in joins.by_place.items() if key not in lengths}
         return joins.holding(others | longest)
-
-    def describe(self) -> str:
-        return ""
 
     def take_columns(self, path: ColumnPath, step: Step) -> bool:
         if path.renamings or any(map(self.padding.lengths.get, path.measured)):

@@ -13,8 +13,8 @@ from ..plan.passes import Pass
 from ..stages.columns import Columns
 from ..stages.joins import EndToEnd, Join, Joins
 from ..stages.meanings import Meaning, Meanings, either, is_within
-from ..stages.tally import Handler, is_strict
-from .base import ColumnPath, Count, Node, Step, Traits, Verb
+from ..stages.tally import Handler
+from .base import ColumnPath, Node, OneToOne, Step, Verb
 from .each_item import Draws, EachItem, alternatives, first_found
 from .streams import Opened
 
@@ -25,6 +25,7 @@ class Rename(EachItem):
 
     name = "rename"
     keeps_values = True
+    runs_user_code = False
     names: Mapping[str, Any]  # for each new key, the old ones to try
     keeps_others: bool
     stale: tuple[Any, ...] = ()  # the offsets of ragged values that it overwrites
@@ -39,13 +40,6 @@ class Rename(EachItem):
                 names.setdefault(new + OFFSETS_SUFFIX, [join.offsets])
         overwritten = [join for key, join in joins.ragged.items() if key in names.keys() - named]
         return Rename(handler, names, keep, tuple(j.offsets for j in overwritten if joins.depth))
-
-    @property
-    def traits(self) -> Traits:
-        return Traits(drops=not is_strict(self.handler), reorders=False, runs_user_code=False)
-
-    def describe(self) -> str:
-        return ""
 
     def take_columns(self, path: ColumnPath, step: Step) -> bool:
         path.renamings.append(self)
@@ -103,22 +97,12 @@ class Rename(EachItem):
 
 
 @dataclass(frozen=True)
-class _RenameColumns(Verb):
+class _RenameColumns(OneToOne):
     """Renames each block of `Columns` as if it were one sample."""
 
     name = "rename"
     is_one_by_one = True
     rename: Rename
-
-    @property
-    def traits(self) -> Traits:
-        return self.rename.traits
-
-    def output_count(self, inputs: Count) -> Count:
-        return inputs
-
-    def describe(self) -> str:
-        return ""
 
     def open(self, node: Node, pass_: Pass, skip: int) -> Opened:
         skipped, blocks = node.inputs.open(pass_, skip)

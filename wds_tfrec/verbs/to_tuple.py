@@ -8,8 +8,7 @@ from typing import Any
 from ..stages.collation import offsets_of_one
 from ..stages.joins import EndToEnd, Joins
 from ..stages.masks import MASK
-from ..stages.tally import is_strict
-from .base import ColumnPath, Draft, Step, Traits
+from .base import ColumnPath, Draft, Step
 from .each_item import Draws, EachItem, alternatives, first_found
 
 
@@ -23,18 +22,12 @@ class ToTuple(EachItem):
 
     name = "to_tuple"
     keeps_values = True
+    runs_user_code = False
     keys: tuple[Any, ...]
     missing_is_error: bool
     none_is_error: bool
     joins: Joins  # of its inputs
     keeps_mask: bool = False  # as the last item
-
-    @property
-    def traits(self) -> Traits:
-        return Traits(drops=not is_strict(self.handler), reorders=False, runs_user_code=False)
-
-    def describe(self) -> str:
-        return ""
 
     def add_to(self, draft: Draft) -> None:
         draft.append(replace(self, keeps_mask=draft.carries_mask))

@@ -261,7 +261,8 @@ def test_empty_documents_are_counted_and_take_no_segment(source):
     (row,) = listed(loader)
     assert (row["a/segments"], row["b/segments"]) == ([2, 0], [1, 2])
     assert loader.stats()["empty_documents"] == 2
-    assert not listed(source(documents[:1]).pack({"a": 2}, split=True))
+    with pytest.warns(UserWarning, match="no batch: the stages drop them all|pack left nothing"):
+        assert not listed(source(documents[:1]).pack({"a": 2}, split=True))
 
 
 @pytest.mark.parametrize(

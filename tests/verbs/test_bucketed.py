@@ -196,6 +196,23 @@ def test_a_sample_that_is_too_long_is_named(tmp_path, length):
     assert (Path(caught.value.url).name, caught.value.record) == ("part-1", 1)
 
 
+def test_a_float_that_is_stored_just_over_the_last_limit_is_not_lost(tmp_path):
+    with wt.TFRecordWriter(tmp_path / "clips") as writer:
+        writer.write({"seconds": 16.7})
+    clips = wt.TFRecordDataset(tmp_path / "clips", features={"seconds": wt.Feature("float32")})
+    with pytest.raises(wt.DataError, match=r"length 16\.70000"):
+        clips.bucketed("seconds", [2, 16.7])
+
+
+@pytest.mark.parametrize("place", ["samples", "batches"])
+def test_a_handler_of_the_users_can_not_end_one_rank_early(records, place):
+    dataset = records().bucketed("n", LIMITS)
+    dataset = dataset.listed(4) if place == "batches" else dataset
+    dataset = dataset.map(lambda item: 1 / 0, lambda error: False)
+    with pytest.raises(wt.DataError, match="asked to stop"):
+        list(dataset if place == "batches" else dataset.listed(4))
+
+
 def test_dropped_samples_are_counted_once(records):
     found, dropped = [], 0
     for rank in range(2):
@@ -306,6 +323,32 @@ def test_a_state_is_refused_for_other_buckets(records, tmp_path):
         make(tokens_of).load_state_dict({**loader.state_dict(), "batch": [4, 4]})
 
 
+@pytest.mark.parametrize("shuffles", [False, True])
+def test_a_pass_that_began_without_buckets_is_not_begun_again_in_silence(records, shuffles):
+    samples = records().shuffle(50 * shuffles)
+    list(loader := wt.Loader(samples.listed(4).with_epoch(10)))
+    bucketed = wt.Loader(samples.bucketed("n", LIMITS).listed(4).with_epoch(10))
+    with pytest.raises(ValueError, match="To go on with a new pass"):
+        bucketed.load_state_dict(loader.state_dict())
+
+
+def test_a_list_needs_no_declaring_and_a_number_never_passes_for_one(records, tmp_path):
+    found = records(features=None).bucketed("x", LIMITS).pad_to({"x": LIMITS}).batched(SIZES)
+    due = batches_of(records().bucketed("n", LIMITS))
+    assert [batch["x"].tolist() for batch in found] == [batch["x"].tolist() for batch in due]
+    mapped = records(features=None).shuffle(10).map(dict)
+    renamed = records(features={"id": wt.Feature("int64", (1,))}).rename(n="id")
+    for dataset in mapped, renamed:
+        with pytest.raises(ValueError, match="a length or a list"):
+            dataset.bucketed("n", LIMITS, counts=tmp_path / "counts")
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stock_loader_may_not_make_the_batches(records, workers):
+    with pytest.raises(ValueError, match="would mix the buckets"):
+        list(DataLoader(records().bucketed("n", LIMITS), 4, collate_fn=list, num_workers=workers))
+
+
 @pytest.mark.parametrize("groups", [None, "", "not base 64", 7, "eJxjAAAAAQAB"])
 def test_a_file_with_damaged_buckets_is_refused(records, tmp_path, groups):
     records().bucketed("n", LIMITS, counts=(path := tmp_path / "counts"))
@@ -349,6 +392,7 @@ REFUSED = {
     "pad_to needs a size": lambda make: make().bucketed("n", LIMITS).pad_to({"x": [8]}),
     "batched takes a list": lambda make: make().batched([1, 2]),
     "pad_to takes a list": lambda make: make().pad_to({"x": [1, 2]}),
+    "put it before": lambda make: make().bucketed("n", LIMITS).listed(2).pad_to({"x": LIMITS}),
     "at least 1": lambda make: make().bucketed("n", LIMITS).batched([1, 2, 0, 1]),
     "shards of all sources": lambda make: wt.mix([make(), make()]).bucketed("n", LIMITS),
     "within its sources": lambda make: wt.mix([make().bucketed("n", LIMITS), make()]),

@@ -59,9 +59,9 @@ from ..verbs.unbatched import Unbatched
 from ..verbs.with_epoch import WithEpoch
 from .common_facts import common_facts, kind_of
 from .counting import count_head
-from .grouped import with_groups
+from .grouped import check_length_key, with_groups
 from .places import LOOK_BATCHES, OnePass, Places, WatchedPass
-from .promises import check_repeats, check_shapes, length_of, why_no_batch
+from .promises import check_repeats, check_shapes, check_stock_batches, length_of, why_no_batch
 from .run import Run
 from .schedule import schedule_of
 from .summary import summarise
@@ -283,14 +283,14 @@ class TFRecordDataset(WebDatasetNames):
         `length` is a function, or the key of a number or a sequence. The lengths are counted now,
         and kept in the file `counts` if there is one. Later runs read them.
         """
-        verb = Bucketed(_RAISE, length, as_limits(limits), overflow)
-        verb.check_key(self._recipe.parser, self._recipe.verbs)
-        marked = self._then(verb)
+        marked = self._then(Bucketed(_RAISE, length, as_limits(limits), overflow))
         if counts is None and not counts_itself(marked._recipe):
             raise ValueError(
                 "bucketed counts the lengths by itself only on local shards, with no function of "
                 'yours. Name a file to keep them in, such as counts="lengths.json".'
             )
+        if isinstance(length, str):
+            check_length_key(self._recipe, length)
         path = None if counts is None else os.fspath(counts)
         return marked._then(*with_groups(marked._recipe, path))
 
@@ -396,6 +396,8 @@ class TFRecordDataset(WebDatasetNames):
         if outer and not self._places.told[1]:  # whoever iterates the holder keeps the place
             one_pass = Places(outer.epoch_for(self), is_private=True).new_pass()
         check_shapes(self._recipe, layout.ranks)
+        wrapping = self._places.caller()[1]
+        check_stock_batches(self._recipe, wrapping.batch)
         state = one_pass.begin()
         run = self._run(layout, state)
         run.schedule.count_changed_filter()
@@ -405,7 +407,7 @@ class TFRecordDataset(WebDatasetNames):
             return counts[counter] * workers  # the others can't be asked
 
         facts = partial(common_facts, run.schedule, keeps_its_place=not outer)
-        rank, wrapping = Rank(layout.rank, layout.ranks), self._places.caller()[1]
+        rank = Rank(layout.rank, layout.ranks)
         watched = self._agreement.watched(run, rank, facts, LOOK_BATCHES, wrapping)
         for step, (_, item) in enumerate(watched, 1):
             if counts["repeats"] and (notice := check_repeats(run.schedule, total, step * workers)):
@@ -413,7 +415,7 @@ class TFRecordDataset(WebDatasetNames):
             one_pass.count_item()
             yield item
         if one_pass.finish() and not (state.is_within_epoch or (outer and layout.workers > 1)):
-            warnings.warn(why_no_batch(run.schedule), stacklevel=2)
+            warnings.warn(why_no_batch(run.schedule, counts["records"]), stacklevel=2)
 
     def __len__(self) -> int:
         """The items that this rank gets in an epoch."""

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ import numpy as np
 from ..compile.compiler import counted_after
 from ..compile.quotas import with_passes, with_quotas
 from ..compile.recipe import Recipe
+from ..features import paths
 from ..forking import cached_property
 from ..index.items import ItemCounts
 from ..plan.cursor import Cursor
@@ -18,15 +21,18 @@ from ..plan.epoch import ENDLESS
 from ..plan.groups import GroupLines, Groups
 from ..plan.order import Order
 from ..plan.passes import Pass
-from ..plan.state import Start
-from ..plan.steps import Partition, dealt
+from ..plan.state import Start, State
+from ..plan.steps import Layout, Partition, dealt
 from ..plan.turns import GroupedEpoch, Terms
 from ..verbs.base import Step, Verb
 from ..verbs.grouped import Grouped
 from ..verbs.streams import EMPTY
 from .counting import count_head
+from .run import Run
 from .schedule import Schedule
 from .shares import Share, in_one_lane
+
+_SAMPLES_TO_TELL = 10_000  # lists from numbers; the first mostly does
 
 
 class GroupedSchedule(Schedule):
@@ -137,6 +143,26 @@ class GroupedSchedule(Schedule):
         [source] = self.sources
         runs = partial(source.line, order, number * source.size, (number + 1) * source.size)
         return self._groups.lines((order, number), runs)
+
+
+def check_length_key(recipe: Recipe, key: str) -> None:
+    """A number that is not declared comes as a list of one, and would pass for that length."""
+    if recipe.parser.declared_shape(key) not in (None, (1,)):
+        return
+    verbs = tuple(verb for verb in recipe.verbs if not verb.is_planned)
+    in_order = replace(recipe, verbs=verbs, shardshuffle=False, split_by="auto")
+    seen = 0
+    for _, sample in islice(Run(Schedule(in_order, Layout(), State())), _SAMPLES_TO_TELL):
+        path = paths.find(sample, key) if isinstance(sample, Mapping) else None
+        if not path or getattr(paths.value_at(sample, path), "shape", None) != (1,):
+            return
+        seen += 1
+    if seen:
+        raise ValueError(
+            f"bucketed can't tell whether {key!r} is a length or a list, since it holds one number "
+            'in each sample. Declare it in features=, as Feature("int64") for a length, or with '
+            "the shape (-1,) for a list. Or give a function for the length."
+        )
 
 
 def with_groups(recipe: Recipe, count_file: str | None) -> tuple[Verb, ...]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..compile.program import Head, with_nodes
 from ..compile.recipe import Recipe
-from ..errors import DataError, StaleError
+from ..errors import StaleError
 from ..format import Records
 from ..plan.passes import Pass
 from ..plan.steps import Layout
@@ -42,7 +42,7 @@ def make_block(
 ) -> Made:
     """The items depend on the records and the seeds alone."""
     tally = Tally(lambda message: None, recipe.max_skips)
-    consumer = Consumer(Layout(), names, seed_for, tally)
+    consumer = Consumer(Layout(), names, seed_for, tally, may_stop=False)
     parts = []
     for piece in pieces:
         if isinstance(piece, Exception):
@@ -61,11 +61,6 @@ def make_block(
     with seeded_aside(seed_for(pass_, "block", place)) if head.runs_user_code else nullcontext():
         outputs = stream.open(pass_, 0)[1]
         items = Columns.concat(list(outputs)) if stream.gives_columns else ItemList(outputs)
-    if consumer.stopped:
-        raise DataError(
-            "A handler asked to stop, and a counted chain has no one place to stop at. Use a "
-            "handler that raises or continues."
-        )
     return Made(items, tally)
 
 

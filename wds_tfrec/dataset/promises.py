@@ -60,6 +60,15 @@ def check_shapes(recipe: Recipe, ranks: int) -> None:
         )
 
 
+def check_stock_batches(recipe: Recipe, rows: int) -> None:
+    """A stock DataLoader makes a batch of so many items, whatever their buckets."""
+    if rows > 1 and recipe.grouped:
+        raise ValueError(
+            "A DataLoader's batch_size would mix the buckets. End the chain in .batched(...) and "
+            "pass batch_size=None, or use wds_tfrec.Loader, or wds_tfrec.for_transformers.Trainer."
+        )
+
+
 def _why_unequal(schedule: Schedule) -> str:
     program, hangs = schedule.program, "and a rank that runs out makes the others hang"
     if program.makes_uncounted_items and not schedule.recipe.has_hook:
@@ -117,7 +126,7 @@ def check_repeats(schedule: Schedule, total: Callable[[str], int], steps: int) -
     return _MANY_LOST * (lost > rows / 100)
 
 
-def why_no_batch(schedule: Schedule) -> str:
+def why_no_batch(schedule: Schedule, records_read: int) -> str:
     """For an epoch that has given a rank nothing."""
     program, catalog, ranks = schedule.program, schedule.recipe.catalog, schedule.layout.ranks
     empty = f"its shards, such as {printable(catalog.names[0])}, are empty"
@@ -126,9 +135,10 @@ def why_no_batch(schedule: Schedule) -> str:
         if made_nothing := _made_nothing(schedule):
             return f"The dataset has no items: {made_nothing}."
         return f"The dataset has no records: {empty}."
+    may_drop = program.may_drop or program.runs_user_code or program.makes_uncounted_items
     causes = {
-        f"the dataset has no records, as {empty}": not schedule.is_counted,
-        "the stages drop them all": program.may_drop or program.runs_user_code,
+        f"the dataset has no records, as {empty}": not (schedule.is_counted or records_read),
+        "the stages drop them all": may_drop,
         "all samples are too long for bucketed": program.draft.grouped and not program.drops_tail,
         "they don't fill one batch on each rank, under partial=False": program.drops_tail,
         "the other ranks have them all": ranks > 1 and not schedule.keeps_in_step,

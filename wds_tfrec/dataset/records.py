@@ -32,7 +32,7 @@ def reader_of(recipe: Recipe, catalog: Catalog, **options: Any) -> ShardReader:
 def goes_on_after(error: Exception, consumer: Consumer, handler: Handler) -> bool:
     goes_on = consumer.tally.handle(handler, error)
     if not goes_on:
-        consumer.stopped.add("source")
+        consumer.stop("source", error)
     return goes_on
 
 

@@ -125,6 +125,7 @@ class Run:
             inner_epoch=inner_epoch(state),
             is_resume=any(state.received),
             is_masked=schedule.program.draft.carries_mask,
+            may_stop=not schedule.recipe.grouped,
             replayed=state.closed_up,
             sources=sources_of_mix(schedule),
         )

@@ -159,15 +159,16 @@ class Source:
 
     def digest(self, order: Order) -> str:
         """It changes if the counts or the offsets give positions another meaning."""
+        groups = grouped.groups.digest if (grouped := self.program.draft.grouped) else ""
         if order.strategy != "indexed":
-            return self._blocks(order)[1]
+            return self._blocks(order)[1] + groups
         if self.items:  # a chain that no longer shuffles may have a shuffled pass to finish
             find_points(self.recipe, self.items)
         else:
             self._count(to_seek=True)
         obstacle = (self if self.items else self._catalog).obstacle_to_seeking
         digest = self._blocks(order)[1] if self.size and not obstacle else "none"
-        return digest + (grouped.groups.digest if (grouped := self.program.draft.grouped) else "")
+        return digest + groups
 
     def parts(self, part: Slice) -> Iterator[Part]:
         runs = self.line(part.order, part.start, part.stop)

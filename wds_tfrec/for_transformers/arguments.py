@@ -47,7 +47,7 @@ def check_for_training(args: Any, dataset: TFRecordDataset) -> None:
         _refuse(f"data_seed={args.data_seed}", "Give seed= to the dataset in its place")
     strategy = args.train_sampling_strategy
     if strategy not in ("random", "sequential"):
-        _refuse(f"train_sampling_strategy={strategy!r}", "To save padding, use the dataset's pack")
+        _refuse(f"train_sampling_strategy={strategy!r}", "Use the dataset's bucketed or pack")
     if strategy == "sequential" and has_verb(dataset, "shuffle"):
         _refuse("train_sampling_strategy='sequential'", "Leave the dataset's shuffle out")
 

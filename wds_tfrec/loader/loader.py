@@ -252,7 +252,8 @@ class Loader:
                 if self._under_way and note.counts.get("repeats"):
                     self._warn(check_repeats(self._under_way, progress.total, progress.batches))
                 if start and not (progress.batches or start.is_within_epoch):
-                    self._warn(why_no_batch(self._under_way) if self._under_way else _NO_BATCH)
+                    schedule, records = self._under_way, progress.total("records")
+                    self._warn(why_no_batch(schedule, records) if schedule else _NO_BATCH)
                 if note.has_batch:
                     yield parcel
                 for later in note.following:

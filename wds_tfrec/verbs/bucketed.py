@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -12,16 +12,15 @@ from typing import Any
 import numpy as np
 
 from ..errors import ParseError
-from ..features import Parser, paths
+from ..features import paths
 from ..features.ragged import Ragged
-from ..features.undeclared import ExampleParser
 from ..plan.groups import MOST_GROUPS
 from ..plan.passes import Pass
 from ..stages.columns import Columns
 from ..stages.joins import Joins
 from ..stages.meanings import Meaning, Meanings
 from ..stages.origins import GROUP, Item
-from .base import ColumnPath, Node, Step, Traits, Verb
+from .base import ColumnPath, Node, Step, Traits
 from .each_item import Draws, EachItem
 from .grouped import is_list
 
@@ -52,17 +51,6 @@ class Bucketed(EachItem):
     @property
     def group_count(self) -> int:
         return len(self.limits)
-
-    def check_key(self, parser: Parser, earlier: Sequence[Verb]) -> None:
-        """Raises where a stored number would pass for a sequence of length 1."""
-        key = self.length
-        if callable(key) or any(v.traits.runs_user_code or v.makes_items for v in earlier):
-            return
-        if isinstance(parser, ExampleParser) or parser.declared_shape(key) == (1,):
-            raise ValueError(
-                f"bucketed can't tell whether {key!r} is a length or a list. Declare it in "
-                'features=, as Feature("int64") for a length, or with the shape (-1,) for a list.'
-            )
 
     def describe(self) -> str:
         length = "function" if callable(self.length) else repr(self.length)
@@ -108,7 +96,8 @@ class Bucketed(EachItem):
     def _of_columns(self, node: Node, pass_: Pass, block: Columns) -> Columns:
         origins, lengths = block.origins.copy(), _lengths(block.values.get(str(self.length)))
         most = self.limits[-1] if self.overflow == "error" else np.inf
-        if lengths is not None and ((lengths >= 0) & (lengths <= most)).all():
+        # As a Python number, or NumPy would round the limit to the lengths' float32.
+        if lengths is not None and (lengths >= 0).all() and lengths.max(initial=0).item() <= most:
             origins[:, GROUP] = np.searchsorted(self.limits, lengths)
         else:  # only samples have their errors worded
             samples = self._of_samples(node, pass_, block.samples(node.consumer.names))

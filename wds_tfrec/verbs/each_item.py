@@ -108,7 +108,7 @@ def goes_on_after(error: Exception, origin: Origin, node: Node, handler: Handler
     goes_on = consumer.tally.handle(handler, error)
     consumer.tally.remove("lost", origin)
     if not goes_on:
-        consumer.stopped.add(node.label)
+        consumer.stop(node.label, error)
         consumer.tally.close_up(node.label)
     return goes_on
 

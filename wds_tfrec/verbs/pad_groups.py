@@ -14,10 +14,9 @@ from ..features import Padding
 from ..features.padding import LENGTH_SUFFIX, LONGEST
 from ..plan.passes import Pass
 from ..stages.columns import Columns
-from ..stages.joins import Joins
 from ..stages.origins import GROUP, located
 from ..stages.tally import Handler, is_strict
-from .base import ColumnPath, Node, Step
+from .base import ColumnPath, Draft, Node, Step
 from .each_item import Draws
 from .grouped import Grouped, for_each_group, is_list
 from .pad_to import PadTo
@@ -44,12 +43,12 @@ class PadGroups(PadTo):
         for_parser = Padding({**lengths, **dict.fromkeys(keys, LONGEST)}, **options)
         return cls(handler, paddings[0], paddings=paddings, keys=keys, for_parser=for_parser)
 
-    def joins_after(self, joins: Joins) -> Joins:
-        if joins.depth:
+    def add_to(self, draft: Draft) -> None:
+        if draft.batchers:
             raise ValueError(
                 "pad_to with a list of lengths pads samples, so put it before batched."
             )
-        return super().joins_after(joins)
+        draft.append(self)
 
     def take_columns(self, path: ColumnPath, step: Step) -> bool:
         may_skip = self.padding.overflow == "error" and not is_strict(self.handler)

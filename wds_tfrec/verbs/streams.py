@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from ..engine.budget import UNLIMITED, Budget
 from ..engine.executor import Executor
+from ..errors import DataError
 from ..plan.passes import Pass
 from ..plan.steps import Layout
 from ..stages.columns import Columns
@@ -54,6 +55,7 @@ class Consumer:
     inner_epoch: int = 0  # for a dataset that a stage of the user's iterates
     is_resume: bool = False
     is_masked: bool = False  # whether `pad=True` masks all repeats
+    may_stop: bool = True  # not so where counts have fixed what follows each item
     replayed: frozenset[str] = frozenset()  # the stages whose losses have shifted later rows
     sources: Sources | None = None  # of a mix, if they may differ in their keys or dtypes
     mixed_batches: dict[str, MixedBatches] = field(default_factory=dict)  # by the step's label
@@ -64,6 +66,15 @@ class Consumer:
 
     def own_seed(self, pass_: Pass, label: str, salt: int | None = None) -> int:
         return self.seed_for(pass_, label, self.layout.rank, self.layout.worker, salt)
+
+    def stop(self, stage: str, error: Exception) -> None:
+        """A handler has asked to end the stream."""
+        if not self.may_stop:
+            raise DataError(
+                "A handler asked to stop, and a counted or bucketed chain has no one place to stop "
+                "at. Use a handler that raises or continues."
+            ) from error
+        self.stopped.add(stage)
 
     @contextmanager
     def elsewhere(self, key: object) -> Iterator[Pass]:

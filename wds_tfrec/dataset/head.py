@@ -14,9 +14,9 @@ from ..errors import StaleError
 from ..format import Records
 from ..plan.passes import Pass
 from ..plan.steps import Layout
-from ..stages.columns import Columns
+from ..stages.columns import Columns, origins_of_rows
 from ..stages.feeds import BlockFeed, ItemList
-from ..stages.origins import GROUP, NUMBER, Item, Origin, joined, located
+from ..stages.origins import GROUP, NUMBER, Item, Origin, located
 from ..stages.randomness import seeded_aside
 from ..stages.tally import Tally
 from ..verbs.base import Node
@@ -70,8 +70,7 @@ def record_numbers(items: Any) -> np.ndarray:
 
 
 def groups_of(items: Any) -> np.ndarray:
-    origins = items.origins if isinstance(items, Columns) else joined([o for o, _ in items])
-    return origins[:, GROUP].astype(np.uint8)
+    return origins_of_rows(items)[:, GROUP].astype(np.uint8)
 
 
 def after_buffer(samples: Stream, head: Head, consumer: Consumer, prefix: str) -> Stream:

@@ -17,7 +17,7 @@ from ..compile.recipe import Recipe
 from ..engine.blocks import Block, BlockReader
 from ..engine.executor import Job
 from ..engine.loads import in_turn
-from ..engine.shards import PASS_SHIFT, Lost, ShardReader
+from ..engine.shards import Lost, ShardReader
 from ..errors import StaleError
 from ..format import Records
 from ..index.items import FIRST as FIRST_RECORD
@@ -26,7 +26,6 @@ from ..index.items import ItemCounts, check_of
 from ..plan.blocks import Load
 from ..plan.passes import Pass
 from ..plan.runs import Runs, Visit, visit_of
-from ..stages import origins
 from ..stages.columns import Columns
 from ..stages.feeds import ItemList, Rows
 from ..stages.tally import Tally, is_strict
@@ -113,12 +112,9 @@ class ItemReader:
     def _visits(self, runs: Runs) -> Iterator[Visit]:
         """One for each run, but one for all that lie in the same block."""
         edges = self._counts.edges
-        ends = [
-            [
-                (pass_, shard, edges[shard].searchsorted(at, "right"))
-                for at in (first, first + n - 1)
-            ]
-            for shard, first, n, pass_ in runs.tolist()
+        ends = [  # the blocks in which each run starts and ends
+            [(pass_, shard, edges[shard].searchsorted(n, "right")) for n in (at, at + count - 1)]
+            for shard, at, count, pass_ in runs.tolist()
         ]
         starts = [n for n, (one, other) in enumerate(pairwise(ends), 1) if one[1] != other[0]]
         for start, stop in pairwise([0, *starts, len(runs)]):
@@ -250,22 +246,8 @@ class ItemSupply:
         self._is_ours = is_strict(recipe.handler) and not (head.runs_user_code or head.drops)
         self._executor = consumer.executor
         kind = Records if head.runs_after_buffer else Columns if head.gives_columns else ItemList
-        self._concat: Callable[[list[Any]], Rows] = kind.concat
+        self.concat: Callable[[list[Any]], Rows] = kind.concat
         self.begun, self.stops = set[int](), 0
-
-    def concat(self, parts: list[Rows]) -> Rows:
-        return self._concat(parts)
-
-    def passes_of(self, rows: Rows) -> np.ndarray:
-        if isinstance(rows, Records):
-            return rows.places()[:, 0] >> PASS_SHIFT
-        if isinstance(rows, ItemList):
-            return origins.joined([origin for origin, _ in rows])[:, origins.PASS]
-        assert isinstance(rows, Columns)
-        return rows.origins[:, origins.PASS]
-
-    def close(self) -> None:
-        self._reader.shards.close()
 
     def lanes(
         self, lanes: list[list[Visit]], pass_: Pass, stop: Callable[[int], None]

@@ -10,13 +10,15 @@ from typing import Any, Generic, Protocol
 
 import numpy as np
 
-from ..engine.shards import Lost, ShardReader
+from ..engine.shards import PASS_SHIFT, Lost, ShardReader
 from ..format import Records
 from ..index.catalog import CURES
 from ..plan.blocks import Load
 from ..plan.lanes import Lane, Lanes
 from ..plan.passes import STAND_IN, Pass
 from ..plan.runs import PASS, UNCOUNTED, Visit
+from ..stages import origins
+from ..stages.columns import origins_of_rows
 from ..stages.feeds import BlockFeed, R, Rows, discard
 from ..verbs.streams import EMPTY, Consumer
 from .schedule import Schedule
@@ -39,10 +41,7 @@ class Supply(Protocol[R]):
 
     begun: set[int]  # the shards in which its lanes have read
     stops: int  # how often the handler has ended a stream
-
-    def concat(self, parts: list[R]) -> R: ...
-
-    def passes_of(self, rows: R) -> np.ndarray: ...
+    concat: Callable[[list[R]], R]
 
     def lanes(
         self, lanes: list[list[Visit]], pass_: Pass, stop: Callable[[int], None]
@@ -52,8 +51,6 @@ class Supply(Protocol[R]):
         self, loads: Iterator[Load], pass_: Pass
     ) -> Iterator[tuple[Load, Iterator[R | Lost]]]:
         """Each load, with its rows in the order of its runs."""
-
-    def close(self) -> None: ...
 
 
 class OrderedStream(Generic[R]):
@@ -89,6 +86,9 @@ class OrderedStream(Generic[R]):
         keeps_rows = self._keeps_rows or pass_.stand_in is not None
         feed = BlockFeed(blocks if keeps_rows else self._closed_up(blocks), self.supply.concat)
         return start + discard(feed, skip - start), feed
+
+    def close(self) -> None:
+        self._shards.close()
 
     def check_cut(self, rows: int) -> None:
         """A quota has ended the first pass after so many."""
@@ -168,7 +168,7 @@ class OrderedStream(Generic[R]):
 
     def _closed_up(self, blocks: Iterator[R]) -> Iterator[R]:
         for rows in blocks:
-            are_own = self._has_stand_ins and self.supply.passes_of(rows) != STAND_IN
+            are_own = self._has_stand_ins and _passes_of(rows) != STAND_IN
             if self._has_stand_ins and not np.all(are_own):
                 self._tally.close_up(self._label)
                 rows = rows.take(np.flatnonzero(are_own))
@@ -251,6 +251,12 @@ class OrderedStream(Generic[R]):
             is_there &= np.cumsum(is_stop) == 0
         places += (np.cumsum(sizes) - sizes)[lanes]
         return self.supply.concat(list(parts.values())).take(places.ravel()[is_there])
+
+
+def _passes_of(rows: Rows) -> np.ndarray:
+    if isinstance(rows, Records):
+        return rows.places()[:, 0] >> PASS_SHIFT
+    return origins_of_rows(rows)[:, origins.PASS]
 
 
 def _in_buffers(feed: BlockFeed[R], lanes: Lanes, position: int) -> Iterator[R | Shuffler]:

@@ -6,14 +6,12 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from ..compile.recipe import Recipe
 from ..engine.fetching import Fetcher
 from ..engine.lanes import Allowance, Lane
 from ..engine.loads import in_turn
 from ..engine.locating import Locator
-from ..engine.shards import PASS_SHIFT, Lost, Piece, ShardReader
+from ..engine.shards import Lost, Piece, ShardReader
 from ..errors import CountError
 from ..format import Records
 from ..index import Catalog
@@ -44,16 +42,8 @@ class RecordSupply:
     ) -> None:
         self._recipe, self._consumer, self._tally = recipe, consumer, consumer.tally
         self._reader, self._most_bytes = reader, most_bytes
+        self.concat: Callable[[list[Records]], Records] = Records.concat
         self.begun, self.stops = set[int](), 0
-
-    def concat(self, parts: list[Records]) -> Records:
-        return Records.concat(parts)
-
-    def passes_of(self, records: Records) -> np.ndarray:
-        return records.places()[:, 0] >> PASS_SHIFT
-
-    def close(self) -> None:
-        self._reader.close()
 
     def lanes(
         self, lanes: list[list[Visit]], pass_: Pass, stop: Callable[[int], None]

@@ -216,4 +216,4 @@ class Run:
 
     def close_sources(self) -> None:
         for source in self._sources:
-            source.supply.close()
+            source.close()

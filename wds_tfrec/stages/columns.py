@@ -13,7 +13,7 @@ from ..engine.samples import key_of, names_of
 from ..features.parsers import WHOLE_SAMPLES
 from ..features.ragged import Ragged
 from ..format.recycling import empty
-from .origins import ITEM, NO_ROWS, NUMBER, SHARD, SOURCE
+from .origins import ITEM, NO_ROWS, NUMBER, SHARD, SOURCE, joined
 from .sizes import nbytes_of
 
 _WIDE_ROW_BYTES = 256
@@ -127,6 +127,11 @@ class Columns:
 
     def _layout(self) -> dict[str, Any]:
         return {key: _layout_of(column) for key, column in self.values.items()}
+
+
+def origins_of_rows(rows: Any) -> np.ndarray:
+    """Of `Columns`, or of a list of items."""
+    return rows.origins if isinstance(rows, Columns) else joined([origin for origin, _ in rows])
 
 
 def _layout_of(column: Any) -> Any:

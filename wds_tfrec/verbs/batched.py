@@ -19,13 +19,13 @@ from ..stages.collation import (
     collate,
     padded_to_longest,
 )
-from ..stages.columns import Columns
+from ..stages.columns import Columns, origins_of_rows
 from ..stages.draws import EarlierDraws
 from ..stages.feeds import BlockFeed, Feed
 from ..stages.joins import NO_JOINS, Joins
 from ..stages.masks import with_mask
 from ..stages.mixed_batches import MixedBatches
-from ..stages.origins import IS_REPEAT, Item, joined, located, repeats_in, rows_in
+from ..stages.origins import IS_REPEAT, Item, located, repeats_in, rows_in
 from ..stages.restored_keys import as_returned
 from .base import ColumnPath, Count, Draft, Node, Step, Traits, Verb
 from .each_item import EachItem
@@ -253,10 +253,6 @@ class Batched(Verb):
 def _with_true_mask(verb: Batched, rows: list[Any]) -> Any:
     batch = batch_of_samples(rows, verb.joins) if verb.collates else (verb.collation or list)(rows)
     return with_mask(batch, len(rows), len(rows), listed=verb.collation is None)
-
-
-def origins_of_rows(rows: Any) -> np.ndarray:
-    return rows.origins if isinstance(rows, Columns) else joined([origin for origin, _ in rows])
 
 
 def _uneven(node: Node, rows: Any, error: CollationError) -> DataError:

@@ -12,9 +12,10 @@ import numpy as np
 from ..errors import StaleError
 from ..plan.passes import Pass
 from ..plan.turns import Turn
+from ..stages.columns import origins_of_rows
 from ..stages.origins import GROUP, IS_REPEAT, NO_ROWS, Item, digest, located
 from .base import Count, Node
-from .batched import MASKED_BATCHES_A_PASS, Batched, origins_of_rows
+from .batched import MASKED_BATCHES_A_PASS, Batched
 from .streams import Opened, feed_of
 
 _EVENED = (

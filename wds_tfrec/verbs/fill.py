@@ -8,7 +8,8 @@ from itertools import count
 from typing import Any
 
 from ..plan.passes import Pass
-from ..stages.origins import NO_ROWS, PASS, as_rows, rows_in
+from ..stages.columns import origins_of_rows
+from ..stages.origins import NO_ROWS, PASS, rows_in
 from .base import Count, Node, Traits, Verb
 from .streams import Opened, feed_of, in_a_row
 
@@ -76,8 +77,9 @@ class Fill(Verb):
             raise ValueError(self.surplus)
         tally = node.consumer.tally
         tally.counts["cut"] = 1
-        origins = rows.origins if node.gives_columns else as_rows(rows[0][0])
-        if not origins[:, PASS].all():  # or else `repeat` has been through all the data
+        if not origins_of_rows(rows)[
+            :, PASS
+        ].all():  # or else `repeat` has been through all the data
             tally.counts["cut_short"] = 1
             if self.surplus:
                 tally.warn(self.surplus)

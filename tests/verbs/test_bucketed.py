@@ -119,6 +119,11 @@ def test_buckets_take_turns_at_random_in_proportion_to_their_steps(tmp_path, is_
     assert len(pairs[0] & pairs[1]) < 0.15 * len(pairs[0])
 
 
+def test_a_shuffle_gives_new_turns_also_without_shardshuffle(records):
+    dataset = batches_of(records(shardshuffle=False).bucketed("n", LIMITS).shuffle(100))
+    assert list(map(bucket_of, dataset)) != list(map(bucket_of, dataset))
+
+
 def test_without_a_shuffle_each_epoch_is_the_same(records):
     loader = wt.Loader(batches_of(records(rank=1, world_size=2).bucketed("n", LIMITS)))
     assert steps(loader) == steps(loader)

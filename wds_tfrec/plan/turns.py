@@ -235,7 +235,8 @@ class _Round:
         self._done, order = pass_.taken(start), terms.order
         # Dealt in turn and only then shuffled, so that each worker has its share of each group.
         self._groups = groups = np.sort(pass_.due[0][start:stop])
-        seed = derive(order.shuffles and order.seed, pass_.number, self._done, pass_.steps)
+        is_shuffled = order.shuffles or order.buffer > 1
+        seed = derive(is_shuffled and order.seed, pass_.number, self._done, pass_.steps)
         for hand in range(terms.workers):
             own = groups[hand :: terms.workers]
             own[:] = own[permutation(derive(seed, hand), len(own))]

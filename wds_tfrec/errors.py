@@ -29,6 +29,14 @@ class StaleError(DataError):
 class CountError(DataError):
     """A shard has another number of records than its count says."""
 
+    @classmethod
+    def of(cls, found: int, count: int, url: str, *place: int) -> CountError:
+        reason = (
+            f"the shard has {found} records, but its count is {count}. If it has changed, the "
+            "count or manifest is stale: count it again."
+        )
+        return cls(reason, url, *place)
+
 
 class ParseError(ValueError):
     """A payload that can't be parsed or decoded; the caller knows where it came from.

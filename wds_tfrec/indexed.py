@@ -59,10 +59,8 @@ class IndexedDataset(Dataset[Any]):
         indexes = dict(zip(shards, self._catalog.indexes or (), strict=False))
         self._catalog.indexes, self._catalog.given = None, ()  # or offsets would be held twice
         found = list(in_parallel(lambda url: self._located(url, indexes.get(url)), shards))
-        self._bounds, self._compressed = (
-            [bounds for bounds, _ in found],
-            [each for _, each in found],
-        )
+        self._bounds = [bounds for bounds, _ in found]
+        self._compressed = [compressed for _, compressed in found]
         self._firsts = np.cumsum([0, *(len(bounds) - 1 for bounds in self._bounds)])
         if not len(self):
             warnings.warn("The dataset has no records: its shards are empty.", stacklevel=2)
@@ -121,11 +119,7 @@ class IndexedDataset(Dataset[Any]):
         if scan.damage:
             raise scan.damage[0]
         if index and index.records != len(scan.offsets):
-            raise CountError(
-                f"the shard has {len(scan.offsets)} records, but its count is {index.records}. "
-                "The manifest is stale: run `wds-tfrec index` again.",
-                redact(url),
-            )
+            raise CountError.of(len(scan.offsets), index.records, redact(url))
         if points := scan.points:
             entry = Cache.of_host("points").entry(points.to_json())
             points = points.moved_to(entry.side_file(".points"), url)

@@ -102,6 +102,18 @@ def test_a_shard_that_is_replaced_is_never_blended(tmp_path, server, chain, way)
         assert sorted(found) == list(numbers)
 
 
+def test_damage_in_a_local_shard_among_remote_ones_costs_one_record(tmp_path, server):
+    path = write(tmp_path / "a", range(3000))
+    write(tmp_path / "b", range(3000, 6000))
+    options = {"index": indexed(f"{tmp_path}/[ab]", tmp_path), "handler": wds.ignore_and_continue}
+    with open(path, "r+b") as file:
+        file.seek(file.read().index(blob(1500, 200)))
+        file.write(bytes(200))
+    data = wt.TFRecordDataset([path, f"{server.url}/b"], features=ID, **options)
+    found = flat(steps(wt.Loader(data.shuffle(100).batched(50))))
+    assert sorted(found) == [number for number in range(6000) if number != 1500]
+
+
 @pytest.mark.parametrize("chain", ["blocks", "in order"])
 @pytest.mark.parametrize("threads", [1, 8])
 def test_a_store_is_read_ahead_by_the_budget_and_no_further(tmp_path, server, chain, threads):

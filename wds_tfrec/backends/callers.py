@@ -10,13 +10,6 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
-_SECOND_SPLIT = (
-    "Accelerate is about to split a stream that is split among the ranks already, so most records "
-    "would never arrive. With Hugging Face's Trainer, use wds_tfrec.for_transformers.Trainer in "
-    "its place. With prepare(), use wds_tfrec.Loader(dataset, device=accelerator.device) in place "
-    "of the DataLoader. Or leave the split to Accelerate, with rank=0, world_size=1 on the dataset."
-)
-
 
 def frames_in(*modules: str) -> Iterator[FrameType]:
     """The calls in progress within these modules, from the innermost."""
@@ -46,12 +39,9 @@ class Wrapping(NamedTuple):
 
 def wrapping() -> Wrapping:
     """A forked worker still has its parent's stack."""
-    batches, device_loader = (
-        next(callers_in("torch.utils.data.dataloader"), None),
-        mp_device_loader(),
-    )
+    batches = next(callers_in("torch.utils.data.dataloader"), None)
     ahead = (getattr(batches, "_prefetch_factor", 0) or 0) * getattr(batches, "_num_workers", 0)
-    for queues in getattr(device_loader, "_queues", {}).values():
+    for queues in getattr(mp_device_loader(), "_queues", {}).values():
         # Besides what the two queues hold, each has a thread with batches in hand.
         ahead += queues.cpu_loader_queue.max_size() + 2 * queues.queue.max_size() + 1
     return Wrapping(getattr(getattr(batches, "_index_sampler", None), "batch_size", 1), ahead)
@@ -69,7 +59,3 @@ def accelerate_splits() -> bool:
         if kind == "DataLoaderDispatcher":
             return bool(sys.modules["accelerate.state"].PartialState().num_processes > 1)
     return False
-
-
-def second_split_error() -> Exception:
-    return RuntimeError(_SECOND_SPLIT)

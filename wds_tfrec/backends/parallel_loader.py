@@ -70,9 +70,8 @@ def _tell_chains(module: Any) -> None:
         if not hasattr(self, "_has_been_put_to"):
             self._has_been_put_to = True
             loader = mp_device_loader()
-            if [each.cpu_loader_queue for each in getattr(loader, "_queues", {}).values()] == [
-                self
-            ]:
+            queues = getattr(loader, "_queues", {}).values()
+            if [each.cpu_loader_queue for each in queues] == [self]:
                 _watch_for_chain(loader)
         put(self, item)
 

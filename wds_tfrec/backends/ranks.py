@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
-from .callers import accelerate_splits, frames_in, mp_device_loader, second_split_error
+from .callers import accelerate_splits, frames_in, mp_device_loader
 from .jax_processes import jax_process
 from .parallel_loader import guard_mp_device_loader, is_in_stock_loader
 
@@ -31,6 +31,12 @@ _WOULD_REPLICATE = (
     "Under SPMD each host loads its own rows, but MpDeviceLoader takes any tensor that its spec "
     "does not fit for the same on all hosts, so most records would never be trained on. Use "
     'wds_tfrec.Loader(dataset, device="xla") in its place.'
+)
+_SECOND_SPLIT = (
+    "Accelerate is about to split a stream that is split among the ranks already, so most records "
+    "would never arrive. With Hugging Face's Trainer, use wds_tfrec.for_transformers.Trainer in "
+    "its place. With prepare(), use wds_tfrec.Loader(dataset, device=accelerator.device) in place "
+    "of the DataLoader. Or leave the split to Accelerate, with rank=0, world_size=1 on the dataset."
 )
 _thread = threading.local()
 
@@ -66,7 +72,7 @@ class RankFinder:
             raise RuntimeError(_SPMD_NOT_STARTED)
         found = found or _from_environment()
         if found.ranks > 1 and (self._sent_by_accelerate or accelerate_splits()):
-            raise second_split_error()
+            raise RuntimeError(_SECOND_SPLIT)
         if found.ranks > 1 and (self._sent_to_replicate or _would_replicate()):
             raise RuntimeError(_WOULD_REPLICATE)
         return found

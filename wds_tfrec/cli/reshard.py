@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from ..errors import DataError, printable
+from ..errors import CountError, printable
 from ..storage import Storage, local_path
 from ..storage.access import Access
 from ..storage.staging import Staging
@@ -95,10 +95,7 @@ def _read(catalog: Catalog) -> Iterator[list[bytes]]:
             while records := reader.read():
                 yield list(records)
         if catalog.indexes and reader.number != (expected := catalog.indexes[place].records):
-            found = (
-                f"the shard has {counted(reader.number, 'record')}, but its count is {expected:,}"
-            )
-            raise DataError(f"{found}. If it has changed, count it again.", name)
+            raise CountError.of(reader.number, expected, name)
 
 
 class _Output:

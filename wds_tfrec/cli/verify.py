@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import os
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -45,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
                 return _check_shard(storage, catalog.urls[place], index, counted_by, bar.update)
 
             bar.set_description_str(f"Verified 0 of {present:,} shards")
-            pool = ThreadPoolExecutor(min(32, (os.cpu_count() or 1) + 4))
+            pool = ThreadPoolExecutor()
             try:
                 for done, (sound, errors) in enumerate(pool.map(check, range(present)), 1):
                     records += sound

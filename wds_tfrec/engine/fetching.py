@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -31,8 +31,8 @@ from ..format.extents import (
 from ..format.records import LEAD, new_chunk
 from ..plan.runs import Visit
 from ..storage import RangesUnsupportedError, local_path
+from .bodies import Body
 from .executor import Job
-from .inflating import Inflation
 from .shards import Mark, Piece, ShardReader
 
 # The engine's table of extents has two more columns. STOP is the offset at which the records must
@@ -59,28 +59,20 @@ class Fetcher:
     def __init__(self, shards: ShardReader) -> None:
         self.shards, self.is_local = shards, shards.catalog.is_local
         self.inflates = any(index.points for index in shards.catalog.indexes or ())
+        self.reads_into_chunks = self.is_local and not self.inflates
 
     def worth_ahead(self, most_bytes: float) -> float:
         return min(most_bytes, _AHEAD_OF_A_DISK) if self.is_local else most_bytes
 
     def job(self, wanted: Wanted, nbytes: float) -> Job:
         """Its result is a list of pieces."""
-        if self.inflates:
-            _ = self.is_local and self._files  # which notes their versions
-            ranges = wanted.extents[:, [FILE, OFFSET, LENGTH]].tolist()
-            each = [Inflation(self.shards, file, at, at + length) for file, at, length in ranges]
-            work = partial(self._from_bodies, wanted, each)
-            return Job(work, nbytes, lambda: [r for inflation in each for r in inflation.request()])
-        if self.is_local:
+        if self.reads_into_chunks:
             return Job(lambda: self.from_disk(wanted), nbytes, lambda: self.announce(wanted))
-        requests: list[Future[list[bytes]]] = []
-
-        def request() -> list[Future[list[bytes]]]:
-            for file, start, length in wanted.extents[:, [FILE, OFFSET, LENGTH]].tolist():
-                requests.append(self.shards.fetch(file, start, start + length))
-            return requests
-
-        return Job(lambda: self._from_bodies(wanted, requests), nbytes, request)
+        _ = self.is_local and self._files  # which notes their versions
+        ranges = wanted.extents[:, [FILE, OFFSET, LENGTH]].tolist()
+        bodies = [Body(self.shards, file, start, start + length) for file, start, length in ranges]
+        work = partial(self._from_bodies, wanted, bodies)
+        return Job(work, nbytes, lambda: [each for body in bodies for each in body.request()])
 
     def announce(self, wanted: Wanted) -> tuple[()]:
         loops.announce_extents(np.ascontiguousarray(wanted.extents[:, :WIDTH]), self._files)
@@ -107,28 +99,23 @@ class Fetcher:
         records = self._framed(extent, new_chunk(int(extent[0, LENGTH])), self._files)
         return self._pieces(wanted, number, number + 1, records, self._again_from_disk)
 
-    def _from_bodies(
-        self, wanted: Wanted, sources: list[Future[list[bytes]]] | list[Inflation]
-    ) -> list[Piece]:
-        """Each source gives the bytes of an extent."""
-        bodies, failures = list[list[bytes]](), dict[int, OSError]()
-        for source in sources:
+    def _from_bodies(self, wanted: Wanted, bodies: list[Body]) -> list[Piece]:
+        contents, failures = list[list[bytes]](), dict[int, OSError]()
+        for number, body in enumerate(bodies):
             try:
-                bodies.append(source.result())
+                contents.append(body.result())
             except CancelledError:  # the reader was closed
                 return []
             except OSError as error:
-                failures[len(bodies)] = error.with_traceback(None)
-                bodies.append([])
-        sources.clear()
-        del source
+                failures[number] = error.with_traceback(None)
+                contents.append([])
         extents = wanted.extents
-        extents[:, GOT] = [sum(map(len, body)) for body in bodies]
+        extents[:, GOT] = [sum(map(len, content)) for content in contents]
         ends = extents[:, GOT].cumsum()
         extents[:, START] = LEAD + ends - extents[:, GOT]
         chunk = new_chunk(int(ends[-1]))
-        loops.join([piece for body in bodies for piece in body], chunk[LEAD:])
-        del bodies
+        loops.join([piece for content in contents for piece in content], chunk[LEAD:])
+        del contents
 
         def again(wanted: Wanted, number: int) -> Iterable[Piece]:
             (visit, mark), failure = wanted.visit(number), failures.get(number)

@@ -96,7 +96,7 @@ class Locator:
         expected = np.where(stops == next_marks, ends, ANYWHERE)
         extents[:, STOP] = np.where(stops == counts, END_OF_SHARD, expected)
         extents[:, LENGTH] = extents[:, LIMIT] = limits
-        if self._fetcher.is_local and not self._fetcher.inflates:  # a short guess costs little
+        if self._fetcher.reads_into_chunks:  # a short guess costs little
             is_sliced = (limits > _FAR_FROM_A_MARK) & (ends - offsets < limits - 1)
             is_sliced |= (limits > _FAR_FROM_A_MARK) & (firsts > numbers)
             guesses = np.minimum(_with_room(np.maximum(ends - offsets, 0)), limits - 1)

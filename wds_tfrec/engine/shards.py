@@ -23,6 +23,7 @@ from ..index.versions import version_of
 from ..plan.runs import UNCOUNTED, Visit
 from ..storage import local_path
 from ..storage.streams import AHEAD_BYTES, Stream
+from ..storage.urls import is_remote
 from ..storage.versions import Versions
 
 
@@ -91,15 +92,11 @@ class ShardReader:
     ) -> tuple[Stream | None, Iterator[Piece]]:
         """A remote visit starts to fetch now, which hides the wait. It also gives its stream."""
         opened = None
-        if self.is_remote(visit.shard):
+        if is_remote(self.catalog.urls[visit.shard]):
             with suppress(OSError, DataError):  # it fails again when its turn comes
                 opened = self._open(visit, mark, ahead)
         pieces = self._accounted(visit, self._visit(visit, opened, mark))
         return opened[0] if opened else None, pieces
-
-    def is_remote(self, shard: int) -> bool:
-        url = self.catalog.urls[shard]
-        return not (local_path(url) or url.startswith("pipe:"))
 
     def compressed(self, shard: int) -> CompressedShard | None:
         """None unless the shard has restart points. It may be counted while it is read."""
@@ -128,9 +125,9 @@ class ShardReader:
     def note_versions(self, shards: Iterable[int]) -> None:
         """Of shards that other consumers read too, and perhaps sooner. It waits for no store."""
         for shard in shards:
-            if self.is_remote(shard):
+            if is_remote(url := self.catalog.urls[shard]):
                 self.fetch(shard, 0, 1)
-            elif local_path(url := self.catalog.urls[shard]):
+            elif local_path(url):
                 with suppress(OSError):  # reading will report it
                     self.storage.local_version(url)
 
@@ -316,13 +313,8 @@ class ShardReader:
         if not stop <= reader.number <= count or (stop == count and reader.skip(UNCOUNTED)):
             self._refuse_if_stale(visit.shard)
             if (cause := reader.first_damage) is None:
-                yield CountError(
-                    f"the shard has {reader.number} records, but its count is {count}. If it has "
-                    "changed, the count or manifest is stale: count it again.",
-                    self.catalog.names[visit.shard],
-                    reader.number,
-                    reader.offset,
-                )
+                name = self.catalog.names[visit.shard]
+                yield CountError.of(reader.number, count, name, reader.number, reader.offset)
             elif cause is not damage or cause.record not in visit.numbers:  # not yet reported here
                 yield cause
 

@@ -3,7 +3,7 @@
 from .core import NATIVE, active_paths
 from .example import parse_example
 from .frames import read_frame
-from .reader import MAX_RECORD_SIZE, RecordReader, Scan
+from .reader import MAX_RECORD_SIZE, RecordReader
 from .records import Records
 
 __all__ = [
@@ -11,7 +11,6 @@ __all__ = [
     "NATIVE",
     "RecordReader",
     "Records",
-    "Scan",
     "active_paths",
     "parse_example",
     "read_frame",

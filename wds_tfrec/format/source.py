@@ -101,10 +101,8 @@ class InflatedStream:
     ) -> None:
         self._stream, self._compression = stream, compression
         steps = _read_steps(stream.readinto, memoryview(b""), point.start, stop)
-        self._pieces, self._ready = (
-            inflate(steps, compression, point.moved_to(offset)),
-            memoryview(b""),
-        )
+        self._pieces = inflate(steps, compression, point.moved_to(offset))
+        self._ready = memoryview(b"")
         self._left = sys.maxsize if damaged_from is None else damaged_from - offset
 
     def readinto(self, buffer: memoryview) -> int:

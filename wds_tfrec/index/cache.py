@@ -13,6 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..storage.cache import holding_lock
+
 
 def cache_folder() -> Path:
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
@@ -102,9 +104,7 @@ def _flock(path: str | None, how: int) -> Iterator[bool]:
             if path:
                 os.makedirs(os.path.dirname(path), exist_ok=True)
                 file = stack.enter_context(open(path, "a+b"))
-                fcntl.flock(file, how)
-                # Closing is not enough: a worker that was forked meanwhile would keep the lock.
-                stack.callback(fcntl.flock, file, fcntl.LOCK_UN)
+                stack.enter_context(holding_lock(file.fileno(), how))
         except OSError as error:
             is_ours = not isinstance(error, BlockingIOError)
         yield is_ours

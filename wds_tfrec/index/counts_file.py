@@ -114,9 +114,8 @@ class CountsFile:
         versions = versions_of(self._catalog.storage, self._catalog.urls)
         facts = [one | {"version": version} for one, version in zip(facts, versions, strict=True)]
         if sum(len(shard.kept or "") for shard in shards) > MAX_JSON_BYTES // 2:
-            shards = [
-                shard._replace(kept=None, checks=None) for shard in shards
-            ]  # it only saves work
+            # They only save work.
+            shards = [shard._replace(kept=None, checks=None) for shard in shards]
         blocks = list(map(_stored, shards))
         if counts.seed is None:
             lists = {"shards": [one | other for one, other in zip(facts, blocks, strict=True)]}

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from ..storage import Storage, local_path, redact
-from ..storage.urls import split_query
+from ..storage import Storage, redact
+from ..storage.urls import is_remote, split_query
 
 # Fields that choose a file or its form. Any other could be a secret, whatever it is called.
 _PLAIN_FIELDS = {
@@ -54,7 +54,7 @@ def with_query(url: str, query: str) -> str:
 
 
 def _fields(url: str) -> list[str]:
-    if local_path(url) is not None or url.startswith("pipe:"):
+    if not is_remote(url):
         return []
     return list(filter(None, split_query(url)[1][1:].split("&")))
 

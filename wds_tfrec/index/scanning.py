@@ -77,11 +77,7 @@ def wrongly_empty(storage: Storage, urls: Sequence[str]) -> list[CountError]:
         with contextlib.suppress(OSError):  # it shows no record
             scan = scan_shard(storage, url)
             if len(scan.offsets) > len(scan.damage):
-                return CountError(
-                    f"the shard has {len(scan.offsets)} records, but its count is 0. If it has "
-                    "changed, the count or manifest is stale: count it again.",
-                    redact(url),
-                )
+                return CountError.of(len(scan.offsets), 0, redact(url))
         return None
 
     return list(filter(None, in_parallel(check, urls))) if urls else []

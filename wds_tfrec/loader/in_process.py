@@ -56,33 +56,28 @@ class InProcess:
         pin: Pin | None,
     ) -> Generator[Parcel, None, None]:
         maker, program = new_maker(), compile_recipe(recipe) if recipe else None
-        wants_a_thread = maker.settings.threads > 1 or pin
-        if recipe and program and wants_a_thread and not program.calls_the_user:
-            return self._in_background(new_maker, recipe, rank, state, budget, pin)
-        parcels = _converted(maker.parcels(rank, state), program, maker.settings.arrays)
-        return _pinned_aside(parcels, pin) if pin else with_last_marked(parcels)
+        settings = maker.settings
+        if not (recipe and program and (settings.threads > 1 or pin)) or program.calls_the_user:
+            parcels = _converted(maker.parcels(rank, state), program, settings.arrays)
+            return _pinned_aside(parcels, pin) if pin else with_last_marked(parcels)
+
+        def start(state: State) -> Background:
+            maker, is_urgent = new_maker(), Event()
+            parcels = _converted(maker.parcels(rank, state, is_urgent), program, settings.arrays)
+            marked, hurry = with_last_marked(_finished(parcels, pin)), partial(_hurry, maker)
+            most_batches = max(_MOST_BATCHES, settings.depth)
+            return Background(marked, hurry, budget.batches, most_batches, is_urgent)
+
+        return self._in_background(start, recipe, rank, state, budget)
 
     def _in_background(
         self,
-        new_maker: Callable[[], Maker],
+        start: Callable[[State], Background],
         recipe: Recipe,
         rank: Rank,
         state: State,
         budget: Budget,
-        pin: Pin | None,
     ) -> Generator[Parcel, None, None]:
-        def start(state: State) -> Background:
-            maker, is_urgent = new_maker(), Event()
-            settings = maker.settings
-            parcels = _converted(
-                maker.parcels(rank, state, is_urgent), compile_recipe(recipe), settings.arrays
-            )
-            marked = with_last_marked(_finished(parcels, pin))
-            most_batches = max(_MOST_BATCHES, settings.depth)
-            return Background(
-                marked, partial(_hurry, maker), budget.batches, most_batches, is_urgent
-            )
-
         def identity(state: State) -> tuple[Any, ...]:
             fresh = state if any(state.received) else replace(state, received=(), last=())
             return recipe, rank, fresh, os.getpid(), _versions(recipe)

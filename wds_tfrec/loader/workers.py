@@ -169,10 +169,8 @@ def _hurry(end: Callable[[], None], processes: list[Any], background: Background
     """Only the loader's thread may touch DataLoader's iterator, so this goes by the processes."""
     end()
     deadline = monotonic() + _PATIENCE_SECONDS
-    while (running := [each for each in processes if each.is_alive()]) and not background.join(
-        0.05
-    ):
+    while any(each.is_alive() for each in processes) and not background.join(0.05):
         if monotonic() > deadline or any(each.exitcode for each in processes):
-            for process in running:
+            for process in processes:
                 process.terminate()
             return

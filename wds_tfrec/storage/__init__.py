@@ -32,11 +32,10 @@ from .globs import Child, Store
 from .pipes import PipeStream
 from .resumed_streams import ResumedStream
 from .streams import AHEAD_BYTES, Ends, FileStream, RangesUnsupportedError, Stream, open_copy
-from .urls import is_http, local_path, origin, parent, redact, resolve, shown, split_query, unsigned
+from .urls import is_http, is_remote, local_path, origin, parent, redact, resolve, shown
 from .versions import Versions, hold_file
 
 if TYPE_CHECKING:
-    from .links import Link
     from .remote import Remote
 
 __all__ = ["RangesUnsupportedError", "Storage", "local_path", "parent", "redact", "resolve"]
@@ -104,21 +103,21 @@ class Storage:
 
     def trust(self, *urls: str) -> None:
         """Notes that the user has named these origins, which may then get the user's headers."""
-        self._named.update(origin(url) for url in urls if _is_remote(url))
+        self._named.update(origin(url) for url in urls if is_remote(url))
         if self._heard_of:
             self._remotes.clear()  # they know which options they may send
 
     def follow(self, folder: str, name: str) -> str:
         """The URL of a name in a file. Where it leads to another origin, no credentials go."""
         url = resolve(folder, name)
-        if url == name and _is_remote(url) and origin(url) != origin(folder):
+        if url == name and is_remote(url) and origin(url) != origin(folder):
             self._heard_of.add(origin(url))
             self._remotes.clear()
         return url
 
     def preload(self, url: str) -> None:
         """Imports a remote URL's client, so that forked workers don't each do so in every epoch."""
-        if _is_remote(url):
+        if is_remote(url):
             with contextlib.suppress(OSError):  # reading will report it
                 self._remote(url).link.client()
 
@@ -165,7 +164,7 @@ class Storage:
 
         It retries once at most, and adds nothing to the cache.
         """
-        if _is_remote(url):
+        if is_remote(url):
             return self._remote(url).ends(count)
         if not self.serves_ranges(url):
             return None
@@ -174,7 +173,7 @@ class Storage:
 
     def forget(self, url: str) -> None:
         """Removes all that the cache holds of `url`."""
-        if _is_remote(url):
+        if is_remote(url):
             for each in self._remote(url).entries:
                 each.remove()
         elif url.startswith("pipe:") and (entry := self._command_entry(url)):
@@ -217,7 +216,7 @@ class Storage:
                 f"There is no {shown(url)}, and none can be written there. Write it to a local "
                 "path, and copy that."
             )
-        if _is_remote(url):
+        if is_remote(url):
             from .retries import as_os_error
 
             files, trial = self._writer(url), resolve(parent(url), f".{uuid.uuid4().hex}.trial")
@@ -246,7 +245,7 @@ class Storage:
             return os.path.abspath(path), stamp
         if url.startswith("pipe:") or not (reply := self._remote(url).probe()).version:
             return None
-        location = hashlib.sha256(_location(url, self._remote(url).link).encode()).hexdigest()
+        location = hashlib.sha256(self._remote(url).location(url).encode()).hexdigest()
         return f"{redact(parent(url))}/{location}", [reply.size, reply.version]
 
     def list_folder(self, url: str) -> list[str]:
@@ -271,16 +270,6 @@ class Storage:
         location = repr((os.path.expandvars(url), os.getcwd()))
         return self._cache.entry(location) if self._cache else None
 
-    def _cache_entries(self, link: Link) -> list[Entry]:
-        """Where a URL is cached now, and then where else an earlier release may have put it."""
-        if self._cache is None:
-            return []
-        spellings = [link.url]
-        if is_http(link.url):  # a shard beside its manifest was named "folder/./shard"
-            address, query = split_query(link.url)
-            spellings.append("/./".join(address.rsplit("/", 1)) + query)
-        return [self._cache.entry(_location(spelling, link)) for spelling in spellings]
-
     def _remote(self, url: str) -> Remote:
         key = os.getpid(), url
         if known := self._remotes.get(key):
@@ -295,23 +284,12 @@ class Storage:
             options = without_credentials(url, options)
         link = Link(url, options, self._timeout, self._retries)
         try:
-            remote = Remote(link, self._cache_entries(link))
+            remote = Remote(link, self._cache)
         except OSError:  # no client can be made, which reading will say
-            return Remote(link, [])
+            return Remote(link, None)
         if len(self._remotes) >= MAX_REMOTES:
             self._remotes.clear()
         return self._remotes.setdefault(key, remote)
-
-
-def _location(url: str, link: Link) -> str:
-    """All that decides which bytes a remote URL names."""
-    location = repr((unsigned(url), link.client().endpoint()))
-    # An earlier release kept the newest version under the name of the one that was asked for.
-    return f"{location} exactly" if "?versionId=" in url and not is_http(url) else location
-
-
-def _is_remote(url: str) -> bool:
-    return local_path(url) is None and not url.startswith("pipe:")
 
 
 def _check_nesting(content: bytes) -> None:

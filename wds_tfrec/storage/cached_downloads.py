@@ -78,6 +78,14 @@ class CachedDownload(Download):
         return chunks
 
 
+def new_download(
+    link: Link, versions: Versions | None, entry: Entry | None, offset: int, stop: int | None
+) -> Download:
+    if entry:
+        return CachedDownload(link, versions, entry, offset, stop)
+    return Download(link, versions)
+
+
 def _cut(chunks: list[Chunk], skipped: int, count: int) -> list[Chunk]:
     kept: list[Chunk] = []
     for chunk in chunks:

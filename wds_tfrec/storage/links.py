@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import copy
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Coroutine, Mapping
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 from .clients import Client, client_for
 from .globs import Child
@@ -15,6 +16,8 @@ from .streams import RangesUnsupportedError
 from .traffic import traffic
 from .urls import origin, shown
 from .web import Route, is_hub_address
+
+T = TypeVar("T")
 
 
 class Link:
@@ -38,6 +41,17 @@ class Link:
             # Such as a missing file of credentials, which must not pass for a missing object.
             cause = RuntimeError(f"{type(error).__name__}: {error}")
         raise as_os_error(cause, self.url, "can't make a client: ")
+
+    def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        """Makes the client on this thread, and has the I/O thread do the work."""
+        try:
+            self.client()
+        except OSError as error:
+            work.close()
+            failed: Future[T] = Future()
+            failed.set_exception(error)
+            return failed
+        return self.traffic.start(work)
 
     def in_a_hurry(self) -> Link:
         """The same, with one retry at most."""

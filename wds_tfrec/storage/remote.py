@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from concurrent.futures import Future
 
-from .cache import Entry
-from .cached_downloads import CachedDownload
+from .cache import Cache
+from .cached_downloads import new_download
 from .downloads import Download, first_byte
 from .freshness import may_serve
 from .globs import Child
@@ -14,28 +14,36 @@ from .links import Link
 from .remote_streams import RemoteStream
 from .resumed_streams import ResumedStream
 from .streams import AHEAD_BYTES, Chunk, Ends, FileStream, RangesUnsupportedError, Stream, open_copy
-from .urls import shown
+from .urls import is_http, shown, split_query, unsigned
 from .versions import Versions
 
 Chunks = list[Chunk]
 
 
 class Remote:
-    """New copies go to the first of the `entries`. There are none without a cache."""
+    def __init__(self, link: Link, cache: Cache | None) -> None:
+        self.link, spellings = link, [link.url]
+        if is_http(link.url):  # an earlier release named a shard beside a manifest "folder/./shard"
+            address, query = split_query(link.url)
+            spellings.append("/./".join(address.rsplit("/", 1)) + query)
+        self.entries = [cache.entry(self.location(each)) for each in spellings] if cache else []
+        self._for_new_copies = self.entries[0] if cache else None
 
-    def __init__(self, link: Link, entries: list[Entry]) -> None:
-        self.link, self.entries = link, entries
+    def location(self, url: str) -> str:
+        """All that decides which bytes a spelling of the URL names."""
+        location = repr((unsigned(url), self.link.client().endpoint()))
+        # An earlier release kept the newest version under the name of the one that was asked for.
+        return f"{location} exactly" if "?versionId=" in url and not is_http(url) else location
 
     def open(self, offset: int, stop: int | None, ahead: int, versions: Versions | None) -> Stream:
         def open_at(position: int, ahead: int) -> Stream:
-            place = self.entries[0] if self.entries else None
-            copy = self._open_copy(position, versions)
+            copy, place = self._open_copy(position, versions), self._for_new_copies
             return copy or RemoteStream(self.link, position, stop, ahead, versions, place)
 
         copied = [entry for entry in self.entries if os.path.exists(entry.whole_path)]
         if not copied:
             return open_at(offset, ahead)
-        check = None if copied[0].is_settled else self.link.traffic.start(self._has_copy())
+        check = None if copied[0].is_settled else self.link.start(self._has_copy())
         is_held = versions is not None
         return ResumedStream(self.link.url, open_at, offset, ahead, is_held=is_held, ready=check)
 
@@ -43,17 +51,10 @@ class Remote:
         return RemoteStream(self.link, 0, None, AHEAD_BYTES)
 
     def fetch(self, start: int, stop: int, versions: Versions | None) -> Future[Chunks]:
-        try:
-            self.link.client()
-        except OSError as error:
-            failed: Future[Chunks] = Future()
-            failed.set_exception(error)
-            return failed
-        return self.link.traffic.start(self._fetch(start, stop, versions))
+        return self.link.start(self._fetch(start, stop, versions))
 
     def list(self, prefix: str = "") -> list[Child]:
-        self.link.client()
-        return self.link.traffic.start(self.link.children(prefix)).result()
+        return self.link.start(self.link.children(prefix)).result()
 
     def probe(self) -> Download:
         async def ask() -> Download:
@@ -62,8 +63,7 @@ class Remote:
                 raise OSError(f"{shown(self.link.url)}: its source is out of reach.")
             return await first_byte(self.link)
 
-        self.link.client()
-        return self.link.traffic.start(ask()).result()
+        return self.link.start(ask()).result()
 
     def exists(self) -> bool:
         try:
@@ -89,14 +89,13 @@ class Remote:
                 return size, head, head
             return size, head, b"".join(await download.fetch(size - count, size))
 
-        if not (copy := self._open_copy(0, None)):
-            self.link.client()
-            try:
-                return self.link.traffic.start(from_source()).result()
-            except RangesUnsupportedError:
-                return None
-        with copy:
-            return copy.ends(count)
+        if copy := self._open_copy(0, None):
+            with copy:
+                return copy.ends(count)
+        try:
+            return self.link.start(from_source()).result()
+        except RangesUnsupportedError:
+            return None
 
     def _open_copy(self, offset: int, versions: Versions | None) -> FileStream | None:
         """A whole copy that is known not to be stale."""
@@ -119,13 +118,10 @@ class Remote:
                     return copy.read_chunks(stop - start)
             return None
 
-        link = self.link
         if self.entries and await self._has_copy():
-            chunks = await link.traffic.on_disk(read_copy)
+            chunks = await self.link.traffic.on_disk(read_copy)
             if chunks is not None:
                 return chunks
-        download = Download(link, versions)
-        if self.entries:
-            download = CachedDownload(link, versions, self.entries[0], start, stop)
+        download = new_download(self.link, versions, self._for_new_copies, start, stop)
         download.needs_ranges = True
         return await download.fetch(start, stop)

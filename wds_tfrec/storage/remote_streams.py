@@ -14,7 +14,7 @@ from isal import igzip, isal_zlib
 
 from ..errors import StaleError
 from .cache import Entry
-from .cached_downloads import CachedDownload
+from .cached_downloads import new_download
 from .downloads import UNKNOWN_SIZE, Download
 from .links import Link
 from .pieces import PAGE
@@ -59,9 +59,7 @@ class RemoteStream(SourceStream):
 
     def _download(self) -> _StoredBytes:
         link, offset, stop = self._link, self._offset, self._stop
-        download = Download(link, self._versions)
-        if self._entry:
-            download = CachedDownload(link, self._versions, self._entry, offset, stop)
+        download = new_download(link, self._versions, self._entry, offset, stop)
         self._stored = _StoredBytes(link.traffic, download, offset, stop, self._ahead)
         self._check_open()
         return self._stored

@@ -10,6 +10,7 @@ import re
 import ssl
 import time
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import aiohttp
 
@@ -53,20 +54,20 @@ class Retries:
 
 
 def status_of(error: BaseException) -> int | None:
-    return _response(error)[0]
+    return _refusal(error).status
 
 
 def as_os_error(error: Exception, url: str, prefix: str = "") -> OSError:
     """A plain error that pickles. The original may hold a signed URL, so don't chain it."""
-    status, name = status_of(error), shown(url)
-    query = split_query(url)[1]
+    status, _, reason = _refusal(error)
+    name, query = shown(url), split_query(url)[1]
 
     def cleaned(text: str) -> str:
         # "key: ..." in a sentence is no header, and `redact_text` would take all that follows.
         clauses = text.replace(query, "").split(": ") if status else [text.replace(query, "")]
         return printable(": ".join(map(redact_text, clauses)))
 
-    said = f" The server says: {cleaned(reason)}" if (reason := _stated_reason(error)) else ""
+    said = f" The server says: {cleaned(reason)}" if reason else ""
     if status in (404, 410) or isinstance(error, FileNotFoundError):
         return FileNotFoundError(
             f"{name}: not found. If it is a folder, name its shards, as in '{name}/*.tfrecord*'."
@@ -85,34 +86,29 @@ def as_os_error(error: Exception, url: str, prefix: str = "") -> OSError:
     return kind(f"{name}: {prefix}{cleaned(str(error)) or type(error).__name__}")
 
 
-def _stated_reason(error: BaseException) -> str:
-    """What the server gave as its reason, wherever its library keeps that."""
-    answer = getattr(error.__cause__, "response", None)
-    if isinstance(answer, dict):  # botocore's, under s3fs's error
-        return answer.get("Error", {}).get("Message") or ""
-    if isinstance(error, StatusError):
-        return error.reason
-    if type(error).__name__ == "HttpError":  # gcsfs
-        return str(getattr(error, "message", ""))
-    return getattr(error, "server_message", None) or ""  # huggingface_hub
+class _Refusal(NamedTuple):
+    status: int | None
+    headers: Mapping[str, str]
+    reason: str | None
 
 
-def _response(error: BaseException) -> tuple[int | None, Mapping[str, str]]:
-    """The status and the headers behind an error, wherever its library keeps them."""
+def _refusal(error: BaseException) -> _Refusal:
+    """The server's answer behind an error, wherever its library keeps that."""
     answer = getattr(error.__cause__, "response", None)
     if isinstance(answer, dict):  # botocore's, under s3fs's error
-        metadata = answer.get("ResponseMetadata", {})
-        return metadata.get("HTTPStatusCode"), metadata.get("HTTPHeaders", {})
+        facts, reason = answer.get("ResponseMetadata", {}), answer.get("Error", {}).get("Message")
+        return _Refusal(facts.get("HTTPStatusCode"), facts.get("HTTPHeaders", {}), reason)
     if isinstance(error, StatusError):
-        return error.status, error.headers
+        return _Refusal(error.status, error.headers, error.reason)
     if type(error).__name__ == "HttpError":  # gcsfs
-        return getattr(error, "code", None), {}
+        return _Refusal(getattr(error, "code", None), {}, str(getattr(error, "message", "")))
     answer = getattr(error, "response", None)  # huggingface_hub
-    return getattr(answer, "status_code", None), getattr(answer, "headers", {})
+    status, headers = getattr(answer, "status_code", None), getattr(answer, "headers", {})
+    return _Refusal(status, headers, getattr(error, "server_message", None))
 
 
 def _requested_wait(error: Exception) -> float:
-    status, headers = _response(error)
+    status, headers, _ = _refusal(error)
     after = headers.get("retry-after", "").strip()
     if after.isdecimal():
         return float(after)

@@ -61,6 +61,10 @@ def local_path(url: str) -> str | None:
     return None if scheme(url) else os.path.expanduser(url)
 
 
+def is_remote(url: str) -> bool:
+    return scheme(url) not in ("", "file", "pipe")
+
+
 def path_as_url(path: str) -> str:
     """Keeps a file named, say, "pipe:rm x" or "~root" from meaning anything else."""
     return f"./{path}" if scheme(path) or path.startswith("~") else path
@@ -142,10 +146,8 @@ def resolve(folder_url: str, name: str) -> str:
     name = posixpath.normpath(name)  # buckets take "." and ".." literally
     while name.partition("/")[0] == "..":
         folder_url, name = parent(folder_url), name[3:]
-    return folder_url if name in ("", ".") else remote_child(folder_url, name)
-
-
-def remote_child(folder_url: str, name: str) -> str:
+    if name in ("", "."):
+        return folder_url
     address, query = split_query(folder_url)
     return f"{address.removesuffix('/')}/{quote(name) if is_http(address) else name}{query}"
 

@@ -12,6 +12,7 @@ import cloudpickle
 import numpy as np
 from torch.utils.data import Dataset
 
+from .backends.pickling import pickled
 from .backends.shared_memory import SharedNumbers
 from .backends.shared_versions import TABLE, SharedVersions
 from .engine.samples import sample_of
@@ -137,7 +138,7 @@ class IndexedDataset(Dataset[Any]):
         return CompressedShard(self._catalog.storage, url, index) if has_points else None
 
     def __getstate__(self) -> dict[str, Any]:
-        functions = cloudpickle.dumps((self._parser, self._transform))
+        functions = pickled((self._parser, self._transform))
         return {**vars(self), "_parser": functions, "_transform": None, "_versions": TABLE}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

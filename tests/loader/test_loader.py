@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 import webdataset as wds
-from processes import python
+from processes import HELPERS, python
 from shards import ID, flat, plain, steps, write_shards
 from torch.utils.data import DataLoader
 
@@ -152,6 +152,10 @@ def test_what_cannot_be_pickled_raises_and_does_not_hang(urls):
         list(wt.Loader(wt.TFRecordDataset(urls).map(fail), num_workers=1))
     with pytest.raises(TypeError, match="pickle"):
         list(wt.Loader(wt.TFRecordDataset(urls).map(lambda _: threading.Lock()), num_workers=1))
+
+
+def test_classes_of_the_main_script_come_back_as_themselves(urls):
+    python(HELPERS / "jobs" / "own_classes.py", urls[0])
 
 
 def test_a_killed_worker_raises(urls):

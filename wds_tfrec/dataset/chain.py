@@ -16,6 +16,7 @@ import webdataset as wds
 from torch.utils.data import get_worker_info
 
 from ..backends.agreement import Agreement
+from ..backends.pickling import pickled
 from ..backends.ranks import Rank, RankFinder
 from ..compile.compiler import compile_recipe, counted_after, counts_itself, earlier_draws, joins_of
 from ..compile.hooks import Hook, places_chosen
@@ -471,7 +472,7 @@ class TFRecordDataset(WebDatasetNames):
         # The selection has run already, and may hold things that only its own process can use.
         return {
             **vars(self),
-            "_recipe": cloudpickle.dumps(replace(self._recipe)),
+            "_recipe": pickled(replace(self._recipe)),
             "_selection": None,
         }
 

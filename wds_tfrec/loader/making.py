@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
+from ..backends.pickling import pickled
 from ..backends.ranks import Rank, assumed
 from ..dataset import TFRecordDataset
 from ..dataset.chain import current_layout
@@ -82,9 +83,9 @@ class Maker:
 
     def __getstate__(self) -> dict[str, Any]:
         # Lambdas and local functions must survive spawn; our dataset sees to its own.
-        state = {**vars(self), "_batched": cloudpickle.dumps(self._batched)}
+        state = {**vars(self), "_batched": pickled(self._batched)}
         if not self.is_ours:
-            state["_dataset"] = cloudpickle.dumps(self._dataset)
+            state["_dataset"] = pickled(self._dataset)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ import traceback
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -158,7 +159,7 @@ class Unpacker:
         self._unload_what_fits(note.worker)
         if packed.failure:
             pickled, trace = packed.failure
-            note.error = cloudpickle.loads(pickled)
+            note.error = pickle.loads(pickled)
             note.error.__cause__ = WorkerTraceback(f"in worker {note.worker}:\n{trace}")
         arrays = _views(packed.piped, packed.shared, packed.slots)
         return _ArraysBack(packed.pickled, arrays).load(), note
@@ -247,9 +248,10 @@ def _views(piped: bytearray, shared: Any, slots: list[Any]) -> list[Any]:
 
 
 def _portable(error: BaseException) -> tuple[bytes, str]:
-    try:
-        pickled = cloudpickle.dumps(error)
-        cloudpickle.loads(pickled)
-    except Exception:
-        pickled = pickle.dumps(RuntimeError(f"{type(error).__name__}: {error}"))
-    return pickled, "".join(traceback.format_exception(error))
+    trace = "".join(traceback.format_exception(error))
+    # By name first: cloudpickle would make a second class, which no `except` of the user's names.
+    for dumps in pickle.dumps, cloudpickle.dumps:
+        with suppress(Exception):  # a user's class may refuse in any way
+            pickle.loads(pickled := dumps(error))
+            return pickled, trace
+    return pickle.dumps(RuntimeError(f"{type(error).__name__}: {error}")), trace

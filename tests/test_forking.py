@@ -1,9 +1,14 @@
 """A worker that is forked while a thread of ours is busy inherits no lock."""
 
+import gc
 import importlib
 import multiprocessing
+import os
 import threading
 
+from torch.utils.data import DataLoader
+
+import wds_tfrec as wt
 from wds_tfrec.forking import cached_property
 
 
@@ -47,3 +52,28 @@ def test_a_module_can_be_imported_while_another_thread_was_at_it(tmp_path, monke
         assert importlib.import_module("slow_decoder").DONE
 
     assert ends_in_a_fork(use, HAS_BEGUN, use)
+
+
+def test_a_worker_does_not_free_what_its_parent_has_dropped(tmp_path):
+    class Dropped:
+        def __init__(self):
+            self.cycle = self
+
+        def __del__(self):
+            freed_in.append(os.getpid())
+
+    def count_freed(sample):
+        gc.collect()
+        return len(freed_in)
+
+    with wt.TFRecordWriter(tmp_path / "shard") as writer:
+        writer.write({"id": 0})
+    dataset, freed_in = wt.TFRecordDataset(tmp_path / "shard").map(count_freed), []
+    gc.disable()
+    try:
+        Dropped()
+        assert list(DataLoader(dataset, batch_size=None, num_workers=1)) == [0]
+    finally:
+        gc.enable()
+    gc.collect()
+    assert freed_in == [os.getpid()]

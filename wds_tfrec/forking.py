@@ -1,7 +1,8 @@
-"""Keeps a forked worker from inheriting a lock that one of our threads holds."""
+"""Keeps a forked worker from inheriting a lock that another thread holds."""
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 import threading
@@ -53,3 +54,6 @@ def _wait_for_imports() -> None:
 
 
 os.register_at_fork(before=_wait_for_imports)
+# A worker must not collect its parent's garbage: to free an XLA tensor takes a lock, which a
+# transfer thread may have held at the fork.
+os.register_at_fork(after_in_child=gc.freeze)

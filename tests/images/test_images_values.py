@@ -8,6 +8,7 @@ import warnings
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 
+import imagecodecs
 import numpy as np
 import PIL.Image
 import PIL.ImageOps
@@ -22,6 +23,7 @@ from wds_tfrec.tfds.pictures import decode_picture
 pytestmark = pytest.mark.filterwarnings("error")
 
 DTYPES = ["u1", "i1", "u2", "i2", "u4", "i4", "f2", "f4", "f8"]
+UNPACKS_BITS = [int(part) for part in imagecodecs.__version__.split(".")[:3]] >= [2026, 3, 6]
 
 
 def decode(data, *size, **options):
@@ -105,6 +107,11 @@ def test_ppm_and_jpeg_2000_give_their_values_or_an_error():
 
 
 def by_tifffile(values, **options):
+    if (bits := options.get("bitspersample", 8)) % 8:  # the oldest imagecodecs can't pack them
+        each_bit = values[..., None] >> np.arange(bits)[::-1] & 1
+        strip = np.packbits(each_bit.reshape(len(values), -1), axis=1).tobytes()
+        options |= {"shape": values.shape, "dtype": values.dtype, "rowsperstrip": len(values)}
+        values = iter([strip])
     tifffile.imwrite(file := io.BytesIO(), values, **options)
     return file.getvalue()
 
@@ -116,7 +123,7 @@ def by_tifffile(values, **options):
         png(noise("u2", 1)),
         png(noise("u2", 3)),
         by_tifffile(noise("u2", 3), photometric="rgb"),
-        by_tifffile(noise("u2", 1)[..., 0] >> 4, bitspersample=12),
+        by_tifffile(noise("u2", 1)[..., 0] >> 4, bitspersample=12 if UNPACKS_BITS else 16),
         by_tifffile(noise("u1", 4), photometric="rgb"),  # which calls the fourth band alpha
         tiff(noise("u1", 5)),
         encode(noise("u2", 1)[..., 0], "JPEG2000"),
@@ -185,6 +192,10 @@ def test_grey_tiffs_give_their_numbers_as_labels_and_their_shades_as_pictures(bi
     numbers = (noise("u2", 1) >> 16 - bits).astype("u2" if bits > 8 else "u1")
     stored = numbers[..., 0].astype(bool) if bits == 1 else numbers[..., 0]
     data = by_tifffile(stored, photometric=photometric, bitspersample=bits)
+    if bits % 8 and not UNPACKS_BITS and (bits, photometric) != (1, "minisblack"):
+        with pytest.raises(ParseError, match=f"of {bits} bits needs imagecodecs 2026.3.6"):
+            decode(data, mode="stored")
+        return
     assert_same(decode(data, mode="stored"), numbers)
     assert_same(decode(data, mode="mask16"), numbers.astype(np.int32))
     shades = numbers / (2**bits - 1)

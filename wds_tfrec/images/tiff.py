@@ -153,7 +153,10 @@ def decode(data: bytes, header: Header) -> np.ndarray:
             values = values.reshape(header.bands, header.height, header.width).transpose(1, 2, 0)
         values = values.reshape(header.height, header.width, header.bands)
     except Exception as error:  # imagecodecs raises many types for bad data.
-        raise ParseError(f"the image can't be decoded: {printable(str(error))}") from error
+        reason = printable(str(error))
+        if header.bits % 8 and "not supported" in reason:
+            reason = f"a TIFF of {header.bits} bits needs imagecodecs 2026.3.6 or later"
+        raise ParseError(f"the image can't be decoded: {reason}") from error
     if values.dtype == bool:
         values = values.astype(np.uint8)
     if header.orientation in (5, 6, 7, 8):

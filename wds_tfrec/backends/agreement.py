@@ -39,7 +39,7 @@ from .ranks import Rank, xla_replica
 
 T = TypeVar("T")
 
-_TOPIC_KEYS, _KEYS_OF_A_RANK, _MOST_POSTS = 1024, 256, 4
+_TOPIC_KEYS, _KEYS_OF_A_RANK, _MOST_POSTS = 16_384, 4096, 4
 _PYTHON_ITSELF = sysconfig.get_path("stdlib")
 _built = Counter[int]()  # by place
 _thread = threading.local()

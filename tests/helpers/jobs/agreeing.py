@@ -25,6 +25,8 @@ from wds_tfrec.backends.callers import Wrapping
 
 RANKS, RECORDS = 3, 1200
 PROGRAMS, WITH_WORKERS, WITH_A_STORE = {}, {}, {}
+# All programs run in one job. So many would now and then take each other's keys, and go uncompared.
+agreement._TOPIC_KEYS = agreement._KEYS_OF_A_RANK = 1 << 48
 FOLDER, STORE = sys.argv[1:3]
 PATHS = [f"{FOLDER}/train/part-{shard:03d}.tfrecord" for shard in range(4)]
 OTHER_PATHS = [path.replace("train", "other") for path in PATHS]
